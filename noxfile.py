@@ -1,0 +1,83 @@
+"""Every check and job of the workspace. `scripts/nox --list` describes them."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "tests", "integration"]
+
+# One environment for each package and framework, so that a stray import fails.
+per_package = nox.parametrize(
+    ("package", "extra"),
+    [
+        nox.param("torch-optim-patch", None, id="torch-optim-patch"),
+        nox.param("tensor-registry", None, id="tensor-registry"),
+        nox.param("paddle-comm", "cpu", id="paddle-comm"),
+        nox.param("paddle-spmd", "cpu", id="paddle-spmd"),
+        nox.param("step-timer", "torch", id="step-timer-torch"),
+        nox.param("step-timer", "paddle", id="step-timer-paddle"),
+    ],
+)
+
+
+def sync(session: nox.Session, *selection: str) -> None:
+    """Make the session's environment hold the selection and nothing else."""
+    environment = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+    session.run_install("uv", "sync", "--quiet", "--no-default-groups", *selection, env=environment)
+
+
+def enter(session: nox.Session, package: str, extra: str | None, group: str) -> None:
+    """Install one package with its framework and one of its groups, and go to its folder."""
+    extras = [f"--extra={extra}"] if extra else []
+    sync(session, f"--package={package}", f"--group={group}", *extras)
+    session.chdir(Path("packages", package))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting with ruff."""
+    sync(session, "--only-group=lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with strict mypy."""
+    sync(session, "--group=types")
+    session.run("mypy")
+
+
+@nox.session
+@per_package
+def tests(session: nox.Session, package: str, extra: str | None) -> None:
+    """Run one package's tests. Arguments after `--` go to pytest."""
+    enter(session, package, extra, "test")
+    framework = [f"--framework={extra}"] if package == "step-timer" else []
+    session.run("pytest", *framework, *session.posargs)
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Test the packages together. Arguments after `--` go to pytest."""
+    sync(session, "--group=integration")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+@per_package
+def demo(session: nox.Session, package: str, extra: str | None) -> None:
+    """Show each package doing its main job."""
+    enter(session, package, extra, "demo")
+    session.run(package, "demo", *session.posargs)
+
+
+@nox.session
+@per_package
+def bench(session: nox.Session, package: str, extra: str | None) -> None:
+    """Run one package's benchmarks. Keep the machine otherwise idle."""
+    enter(session, package, extra, "demo")
+    for script in sorted(Path("benchmarks").glob("bench_*.py")):
+        session.run("python", str(script))

@@ -1,0 +1,4 @@
+from paddle_comm._cli import app
+
+if __name__ == "__main__":
+    app(prog_name="paddle-comm")
