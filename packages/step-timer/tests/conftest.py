@@ -1,0 +1,35 @@
+from importlib import import_module
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--framework",
+        choices=["torch", "paddle"],
+        help="The framework that this environment holds. By default, both are tested.",
+    )
+
+
+def _frameworks(config):
+    chosen = config.getoption("--framework")
+    return [chosen] if chosen else ["torch", "paddle"]
+
+
+def pytest_ignore_collect(collection_path, config):
+    others = {"torch", "paddle"}.difference(_frameworks(config))
+    return collection_path.name in {f"test_{name}.py" for name in others} or None
+
+
+@pytest.fixture
+def framework(request):
+    return import_module(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    if "framework" in metafunc.fixturenames:
+        metafunc.parametrize("framework", _frameworks(metafunc.config), indirect=True)

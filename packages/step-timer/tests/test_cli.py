@@ -1,0 +1,32 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from step_timer import _cli
+
+
+def demo(*arguments):
+    return CliRunner().invoke(_cli.app, ["demo", "--steps=5", *arguments])
+
+
+def test_the_demo_trains_and_accounts_for_the_whole_step(framework):
+    result = json.loads(demo("--json", f"--framework={framework.__name__}").stdout)
+    assert result["steps"] == 5
+    assert result["last_loss"] < result["first_loss"]
+    assert sum(result["phases_ms"].values()) == pytest.approx(result["step_ms"])
+
+
+def test_with_no_framework_the_demo_trains_in_plain_python(monkeypatch):
+    monkeypatch.setattr(_cli, "find_spec", lambda name: None)
+    result = json.loads(demo("--json").stdout)
+    assert result["framework"] == "python"
+    assert result["last_loss"] < result["first_loss"]
+    assert "backward" in demo().stdout
+
+
+def test_a_missing_framework_is_bad_input(monkeypatch):
+    monkeypatch.setattr(_cli, "find_spec", lambda name: None)
+    result = demo("--framework=paddle")
+    assert result.exit_code == 2
+    assert "[paddle] extra" in result.stderr
