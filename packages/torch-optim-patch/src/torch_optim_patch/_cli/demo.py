@@ -1,0 +1,82 @@
+"""Resumes a run with uneven shards, with and without the patch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from math import isfinite
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from textwrap import shorten
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+
+from torch_optim_patch._cli import shell
+from torch_optim_patch._trial.optimizers import flashoptim_on_cpu, stand_in
+from torch_optim_patch._trial.ranks import RankError, run_ranks
+from torch_optim_patch._trial.training import Trial, update_error
+
+SHAPES = [(37, 50), (12, 15), (101,), (1, 64)]  # the last leaves ranks with nothing
+SAVE_ON, RESUME_ON = 2, (2, 3)
+
+_UNQUANTIZED = partial(flashoptim_on_cpu, quantize=False, master_weight_bits=None)
+_FLASHOPTIM = {
+    "float32": (_UNQUANTIZED, torch.float32),
+    "8-bit (default)": (partial(flashoptim_on_cpu), torch.bfloat16),
+}
+_STAND_IN = {"float32": (partial(stand_in), torch.float32)}
+
+
+def run(announce: Callable[[str], None]) -> dict[str, Any]:
+    real = bool(find_spec("flashoptim") and find_spec("triton"))
+    trials = []
+    for state, (make, dtype) in (_FLASHOPTIM if real else _STAND_IN).items():
+        for patched in False, True:
+            announce(f"Training with {state} state, {'with' if patched else 'without'} the patch")
+            trial = Trial(partial(make, patched=patched), SHAPES, dtype)
+            trials.append({"state": state, "patched": patched, **_measure(trial)})
+    return {
+        "optimizer": "FlashAdamW" if real else "ShardLocalMomentum",
+        "flashoptim": real,
+        "shapes": SHAPES,
+        "saved_on": SAVE_ON,
+        "trials": trials,
+    }
+
+
+def _measure(trial: Trial) -> dict[str, Any]:
+    errors: dict[str, float | None] = {}
+    with TemporaryDirectory() as folder:
+        try:
+            start, expected = run_ranks(SAVE_ON, trial.train_and_save, Path(folder))
+            for ranks in RESUME_ON:
+                error = update_error(start, expected, run_ranks(ranks, trial.resume, Path(folder)))
+                errors[str(ranks)] = error if isfinite(error) else None
+        except RankError as failure:
+            return {"error_by_ranks": errors, "failure": str(failure)}
+    return {"error_by_ranks": errors, "failure": None}
+
+
+def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    def cell(error: float | None) -> str:
+        return "fails" if error is None else "exact" if error == 0 else f"error {error:.3f}"
+
+    yield shell.table(
+        f"{result['optimizer']} under FSDP2, uneven shards, saved on {result['saved_on']} ranks",
+        ["state", "patched", *(f"resumed on {ranks}" for ranks in RESUME_ON)],
+        (
+            [trial["state"], "yes" if trial["patched"] else "no"]
+            + [cell(trial["error_by_ranks"].get(str(ranks))) for ranks in RESUME_ON]
+            for trial in result["trials"]
+        ),
+    )
+    yield "Error is the worst parameter's relative distance from the uninterrupted run's update."
+    for failure in dict.fromkeys(trial["failure"] for trial in result["trials"]):
+        if failure:
+            yield f"Failure: {shorten(failure, 200)}"
+    if not result["flashoptim"]:
+        yield (
+            "That optimizer is a stand-in that keeps its state as flashoptim does. "
+            "Install flashoptim 0.1.4 to see the real one, with quantized state."
+        )

@@ -1,0 +1,126 @@
+"""The adapter between flashoptim's state dicts and the stored form. It never imports flashoptim."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_optim_patch import _storage
+from torch_optim_patch._blocks import BlockFormat
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._shard import Shard, distribute_like, local
+
+CODES, SCALES = "::quantized", "::scales"
+# With a key of its own, the stored form is refused by an unpatched flashoptim and not misread.
+STORED_SCALES, STORED_LAYOUT = "::sharded::scales", "sharded::layout"
+BLOCK_SIZE = 32
+
+
+def export_state(state: dict[str, Any], param: Any) -> None:
+    """Make one parameter's entry of a state dict independent of the world size, in place."""
+    if not hasattr(param, "device_mesh"):
+        return
+    shape = local(param).shape
+    for key, value in list(state.items()):
+        if not isinstance(value, torch.Tensor) or hasattr(value, "to_local"):
+            continue
+        # Go by the name first: the one scale of a one-element shard has the shard's shape.
+        if key.endswith(SCALES) and hasattr(param, "to_local"):
+            shard = Shard.of(param)
+            stored = _storage.store_scales(_as_scales(state.pop(key)), shard, BLOCK_SIZE)
+            state[key.removesuffix(SCALES) + STORED_SCALES] = stored
+            state[STORED_LAYOUT] = _storage.store_layout(shard.layout, stored.device)
+        elif value.ndim and value.shape == shape and key != STORED_LAYOUT:
+            state[key] = distribute_like(value, param)
+
+
+def import_state_dict(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert a state dict to flashoptim's own form for this rank, changing neither argument."""
+    names = [name for group in state_dict["param_groups"] for name in group["params"]]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    if len(names) != len(params):
+        raise OptimizerStateError(
+            f"the state dict is for {len(names)} parameters, and the optimizer has {len(params)}."
+        )
+    formats = {key: _format(spec) for key, spec in optimizer.quantized_state_spec.items()}
+    states = dict(state_dict["state"])
+    for name, param in zip(names, params, strict=True):
+        try:
+            if states.get(name):
+                states[name] = _import_state(dict(states[name]), param, formats)
+        except OptimizerStateError as error:
+            raise OptimizerStateError(f"cannot load parameter {name!r}: {error}") from None
+    return {**state_dict, "state": states}
+
+
+def _import_state(
+    state: dict[str, Any], param: torch.Tensor, formats: Mapping[str, BlockFormat]
+) -> dict[str, Any]:
+    record = state.pop(STORED_LAYOUT, None)
+    for moment, block_format in formats.items():
+        key = moment if moment in state else moment + CODES
+        if key not in state:
+            raise OptimizerStateError(
+                f"it has no {moment!r}. Check that the same optimizer saved it, and do not use "
+                "flatten_optimizer_state_dict, which drops quantized state."
+            )
+        if key == moment and moment + STORED_SCALES in state:
+            raise OptimizerStateError(
+                f"it has {moment!r} both quantized and not. Give the optimizer the `quantize` and "
+                "`compress_state_dict` that it was saved with."
+            )
+        values = local(state[key])
+        if values.shape != local(param).shape and (values.numel() or local(param).numel()):
+            raise OptimizerStateError(
+                f"its {moment!r} has shape {tuple(values.shape)}, and this rank holds "
+                f"{tuple(local(param).shape)}. Load it through set_optimizer_state_dict."
+            )
+        if key != moment:
+            state[key], scales = _import_blocks(state, moment, record, param, block_format)
+            # torch casts state to the parameter's dtype. flashoptim dodges that with this view.
+            disguise = param.dtype == torch.bfloat16
+            state[moment + SCALES] = scales.view(torch.bfloat16) if disguise else scales
+    return state
+
+
+def _import_blocks(
+    state: dict[str, Any],
+    moment: str,
+    record: torch.Tensor | None,
+    param: torch.Tensor,
+    block_format: BlockFormat,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shard, codes = Shard.of(param), local(state[moment + CODES])
+    native, stored = state.pop(moment + SCALES, None), state.pop(moment + STORED_SCALES, None)
+    # DCP merges a full state dict into the optimizer's own, so both forms can be present. The
+    # one that this optimizer writes is then the stale one.
+    if stored is not None and record is not None and (native is None or shard.mesh is None):
+        saved = _storage.load_layout(record, shard.layout.shape)
+        return _storage.load_scales(codes, stored, saved, shard, block_format)
+    if stored is None and native is not None:
+        scales = _as_scales(local(native))
+        if len(scales) == block_format.count(codes.numel()):
+            return codes, scales
+    raise OptimizerStateError(
+        f"the scales of {moment!r} were made for other shards, by an unsharded or unpatched "
+        "optimizer. Carry that state over with compress_state_dict=False on both sides."
+    )
+
+
+def _as_scales(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _format(spec: Any) -> BlockFormat:
+    # A moment that is stored as its square root stays so: moving blocks needs no real values.
+    limit, dtype = (127, torch.int8) if spec.signed else (255, torch.uint8)
+
+    def decode(codes: torch.Tensor) -> torch.Tensor:
+        unit = codes.float() / limit
+        return unit / (2 - unit.abs()) if spec.softsign else unit
+
+    def encode(unit: torch.Tensor) -> torch.Tensor:
+        warped = 2 * unit / (1 + unit.abs()) if spec.softsign else unit
+        return (warped * limit + 0.5).floor().to(dtype)
+
+    return BlockFormat(BLOCK_SIZE, decode, encode)

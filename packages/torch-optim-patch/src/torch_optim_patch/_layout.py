@@ -1,0 +1,59 @@
+"""How a tensor is cut into shards: plain arithmetic, which any rank can do for every rank."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+Box = tuple[range, ...]
+"""The indices that a shard holds in each dimension."""
+
+
+class Cut(NamedTuple):
+    """What one dimension of the device mesh does to a tensor."""
+
+    dim: int
+    parts: int
+    late: bool = False
+    """Made after the cuts that follow it, as FSDP cuts what tensor parallelism already has."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A global shape and its cuts, in mesh order. Shards are numbered in row-major mesh order."""
+
+    shape: tuple[int, ...]
+    cuts: tuple[Cut, ...] = ()
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """Every shard. Pieces have `torch.chunk`'s size, so the last may be short or empty."""
+        return _boxes(self)
+
+    def flat(self, length: int) -> "Layout":
+        """The layout of a vector that is spread over the same ranks."""
+        return Layout((length,), tuple(Cut(0, cut.parts) for cut in self.cuts))
+
+
+def volume(box: Box) -> int:
+    return prod(map(len, box))
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@cache
+def _boxes(layout: Layout) -> tuple[Box, ...]:
+    cuts = layout.cuts
+    order = sorted(range(len(cuts)), key=lambda i: (True, -i) if cuts[i].late else (False, i))
+    boxes = []
+    for coordinate in product(*(range(cut.parts) for cut in cuts)):
+        box = [range(size) for size in layout.shape]
+        for i in order:
+            dim, parts, _ = cuts[i]
+            size = ceil_div(len(box[dim]), parts)
+            box[dim] = box[dim][coordinate[i] * size : (coordinate[i] + 1) * size]
+        boxes.append(tuple(box))
+    return tuple(boxes)

@@ -1,0 +1,95 @@
+"""Every use of a private name of torch, flashoptim or Triton."""
+
+from functools import cache
+from importlib.metadata import version
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_optim_patch._errors import OptimizerStateError
+
+FLASHOPTIM_SAVE_HOOK = "_wrap_state_as_dtensor"
+"""The static method that flashoptim calls on each parameter's entry of a state dict."""
+
+IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
+"""Slow to import. It is only preloaded, so a new name costs time and nothing else."""
+
+
+def split_factor(placement: object) -> int:
+    """How many ways a dimension was already cut when this placement cut it (`_StridedShard`).
+
+    The caller checks the shard's shape against the answer, in case torch renames this.
+    """
+    return int(getattr(placement, "split_factor", 1))
+
+
+@cache
+def run_flashoptim_on_cpu() -> None:
+    """Let flashoptim's own kernels run in Triton's interpreter, for trials on CPU ranks.
+
+    This changes both libraries for the whole process, which must have started with
+    `TRITON_INTERPRET=1`.
+    """
+    try:
+        _hide_the_missing_gpu()
+        _round_bfloat16_as_a_gpu_does()
+    except (AttributeError, ImportError) as error:
+        raise OptimizerStateError(
+            f"cannot run flashoptim {version('flashoptim')} on CPU ({error}). "
+            "Install flashoptim 0.1.4, on Linux."
+        ) from error
+
+
+class _Overlay:
+    """An object with some attributes replaced."""
+
+    def __init__(self, real: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+def _hide_the_missing_gpu() -> None:
+    import flashoptim.optimizers
+    import triton.language as tl
+
+    flash: Any = flashoptim.optimizers
+    # Only flashoptim's view of torch changes: FSDP and DCP still see no GPU.
+    flash.torch = _Overlay(torch, cuda=_Overlay(torch.cuda, is_available=lambda: True))
+    flash._get_sm_count = lambda device=None: 1
+
+    moment, quantize = flash._MaybeQuantizedTensor, flash.quantize
+    set_data = moment.set_data
+    moment.set_data = lambda self, data: set_data(self, _Overlay(data, is_cuda=True))
+    flash.quantize = lambda data, *args, **kwargs: quantize(data.detach(), *args, **kwargs)
+
+    for kernel in flash._triton_quantize_kernel, flash._triton_dequantize_kernel:
+        del kernel.configs[:-1]  # leaves the autotuner nothing to time
+    flash.libdevice = SimpleNamespace(
+        pow=lambda base, power: tl.exp2(tl.log2(tl.full((1,), base, tl.float32)) * power),
+        copysign=lambda size, sign: tl.where(sign < 0, -tl.abs(size), tl.abs(size)),
+    )
+
+
+def _round_bfloat16_as_a_gpu_does() -> None:
+    # The interpreter truncates, and flashoptim's error correction assumes round-to-nearest-even.
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder: Any = interpreter.InterpreterBuilder
+    stock_cast = builder.cast_impl
+
+    def cast(self: Any, source: Any, target: Any) -> Any:
+        types = source.dtype.scalar, target.scalar
+        if types == (tl.float32, tl.bfloat16):
+            data = torch.tensor(np.asarray(source.data)).bfloat16().view(torch.uint16).numpy()
+        elif types == (tl.bfloat16, tl.float32):  # the stock cast is right, but slow
+            data = (source.data.astype(np.uint32) << 16).view(np.float32)
+        else:
+            return stock_cast(self, source, target)
+        return interpreter.TensorHandle(data, target.scalar)
+
+    builder.cast_impl = cast

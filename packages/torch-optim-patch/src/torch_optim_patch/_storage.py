@@ -1,0 +1,102 @@
+"""The stored form of block scales, which has one shape at every world size.
+
+`torch.distributed.checkpoint` loads only into a tensor of the saved shape, but the number of
+scales depends on the shards. So they are stored in a vector whose length depends on the parameter
+alone, beside a record of the layout that they were made for. `docs/torch-optim-patch.md` specifies
+both; stored checkpoints depend on every constant here.
+"""
+
+from functools import cache
+from itertools import accumulate
+from math import prod
+
+import torch
+
+from torch_optim_patch._blocks import BlockFormat, reblock
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._layout import Cut, Layout, ceil_div, volume
+from torch_optim_patch._shard import Shard, local
+
+VERSION = 1
+MAX_CUTS = 5
+MAX_SHARDS = 4096
+
+
+def store_layout(layout: Layout, device: torch.device) -> torch.Tensor:
+    """The version, then three numbers for each cut. Flattened state dicts accept only numbers."""
+    if len(layout.cuts) > MAX_CUTS:
+        raise OptimizerStateError(
+            f"a parameter is cut by {len(layout.cuts)} mesh dimensions, and at most {MAX_CUTS} "
+            "can be saved. Flatten some of the mesh's dimensions."
+        )
+    cuts = layout.cuts + (Cut(0, 0),) * (MAX_CUTS - len(layout.cuts))
+    return torch.tensor([VERSION, *(number for cut in cuts for number in cut)], device=device)
+
+
+def load_layout(record: torch.Tensor, shape: tuple[int, ...]) -> Layout:
+    version, *numbers = record.tolist()
+    if version != VERSION:
+        raise OptimizerStateError(
+            f"its scales have format version {version}, and this release reads {VERSION}. "
+            "Upgrade torch-optim-patch."
+        )
+    rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+    cuts = tuple(Cut(dim, parts, bool(late)) for dim, parts, late in rows if parts)
+    if not all(0 <= cut.dim < len(shape) and cut.parts > 0 for cut in cuts):
+        raise OptimizerStateError(f"its saved layout {cuts} does not fit its shape {shape}.")
+    return Layout(shape, cuts)
+
+
+def store_scales(scales: torch.Tensor, shard: Shard, block_size: int) -> torch.Tensor:
+    """Put this shard's scales in the stored vector. A collective only if they must be packed."""
+    length, slots, packed = _plan(shard.layout, block_size)
+    (mine,) = shard.layout.flat(length).boxes[shard.index]
+    if packed:
+        whole = scales.new_zeros(length, dtype=torch.float32)
+        whole[slots[shard.index]] = scales
+        piece = shard.sum_over_shards(whole)[mine.start : mine.stop].to(scales.dtype)
+    else:
+        piece = scales.new_zeros(len(mine))
+        piece[: len(scales)] = scales
+    return shard.vector(piece, length)
+
+
+def load_scales(
+    codes: torch.Tensor,
+    stored: torch.Tensor,
+    saved: Layout,
+    shard: Shard,
+    block_format: BlockFormat,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give this shard's codes and scales. A collective unless its own piece holds its scales."""
+    length, slots, packed = _plan(saved, block_format.block_size)
+    if stored.shape != (length,):
+        raise OptimizerStateError(f"it has {stored.numel()} stored scales, and needs {length}.")
+    if hasattr(stored, "to_local"):
+        if saved == shard.layout and not packed:
+            return codes, local(stored)[: block_format.count(codes.numel())].clone()
+        stored = shard.vector(local(stored), length).full_tensor()
+    stored = stored.to(codes.device)
+    if saved == shard.layout:
+        return codes, stored[slots[shard.index]].clone()
+    return reblock(codes, shard.box, saved, [stored[slot] for slot in slots], block_format)
+
+
+@cache
+def _plan(layout: Layout, block_size: int) -> tuple[int, tuple[slice, ...], bool]:
+    """The stored vector's length, each shard's slots in it, and whether they are packed."""
+    elements = prod(layout.shape)
+    blocks = ceil_div(elements, block_size)
+    # Each shard can add one short block. The quarter lets most uneven shards use their own piece.
+    length = blocks + max(blocks // 4, min(elements, MAX_SHARDS))
+    counts = [ceil_div(volume(box), block_size) for box in layout.boxes]
+    if sum(counts) > length:
+        raise OptimizerStateError(
+            f"a {layout.shape} parameter is cut into more than {MAX_SHARDS} shards, too many to "
+            "save its scales. Use HSDP, or pass compress_state_dict=False."
+        )
+    pieces = [piece for (piece,) in layout.flat(length).boxes]
+    packed = any(count > len(piece) for count, piece in zip(counts, pieces, strict=True))
+    starts = list(accumulate(counts[:-1], initial=0)) if packed else [p.start for p in pieces]
+    slots = tuple(slice(start, start + count) for start, count in zip(starts, counts, strict=True))
+    return length, slots, packed

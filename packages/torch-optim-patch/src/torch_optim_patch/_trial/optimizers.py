@@ -1,0 +1,58 @@
+"""The optimizers that trials use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from torch_optim_patch import _private
+from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
+from torch_optim_patch._shard import local
+
+
+def flashoptim_on_cpu(
+    params: Iterable[nn.Parameter], name: str = "FlashAdamW", patched: bool = True, **options: Any
+) -> torch.optim.Optimizer:
+    """One of flashoptim's optimizers, with its real kernels."""
+    _private.run_flashoptim_on_cpu()
+    import flashoptim
+
+    return _maybe_patch(getattr(flashoptim, name)(params, **{"lr": 0.01, **options}), patched)
+
+
+def stand_in(params: Iterable[nn.Parameter], patched: bool = True) -> torch.optim.Optimizer:
+    """For a demo without flashoptim."""
+    return _maybe_patch(ShardLocalMomentum(params, {"lr": 0.01}), patched)
+
+
+def _maybe_patch(optimizer: torch.optim.Optimizer, patched: bool) -> torch.optim.Optimizer:
+    if patched:
+        patch_flashoptim_uneven_shard_support(optimizer)
+    return optimizer
+
+
+class ShardLocalMomentum(torch.optim.Optimizer):
+    """SGD with momentum that, like flashoptim, keeps plain shards and wraps them when it saves."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for param in group["params"]:
+                state, gradient = self.state[param], local(param.grad)
+                state["momentum"] = 0.9 * local(state.get("momentum", 0)) + gradient
+                local(param).sub_(state["momentum"], alpha=group["lr"])
+
+    def state_dict(self) -> dict[str, Any]:
+        result = super().state_dict()
+        params = [param for group in self.param_groups for param in group["params"]]
+        result["state"] = {index: dict(state) for index, state in result["state"].items()}
+        for index, state in result["state"].items():
+            self._wrap_state_as_dtensor(state, params[index])
+        return result
+
+    @staticmethod
+    def _wrap_state_as_dtensor(state: dict[str, Any], param: DTensor) -> None:
+        for key, shard in state.items():
+            state[key] = DTensor.from_local(shard, param.device_mesh, param.placements)

@@ -1,0 +1,107 @@
+"""Real flashoptim on real ranks, through torch's stock checkpoint calls."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
+from torch_optim_patch._trial.ranks import RankError, run_ranks
+from torch_optim_patch._trial.training import Probe, Trial, gradient, update_error
+
+# Off the block grid; one element a rank; empty shards.
+UNEVEN = [(13, 50), (12, 15), (101,), (2,), (1, 64)]
+UNQUANTIZED = {"quantize": False, "master_weight_bits": None}
+
+
+def flash(**options):
+    return partial(flashoptim_on_cpu, **options)
+
+
+def resume_errors(trial, folder, save_on, resume_on):
+    start, expected = run_ranks(save_on, trial.train_and_save, folder)
+    return [update_error(start, expected, run_ranks(n, trial.resume, folder)) for n in resume_on]
+
+
+def unsharded_run(trial):
+    model = Probe(trial.shapes, trial.dtype, seed=0)
+    return trial.train(model, trial.make_optimizer(model.parameters()), range(5))
+
+
+@pytest.mark.parametrize(("save_on", "resume_on"), [(2, 3), (3, 2)])
+def test_unquantized_state_gives_the_unsharded_run(tmp_path, save_on, resume_on):
+    trial = Trial(flash(**UNQUANTIZED), UNEVEN)
+    run_ranks(save_on, trial.train_and_save, tmp_path)
+    assert run_ranks(resume_on, trial.resume, tmp_path) == run_ranks(1, unsharded_run, trial)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.bfloat16),
+        ({"master_weight_bits": 32}, torch.float16),
+        ({"master_weight_bits": None}, torch.float32),
+        ({"name": "FlashSGD", "momentum": 0.9}, torch.bfloat16),
+    ],
+    ids=["defaults", "float16", "float32", "sgd"],
+)
+def test_quantized_state_resumes_exactly_and_reshards_closely(tmp_path, options, dtype):
+    same, other = resume_errors(Trial(flash(**options), UNEVEN, dtype), tmp_path, 2, [2, 3])
+    assert same == 0
+    assert other <= 0.02
+
+
+def test_a_reshard_on_the_block_grid_is_exact(tmp_path):
+    trial = Trial(flash(name="FlashLion"), [(7, 64), (6, 32), (1, 96)], torch.bfloat16)
+    assert resume_errors(trial, tmp_path, 3, [2, 1]) == [0, 0]
+
+
+def test_scales_that_outgrow_their_ranks_piece_are_packed(tmp_path):
+    trial = Trial(flash(name="FlashLion"), [(1, 60_000)], torch.bfloat16)
+    assert resume_errors(trial, tmp_path, 4, [2]) == [0]
+
+
+def test_without_the_patch_uneven_shards_cannot_be_saved(tmp_path):
+    trial = Trial(flash(patched=False, **UNQUANTIZED), UNEVEN)
+    with pytest.raises(RankError, match="evenly-sharded"):
+        run_ranks(2, trial.train_and_save, tmp_path)
+
+
+@dataclass(frozen=True)
+class OnTwoByTwo(Trial):
+    """Four ranks: HSDP, or FSDP over tensor parallelism on the dimension `tp_dim`."""
+
+    tp_dim: int | None = None
+
+    def build(self, seed):
+        model = Probe(self.shapes, self.dtype, seed)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        if self.tp_dim is not None:
+            for i, weight in enumerate(model.weights):
+                sharded = distribute_tensor(weight.detach(), mesh["tp"], [Shard(self.tp_dim)])
+                model.weights[i] = nn.Parameter(sharded)
+        fully_shard(model, mesh=mesh if self.tp_dim is None else mesh["dp"])
+        return model, self.make_optimizer(list(model.parameters()))
+
+    def train(self, model, optimizer, steps):
+        for step in steps:
+            for p in model.parameters():
+                whole = gradient(p.shape, step).to(p.dtype)
+                p.grad = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+            optimizer.step()
+            optimizer.zero_grad()
+        return super().train(model, optimizer, range(0))
+
+
+@pytest.mark.parametrize("tp_dim", [None, 0, 1], ids=["hsdp", "rows", "columns"])
+def test_two_dimensional_meshes(tmp_path, tp_dim):
+    arguments = flash(), [(12, 30), (20, 14)], torch.bfloat16
+    trial = OnTwoByTwo(*arguments, tp_dim)
+    start, expected = run_ranks(4, trial.train_and_save, tmp_path)
+    assert run_ranks(4, trial.resume, tmp_path) == expected
+    assert update_error(start, expected, run_ranks(3, Trial(*arguments).resume, tmp_path)) <= 0.02
