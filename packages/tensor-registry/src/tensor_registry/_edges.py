@@ -1,0 +1,213 @@
+"""What one object refers to, found without running its code.
+
+Attributes are read through the interpreter's own descriptors and containers through their built-in
+base, so properties, `__getattr__` and overridden iterators never run. Whatever else an object holds
+is still known to the garbage collector.
+"""
+
+import enum
+import gc
+import io
+import logging
+import sys
+import threading
+import types
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from tensor_registry import _private
+from tensor_registry import _spelling as spell
+from tensor_registry._inert import is_a, is_global, is_native
+
+
+class Edges(NamedTuple):
+    """References that are spelled, and reassigned, in one way."""
+
+    items: Iterable[tuple[Any, Any]]
+    """A snapshot of the keys and the objects."""
+    spelling: Callable[[Any, int], str]
+    """From a key and its position to a step of a path."""
+    holder: Any = None
+    assign: Callable[[Any, Any, Any], None] | None = None
+    """Takes the holder, a key and a new value."""
+    frozen: str | None = None
+    """Why nothing beyond these references may be written."""
+
+
+_PROCESS_WIDE = (
+    *(types.ModuleType, types.FrameType, types.CodeType, types.TracebackType),
+    *(logging.Filterer, logging.LoggerAdapter, logging.Manager),
+    *(threading.Thread, io.TextIOWrapper, enum.Enum, DeviceMesh, *_private.OPERATOR_TYPES),
+)
+_DATA = (torch.Tensor, np.ndarray)
+_NATIVE_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+
+class Reader:
+    """Lists the edges of one class's instances."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.enters = not issubclass(cls, _PROCESS_WIDE)
+        self.is_module = issubclass(cls, torch.nn.Module)
+        self.is_set = issubclass(cls, set | frozenset)
+        self.contents = next((_CONTENTS[base] for base in cls.__mro__ if base in _CONTENTS), None)
+        self.instance_dict: Any = None
+        self.slots: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            for name, member in vars(base).items():
+                if name == "__dict__" and is_a(member, _NATIVE_DESCRIPTORS):
+                    self.instance_dict = member
+                elif type(member) is types.MemberDescriptorType:
+                    self.slots[name] = member
+        self.class_has_state = bool(_class_state(cls))
+        # A tensor's native part holds its gradient and graph, which are not the model's state.
+        self.has_native_part = any(map(is_native, cls.__mro__[:-1])) and not issubclass(cls, _DATA)
+
+    def edges(self, obj: Any, name: object, seen: Container[int]) -> list[Edges]:
+        """`name` is the key by which `obj` was reached, and `seen` has the ids reached so far."""
+        if issubclass(self.cls, type):
+            return [Edges(_class_state(obj), spell.attribute, obj, type.__setattr__)]
+        if self.cls is types.FunctionType:
+            return _function(obj)
+        found = list(self._attributes(obj))
+        if self.contents:
+            found += self.contents(obj, name)
+        elif self.is_set:
+            found += _members(obj, seen)
+        elif self.has_native_part:
+            named = {id(child) for group in found for _, child in group.items}
+            named.update(id(group.holder) for group in found)
+            rest = [x for x in gc.get_referents(obj) if id(x) not in named and x is not self.cls]
+            found.append(Edges(list(enumerate(rest)), spell.position))
+        if self.class_has_state:
+            found.append(Edges([("__class__", self.cls)], spell.attribute))
+        return found
+
+    def _attributes(self, obj: Any) -> Iterator[Edges]:
+        if self.instance_dict is not None:
+            namespace = self.instance_dict.__get__(obj)
+            items = dict.copy(namespace)
+            for name in _private.MODULE_TABLES if self.is_module else ():
+                if is_a(items.get(name), dict) and (table := items.pop(name)):
+                    yield Edges(list(dict.items(table)), spell.attribute, table, dict.__setitem__)
+            yield Edges(items.items(), spell.attribute, namespace, dict.__setitem__)
+        if self.slots:
+            filled = []
+            for name, slot in self.slots.items():
+                with suppress(AttributeError):
+                    filled.append((name, slot.__get__(obj)))
+            yield Edges(
+                filled, spell.attribute, obj, None if is_native(self.cls) else self._set_slot
+            )
+
+    def _set_slot(self, obj: Any, name: str, value: Any) -> None:
+        self.slots[name].__set__(obj, value)
+
+
+def _class_state(cls: type) -> list[tuple[str, Any]]:
+    """A class made at run time may hold anything. Of a global one, only its own tensors count."""
+    state = {}
+    for base in reversed(cls.__mro__):
+        if not is_native(base):
+            shared = is_global(base)
+            for name, value in vars(base).items():
+                if is_a(value, _DATA) or not (shared or name.startswith("__")):
+                    state[name] = value
+    return list(state.items())
+
+
+def _function(function: types.FunctionType) -> list[Edges]:
+    code = function.__code__
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    captured = []
+    for name, cell in cells.items():
+        with suppress(ValueError):  # not yet assigned
+            captured.append((name, cell.cell_contents))
+    positional = code.co_varnames[: code.co_argcount]
+    defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
+    found = [
+        Edges(captured, spell.variable, cells, _set_cell),
+        Edges(list(zip(positional[::-1], defaults[::-1], strict=False)), spell.variable),
+        Edges(list(keywords.items()), spell.variable, keywords, dict.__setitem__),
+        Edges(list(vars(function).items()), spell.attribute, vars(function), dict.__setitem__),
+    ]
+    if not is_global(function):
+        return found
+    return [group._replace(items=[x for x in group.items if is_a(x[1], _DATA)]) for group in found]
+
+
+def _set_cell(cells: dict[str, types.CellType], name: str, value: Any) -> None:
+    cells[name].cell_contents = value
+
+
+def _mapping(mapping: dict[Any, Any], name: object) -> list[Edges]:
+    items = list(dict.items(mapping))
+    module = dict.get(mapping, "__name__")
+    if type(module) is str and getattr(sys.modules.get(module), "__dict__", None) is mapping:
+        return []
+    # torch numbers hooks by a counter, which differs between processes.
+    hooks = type(name) is str and "hooks" in name and all(type(key) is int for key, _ in items)
+    return [
+        Edges(items, spell.position if hooks else spell.item, mapping, dict.__setitem__),
+        Edges([(i, key) for i, (key, _) in enumerate(items) if not spell.literal(key)], spell.key),
+    ]
+
+
+def _sequence(base: Any) -> Callable[[Any, object], list[Edges]]:
+    assign = getattr(base, "__setitem__", None)
+    return lambda obj, _: [Edges(list(enumerate(base.__iter__(obj))), spell.item, obj, assign)]
+
+
+def _object_array(array: Any, _: object) -> list[Edges]:
+    plain = np.asarray(array)
+    return [Edges(list(np.ndenumerate(plain)), spell.item)] if plain.dtype == object else []
+
+
+def _weak_reference(reference: Any, _: object) -> list[Edges]:
+    return [Edges([("", weakref.ref.__call__(reference))], spell.referent)]
+
+
+def _weak_proxy(proxy: Any, _: object) -> list[Edges]:
+    with suppress(ReferenceError, AttributeError):
+        return [Edges([("", proxy.__getattribute__.__self__)], spell.referent)]
+    return []
+
+
+def _script_object(obj: Any, _: object) -> list[Edges]:
+    state = [("__getstate__()", _private.script_state(obj))]
+    return [Edges(state, spell.attribute, frozen="it is packed inside a C++ object")]
+
+
+_CONTENTS: dict[Any, Callable[[Any, object], list[Edges]]] = {
+    dict: _mapping,
+    **{base: _sequence(base) for base in (list, tuple, deque)},
+    np.ndarray: _object_array,
+    weakref.ReferenceType: _weak_reference,
+    **dict.fromkeys(weakref.ProxyTypes, _weak_proxy),
+    _private.SCRIPT_OBJECT: _script_object,
+}
+
+
+def _members(members: Any, seen: Container[int]) -> list[Edges]:
+    """A set has no order, so its members are named by what they look like."""
+    base: Any = set if is_a(members, set) else frozenset
+    labelled = [(spell.label(x), x) for x in list(base.__iter__(members)) if id(x) not in seen]
+    counts = Counter(label for label, _ in labelled)
+    reason = "it is in one of several set members that look alike, so its twin is unknown"
+    return [
+        Edges(
+            [(label, member)],
+            spell.member,
+            # Bare tensors may be paired in any order: the set comes out the same.
+            frozen=reason if counts[label] > 1 and not is_a(member, _DATA) else None,
+        )
+        for label, member in sorted(labelled, key=lambda pair: pair[0])
+    ]

@@ -1,0 +1,14 @@
+from collections.abc import Mapping
+
+_SHOWN = 20
+
+
+class RegistryError(RuntimeError):
+    """A refusal. `problems` maps every path at fault to its cause; the message shows the first."""
+
+    def __init__(self, summary: str, problems: Mapping[str, str] | None = None) -> None:
+        self.problems = dict(problems or {})
+        lines = [f"{path}: {cause}" for path, cause in list(self.problems.items())[:_SHOWN]]
+        if len(self.problems) > _SHOWN:
+            lines.append(f"and {len(self.problems) - _SHOWN} more")
+        super().__init__("\n  ".join([summary, *lines]))

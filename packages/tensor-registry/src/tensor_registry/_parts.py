@@ -1,0 +1,104 @@
+"""Takes any kind of tensor or array apart, into dense tensors that view its memory."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from tensor_registry import _private
+
+_COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Parts(NamedTuple):
+    tensors: Mapping[str, torch.Tensor]
+    """By name. A dense tensor is its own only part, with the name ""."""
+    form: str | None = None
+    """What a twin must share, beyond the shapes and dtypes of the parts."""
+    frozen: str | None = None
+    """Why the parts are copies, so that writing them would change nothing."""
+
+
+def take_apart(value: Any) -> Parts:
+    """A wrapper subclass has no parts: it keeps its tensors in attributes, which the walk finds."""
+    if not issubclass(type(value), torch.Tensor):
+        return _array_parts(np.asarray(value))
+    if type(value) in (torch.Tensor, nn.Parameter):
+        return _tensor_parts(value)
+    with _private.without_overrides():
+        if value.layout == torch.jagged:
+            return Parts({}, "a jagged tensor")
+        if not _is_wrapper(value):
+            return _tensor_parts(torch.Tensor.detach(value))
+        form = f"{type(value).__name__} of {describe(value)}"
+    if hasattr(type(value), "device_mesh"):
+        mesh = value.device_mesh
+        form += f", {value.placements} at {mesh.get_coordinate()} of mesh {tuple(mesh.shape)}"
+    return Parts({}, form)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View as integers where possible: they copy exactly, and in every kernel."""
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_mkldnn:
+        return tensor.detach()
+    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _tensor_parts(tensor: torch.Tensor) -> Parts:
+    layout = tensor.layout
+    if tensor.is_nested:
+        return Parts({str(i): row for i, row in enumerate(tensor.detach().unbind())}, "nested")
+    if tensor.is_quantized:
+        return _quantized_parts(tensor)
+    if layout == torch.strided or tensor.is_mkldnn:
+        return Parts({"": tensor})
+    tensor, form = tensor.detach(), f"{layout} of {describe(tensor)}"
+    if layout == torch.sparse_coo:
+        return Parts(_private.coo_parts(tensor), form + ", coalesced" * tensor.is_coalesced())
+    if layout in _COMPRESSED_ROWS:
+        indices = {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices()}
+    else:
+        indices = {"ccol_indices": tensor.ccol_indices(), "row_indices": tensor.row_indices()}
+    return Parts({**indices, "values": tensor.values()}, form)
+
+
+def _quantized_parts(tensor: torch.Tensor) -> Parts:
+    form = f"quantized {describe(tensor)}"
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        scales = torch.tensor(tensor.q_scale(), dtype=torch.float64)
+        zero_points = torch.tensor(tensor.q_zero_point())
+    else:
+        scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        form += f" along {tensor.q_per_channel_axis()}"
+    parts = {"int_repr": tensor.int_repr(), "scales": scales, "zero_points": zero_points}
+    return Parts(parts, form, "torch keeps a quantized tensor's scales out of reach")
+
+
+def _array_parts(array: np.ndarray[Any, Any]) -> Parts:
+    if array.dtype.hasobject or array.dtype.kind in "SUT":
+        return Parts({})  # the walk enters objects, and strings are not copied
+    if array.flags.writeable:
+        try:
+            return Parts({"": torch.from_numpy(array)})
+        except (TypeError, ValueError):
+            pass
+    data = torch.tensor(np.frombuffer(array.tobytes(), np.uint8))
+    reason = "the array is read-only, or torch cannot view its dtype or strides"
+    return Parts({"": data}, f"array of {array.dtype}{list(array.shape)}", reason)

@@ -1,0 +1,58 @@
+"""Every use of a private name of torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from tensor_registry._errors import RegistryError
+
+
+def _torch(name: str) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError as error:
+        raise RegistryError(
+            f"torch {torch.__version__} has no torch.{name}. Upgrade tensor-registry."
+        ) from error
+
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps what is registered on it."""
+
+OPERATOR_TYPES = (_torch("_ops.OperatorBase"), _torch("_ops.OpOverloadPacket"))
+
+SCRIPT_OBJECT = getattr(torch._C, "ScriptObject", None)
+"""The base of objects whose state lives in C++, in releases that have them."""
+
+_no_function_overrides = _torch("_C.DisableTorchFunctionSubclass")
+_no_dispatch_overrides = _torch("_C._DisableTorchDispatch")
+
+
+@contextmanager
+def without_overrides() -> Iterator[None]:
+    """Treat tensor subclasses as plain tensors, running none of their code."""
+    with _no_function_overrides(), _no_dispatch_overrides():
+        yield
+
+
+def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    # The public accessors refuse a tensor that is not coalesced.
+    return {"indices": tensor._indices(), "values": tensor._values()}
+
+
+def script_state(script_object: Any) -> Any:
+    """A copy of a C++ object's state, such as packed weights, or None if it offers none."""
+    return script_object._get_method("__getstate__")() if _offers_state(script_object) else None
+
+
+def hides_its_state(obj: object) -> bool:
+    """True for a TorchScript module, and for any C++ object that `script_state` cannot read."""
+    is_script = SCRIPT_OBJECT is not None and issubclass(type(obj), SCRIPT_OBJECT)
+    return is_script and not _offers_state(obj)
+
+
+def _offers_state(script_object: Any) -> bool:
+    return bool(script_object._has_method("__getstate__"))

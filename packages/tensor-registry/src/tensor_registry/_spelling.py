@@ -1,0 +1,68 @@
+"""How the steps of a path are written. No step depends on an address or on the process."""
+
+import enum
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensor_registry import _private
+from tensor_registry._inert import is_a
+
+_LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device)
+
+
+def attribute(name: Any, _: int) -> str:
+    return f".{name}"
+
+
+def variable(name: Any, _: int) -> str:
+    """A function's captured variable, or a default argument."""
+    return f".<{name}>"
+
+
+def item(key: Any, index: int) -> str:
+    return f"[{literal(key) or f'#{index}'}]"
+
+
+def position(_: Any, index: int) -> str:
+    return f"[#{index}]"
+
+
+def key(index: int, _: int) -> str:
+    return f".keys[#{index}]"
+
+
+def member(label: str, _: int) -> str:
+    return f"{{{label}}}"
+
+
+def referent(_: Any, __: int) -> str:
+    return "()"
+
+
+def label(obj: Any) -> str:
+    """What a set member looks like."""
+    if is_a(obj, torch.Tensor):
+        with _private.without_overrides():
+            return f"{obj.dtype}{list(obj.shape)}"
+    return literal(obj) or type(obj).__name__
+
+
+def literal(obj: Any) -> str | None:
+    """How a key is written in Python, if that is the same in every process."""
+    if type(obj) in _LITERALS:
+        return repr(obj)
+    if is_a(obj, enum.Enum):
+        return f"{type(obj).__name__}.{obj.name}"
+    if is_a(obj, (type, types.FunctionType)):
+        return f"{obj.__module__}.{obj.__qualname__}"
+    if is_a(obj, tuple):
+        parts = [literal(part) for part in tuple.__iter__(obj)]
+        return f"({', '.join(filter(None, parts))})" if all(parts) else None
+    if is_a(obj, np.integer):
+        return repr(obj.item())
+    if is_a(obj, str):
+        return str.__repr__(obj)
+    return int.__repr__(obj) if is_a(obj, int) else None

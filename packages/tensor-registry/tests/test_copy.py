@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+
+from tensor_registry import RegistryError, _copy, copy, scan
+
+from .places import COPIED, REFUSED, build
+
+
+def addresses(model):
+    return {path: t.data_ptr() for path, t in scan(model).items() if not t.is_mkldnn}
+
+
+@pytest.mark.parametrize("name", COPIED)
+def test_the_twin_becomes_equal_in_place(name):
+    (source, read_source), (target, read_target) = (build(COPIED[name], seed) for seed in (1, 2))
+    expected, before = read_source(), addresses(target)
+    assert read_target().tolist() != expected.tolist()
+    copy(source, target)
+    assert read_target().tolist() == read_source().tolist() == expected.tolist()
+    assert addresses(target) == before
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_copied_is_named_and_nothing_changes(name):
+    builder, path = REFUSED[name]
+    (source, _), (target, read_target) = (build(builder, seed) for seed in (1, 2))
+    source.first, target.first = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+    before = read_target()
+    with pytest.raises(RegistryError, match="was not changed") as refusal:
+        copy(source, target)
+    assert path in refusal.value.problems
+    assert path in str(refusal.value)
+    assert torch.equal(read_target(), before)
+    assert target.first.item() == 0
+
+
+def test_state_that_cannot_be_written_may_be_equal():
+    builder, _ = REFUSED["packed_quantized_linear"]
+    source, target = (build(builder, 1)[0] for _ in range(2))
+    source.t, target.t = torch.ones(1), torch.zeros(1)
+    copy(source, target)
+    assert target.t.item() == 1
+
+
+layouts = st.tuples(st.integers(0, 8), st.integers(0, 6), st.integers(0, 6))
+
+
+@given(st.lists(st.tuples(layouts, layouts), min_size=1, max_size=3), st.booleans())
+def test_any_views_are_copied_exactly_or_refused_untouched(pairs, one_arena):
+    """The oracle is the assignment of arena cells that the copy asks for."""
+    arena = torch.arange(80.0)
+    source_at, target_at = 0, 0 if one_arena else 40
+
+    def view(start, layout):
+        return arena.as_strided((2, 3), layout[1:], start + layout[0])
+
+    source = [view(source_at, layout) for layout, _ in pairs]
+    target = [view(target_at, layout) for _, layout in pairs]
+    demands = {
+        (int(cell), value)
+        for place, values in [*zip(target, source, strict=True), *((s, s) for s in source)]
+        for cell, value in zip(place.flatten().tolist(), values.flatten().tolist(), strict=True)
+    }
+    expected = np.arange(80.0)
+    if len(dict(demands)) == len(demands):
+        expected[list(dict(demands))] = list(dict(demands).values())
+        copy(source, target)
+    else:
+        with pytest.raises(RegistryError, match="was not changed"):
+            copy(source, target)
+    assert arena.tolist() == expected.tolist()
+
+
+def test_every_bit_of_a_float_is_copied():
+    bits = torch.tensor([[0x7F800001, -0x80000000], [0x7FC12345, 1]], dtype=torch.int32)
+    source, target = [bits.view(torch.float32), -0.0], [torch.zeros(2, 2).T, 0.0]
+    copy(source, target)
+    assert torch.equal(target[0].view(torch.int32), bits)
+    assert repr(target[1]) == "-0.0"
+
+
+def test_integers_flags_and_strings_are_left_alone():
+    target = {"t": torch.zeros(1), "id": 2, "warm": False, "path": "b", "extra": 7}
+    copy({"t": torch.ones(1), "id": 1, "warm": True, "path": "a"}, target)
+    assert target == {"t": 1, "id": 2, "warm": False, "path": "b", "extra": 7}
+
+
+def test_excluded_state_is_left_alone():
+    source = {"t": torch.ones(1), "kv": [torch.ones(3)]}
+    target = {"t": torch.zeros(1), "kv": [torch.zeros(5)]}
+    copy(source, target, exclude=iter(["['kv']"]))
+    assert (target["t"].item(), target["kv"][0].sum()) == (1, 0)
+
+
+def test_a_write_that_does_not_land_is_caught_by_the_digest(monkeypatch):
+    monkeypatch.setattr(_copy, "write", lambda place, value: place[:-1].copy_(value[:-1]))
+    with pytest.raises(RegistryError, match=r"incomplete(?s:.*)\[0\]: its digest"):
+        copy([torch.ones(4)], [torch.zeros(4)])
+
+
+def test_dtensors_copy_only_between_equal_placements():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = DeviceMesh("cpu", [0])
+        source, twin, other = (
+            [DTensor.from_local(torch.randn(4, 4), mesh, [placement])]
+            for placement in (Shard(0), Shard(0), Replicate())
+        )
+        assert len(scan(source)) == 1
+        copy(source, twin)
+        assert torch.equal(twin[0].to_local(), source[0].to_local())
+        with pytest.raises(RegistryError, match=r"Shard.*Replicate"):
+            copy(source, other)
+    finally:
+        dist.destroy_process_group()
