@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
-from torch_optim_patch._trial.ranks import RankError, run_ranks
+from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Probe, Trial, gradient, update_error
 
 # Off the block grid; one element a rank; empty shards.

@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from torch_optim_patch._shard import distribute_like, local
+from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
-from torch_optim_patch._trial.ranks import RankError, run_ranks
+from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Probe, Trial
 
 FIXTURE = Path(__file__).with_name("fixtures") / "scales-v1.json"

@@ -13,8 +13,9 @@ import torch
 from rich.console import RenderableType
 
 from torch_optim_patch._cli import shell
+from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu, stand_in
-from torch_optim_patch._trial.ranks import RankError, run_ranks
+from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, update_error
 
 SHAPES = [(37, 50), (12, 15), (101,), (1, 64)]  # the last leaves ranks with nothing
