@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(paddle_comm LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "paddle-comm needs Linux, for memfd and futexes.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+# The core knows nothing of Python, so that a plain C++ program can drive it.
+add_library(core STATIC csrc/collectives.cpp csrc/exchange.cpp csrc/kernels.cpp csrc/segment.cpp
+                        csrc/tensor.cpp)
+target_compile_options(core PRIVATE -Wall -Wextra)
+
+# One source, compiled once for each instruction set. kernels.cpp picks one at run time.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/kernels_isa.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION paddle_comm)

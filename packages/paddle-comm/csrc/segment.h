@@ -1,0 +1,36 @@
+// Shared memory that has no name in any file system, so it is gone with its last process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace paddle_comm {
+
+class Segment {
+ public:
+  // Creates zeroed memory, all reserved now so that no later access can raise SIGBUS.
+  Segment(uint64_t token, size_t bytes);
+  // Opens the memory that process `pid` of this user created with `token`, and holds as `fd`.
+  Segment(uint64_t token, size_t bytes, int pid, int fd);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  std::byte* data() const { return data_; }
+  int fd() const { return fd_; }
+
+  // Marks `rank` as present. The kernel lifts the mark when this process ends, however it ends.
+  void attend(int rank) const;
+  bool is_attended(int rank) const;
+
+ private:
+  // The other constructors delegate to this one, so that the destructor runs if they throw.
+  explicit Segment(size_t bytes) : bytes_(bytes) {}
+  void map();
+
+  size_t bytes_;
+  int fd_ = -1;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace paddle_comm

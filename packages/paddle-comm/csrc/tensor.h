@@ -1,0 +1,45 @@
+// A view of a tensor in host memory, in DLPack's terms.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace paddle_comm {
+
+constexpr int kMaxDims = 12;
+
+struct DType {
+  enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
+  uint8_t code;
+  uint8_t bits;
+
+  size_t bytes() const { return bits / 8; }
+  std::string name() const;
+};
+
+struct Tensor {
+  std::byte* data;
+  DType dtype;
+  int ndim;
+  int64_t shape[kMaxDims];
+  int64_t strides[kMaxDims];  // in elements
+
+  size_t bytes() const;
+  bool is_contiguous() const;
+};
+
+// A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy.
+class Flat {
+ public:
+  explicit Flat(const Tensor& tensor);
+  std::byte* data() const { return copy_ ? copy_.get() : tensor_.data; }
+  void write_back() const;
+
+ private:
+  const Tensor& tensor_;
+  std::unique_ptr<std::byte[]> copy_;
+};
+
+}  // namespace paddle_comm

@@ -1,0 +1,1 @@
+"""Runs collectives on real ranks of this machine, and times them."""

@@ -1,0 +1,44 @@
+"""Starts Paddle's gloo ranks on this machine."""
+
+import io
+import os
+import socket
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+from typing import Any
+
+from paddle_comm._trial.launch import launch
+
+
+def run_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Call `function(*args)` on each of `world_size` new ranks, and give their JSON results."""
+    # Read when the ranks' parent imports Paddle, whose notices would bury the result.
+    os.environ.setdefault("GLOG_minloglevel", "1")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:No ccache found")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return launch(
+        world_size, partial(_join, world_size, port), partial(function, *args), ["paddle"]
+    )
+
+
+def _join(world_size: int, port: int, rank: int) -> None:
+    import paddle
+
+    # Only the first endpoint is ever used, by the store.
+    endpoints = [f"127.0.0.1:{port + peer}" for peer in range(world_size)]
+    os.environ.update(
+        PADDLE_DISTRI_BACKEND="gloo",
+        PADDLE_TRAINER_ID=str(rank),
+        PADDLE_TRAINERS_NUM=str(world_size),
+        PADDLE_CURRENT_ENDPOINT=endpoints[rank],
+        PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    paddle.set_device("cpu")
+    if world_size > 1:
+        with redirect_stderr(io.StringIO()):  # it prints a banner
+            paddle.distributed.init_parallel_env()

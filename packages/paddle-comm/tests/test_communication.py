@@ -1,0 +1,226 @@
+"""The contract that FastDeploy's callers rely on."""
+
+import importlib
+import os
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+
+from paddle_comm import _paddle_group, communication
+from paddle_comm._trial.ranks import run_ranks
+from paddle_comm.communication import (
+    decode_alltoall_transpose,
+    tensor_byte_size,
+    tensor_model_parallel_all_reduce,
+    tensor_model_parallel_all_reduce_custom,
+    use_custom_allreduce,
+)
+
+from .groups import give_each_group_its_own_store
+from .tensors import assert_same, expected_sum, mine, values
+
+ALL_REDUCES = [tensor_model_parallel_all_reduce, tensor_model_parallel_all_reduce_custom]
+WIDTHS = {
+    1: "bool int8 uint8 float8_e4m3fn float8_e5m2",
+    2: "int16 float16 bfloat16",
+    4: "int32 float32",
+    8: "int64 float64 complex64",
+    16: "complex128",
+}
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(d, w) for w in WIDTHS for d in WIDTHS[w].split()])
+def test_tensor_byte_size(dtype, width):
+    for shape, count in ([2, 3], 6), ([], 1), ([0, 4], 0):
+        assert tensor_byte_size(paddle.ones(shape).astype(dtype)) == count * width
+
+
+def transposed(ranks, rank, shape, dtype="float32"):
+    blocks = [np.split(values(peer, shape, dtype), len(ranks))[ranks.index(rank)] for peer in ranks]
+    return np.concatenate(blocks, axis=1)
+
+
+def check_all(ranks):
+    rank = dist.get_rank()
+    for dtype in "float32", "float16", "bfloat16":
+        for shape in (4, 3), (0, 4096), (2, 600):
+            for all_reduce in ALL_REDUCES:
+                tensor = mine(shape, dtype)
+                address = tensor.data_ptr()
+                assert all_reduce(tensor) is tensor
+                assert tensor.data_ptr() == address
+                assert_same(tensor, expected_sum(ranks, shape, dtype))
+            expected = transposed(ranks, rank, shape, dtype)
+            assert_same(decode_alltoall_transpose(mine(shape, dtype)), expected)
+            tensor = mine(shape, dtype)
+            out = tensor.reshape(expected.shape) if tensor.size else paddle.to_tensor(expected)
+            assert decode_alltoall_transpose(tensor, out) is out  # which aliases the input
+            assert_same(out, expected)
+            assert out.data_ptr() == tensor.data_ptr() or not tensor.size
+
+
+def on_a_path(path):
+    if path != "paddle":
+        use_custom_allreduce(custom_all_reduce_max_bytes=1024 if path == "both" else None)
+    slow, real = [], _paddle_group.all_reduce
+    _paddle_group.all_reduce = lambda tensor, group: slow.append(1) or real(tensor, group)
+    with communication.capture_custom_allreduce():
+        check_all(list(range(dist.get_world_size())))
+    communication.custom_ar_clear_ipc_handles()
+    return len(slow)
+
+
+@pytest.mark.parametrize(
+    ("size", "path", "slow_calls"),
+    [(2, "paddle", 18), (2, "both", 6), (2, "fast", 0), (1, "paddle", 0), (1, "fast", 0)],
+)
+def test_every_path_is_in_place_and_right(size, path, slow_calls):
+    assert run_ranks(size, on_a_path, path) == [slow_calls] * size
+
+
+def with_fleet(fast):
+    give_each_group_its_own_store()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy)
+    topology = fleet.get_hybrid_communicate_group()
+    if fast:
+        use_custom_allreduce()
+    check_all(topology.get_model_parallel_group().ranks)
+    other = topology.get_data_parallel_group()
+    assert_same(
+        tensor_model_parallel_all_reduce(mine((3,)), other), expected_sum(other.ranks, (3,))
+    )
+    return topology.get_model_parallel_group().ranks
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_fleets_group_is_the_default_and_another_is_honoured(fast):
+    assert run_ranks(4, with_fleet, fast) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def call(function, x):
+    return function(x)
+
+
+def under_to_static(fast, full_graph):
+    os.environ["MIN_GRAPH_SIZE"] = "0"  # or small functions would run eagerly
+    if fast:
+        use_custom_allreduce()
+    rank, alone = dist.get_rank(), [dist.new_group([0]), dist.new_group([1])][dist.get_rank()]
+
+    def layer(x, out):
+        y = x * 1
+        before = y * 2
+        tensor_model_parallel_all_reduce_custom(y)  # for its effect alone
+        independent = []
+        for i in range(6):
+            z = x + i
+            for _ in range(8 * (i if rank else 5 - i)):  # so the ranks are ready in opposite orders
+                z = z.clip(-1e9, 1e9)
+            independent.append(tensor_model_parallel_all_reduce(z))
+        own = tensor_model_parallel_all_reduce(x * 1, alone)
+        decode_alltoall_transpose(x, out)
+        return before, y * 1, own, decode_alltoall_transpose(x), independent
+
+    static = paddle.jit.to_static(layer, full_graph=full_graph)
+    for _ in range(10):
+        x, out = mine((4, 3)), paddle.zeros([2, 6])
+        before, y, own, traded, independent = static(x, out)
+        assert_same(before, values(rank, (4, 3)) * 2)
+        assert_same(y, expected_sum([0, 1], (4, 3)))
+        assert_same(own, values(rank, (4, 3)))
+        assert_same(traded, transposed([0, 1], rank, (4, 3)))
+        assert_same(out, traded.numpy())
+        for i, z in enumerate(independent):
+            assert_same(z, (values(0, (4, 3)) + i) + (values(1, (4, 3)) + i))
+
+    for all_reduce in ALL_REDUCES:
+        x = mine((5,))
+        paddle.jit.to_static(call, full_graph=full_graph)(all_reduce, x)
+        assert_same(x, expected_sum([0, 1], (5,)))
+    return True
+
+
+@pytest.mark.parametrize(("fast", "full_graph"), [(True, True), (True, False), (False, True)])
+def test_under_to_static(fast, full_graph):
+    assert all(run_ranks(2, under_to_static, fast, full_graph))
+
+
+class Mlp(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = paddle.nn.Linear(4, 4), paddle.nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = tensor_model_parallel_all_reduce(self.first(x))
+        if x.shape[0] > 2:  # a branch in the graph, since the batch size is dynamic
+            y = tensor_model_parallel_all_reduce(y * 2)
+        z = self.second(y)
+        tensor_model_parallel_all_reduce_custom(z)
+        return z
+
+
+def train_eagerly_and_statically():
+    use_custom_allreduce()
+    results = []
+    for static in False, True:
+        paddle.seed(dist.get_rank())
+        layer = Mlp()
+        if static:
+            spec = paddle.static.InputSpec([None, 4])
+            layer = paddle.jit.to_static(layer, input_spec=[spec], full_graph=True)
+        outputs = paddle.concat([layer(mine((rows, 4))) for rows in (1, 3)])
+        outputs.square().sum().backward()
+        results.append([outputs.tolist(), layer.first.weight.grad.tolist()])
+    return results
+
+
+def test_a_layer_with_dynamic_shapes_and_gradients_is_the_same_under_to_static():
+    for eager, static in run_ranks(2, train_eagerly_and_statically):
+        np.testing.assert_allclose(static, eager, rtol=1e-5)
+
+
+def test_bad_shapes_are_explained():
+    with pytest.raises(ValueError, match=r"needs a shape \[T, h\]"):
+        decode_alltoall_transpose(paddle.ones([4]))
+    with pytest.raises(ValueError, match=r"out must be .* \[4, 2\]"):
+        decode_alltoall_transpose(paddle.ones([4, 2]), paddle.ones([2, 4]))
+
+
+FUNCTIONS = {
+    "_reg_err": ["tensor_model_parallel_all_reduce", "decode_alltoall_transpose"],
+    "_reg_err2": ["tensor_model_parallel_all_reduce_custom"],
+}
+
+
+@pytest.mark.parametrize("failing", [[], ["_reg_err"], ["_reg_err2"], list(FUNCTIONS)])
+def test_a_failed_registration_is_reported_at_the_call(failing):
+    cause, real = OSError("no room"), paddle.static.register_op
+
+    def register_op(*, name, **options):
+        if ("_reg_err2" if name.endswith("_custom") else "_reg_err") in failing:
+            raise cause
+        return real(name=name, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paddle.static, "register_op", register_op)
+        importlib.reload(communication)
+    try:
+        for attribute, names in FUNCTIONS.items():
+            assert getattr(communication, attribute, 0) == (cause if attribute in failing else 0)
+            for name in names:
+                function, tensor = getattr(communication, name), paddle.ones([1, 1])
+                if attribute not in failing:
+                    assert function(tensor).item() == 1
+                    continue
+                message = f"^{name} is not available. Registration failed with: no room$"
+                with pytest.raises(RuntimeError, match=message) as caught:
+                    function(tensor)
+                assert caught.value.__cause__ is cause
+    finally:
+        importlib.reload(communication)
+    assert not FUNCTIONS.keys() & vars(communication).keys()
