@@ -1,0 +1,69 @@
+"""Propagates two sets of shardings through a traced encoder."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import RenderableType
+
+from paddle_spmd._cli import shell
+from paddle_spmd._propagate import propagate
+from paddle_spmd._sharding import Mesh, Spec
+from paddle_spmd._trace import trace
+
+LAYERS, WIDTH, HEADS, BATCH, LENGTH = 2, 1024, 16, 8, 512
+
+MEGATRON: dict[str, Spec] = {
+    "src": ("dp", None, None),
+    "*.[qkv]_proj.weight": (None, "mp"),
+    "*.out_proj.weight": ("mp", None),
+    "*.linear1.weight": (None, "mp"),
+    "*.linear2.weight": ("mp", None),
+}
+PLANS = {
+    "Megatron's sharding": MEGATRON,
+    "The same, with linear2 cut by column": MEGATRON | {"*.linear2.weight": (None, "mp")},
+}
+
+
+def run(announce: Callable[[str], None]) -> dict[str, Any]:
+    announce("Tracing the encoder")
+    os.environ.setdefault("GLOG_minloglevel", "2")  # Paddle's tracer warns about its own calls
+    import paddle
+
+    with paddle.LazyGuard():
+        layer = paddle.nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH)
+        encoder = paddle.nn.TransformerEncoder(layer, LAYERS)
+    graph = trace(encoder, [paddle.static.InputSpec([BATCH, LENGTH, WIDTH], "float32", "src")])
+    mesh = Mesh(dp=2, mp=4)
+    plans = {name: propagate(graph, mesh, shardings) for name, shardings in PLANS.items()}
+    return {
+        "layers": LAYERS,
+        "ops": len(graph.ops),
+        "mesh": dict(mesh),
+        "plans": {
+            name: {
+                "collectives": list(map(asdict, plan.collectives)),
+                "unknown_ops": plan.unknown_ops,
+            }
+            for name, plan in plans.items()
+        },
+    }
+
+
+def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    yield (
+        f"A TransformerEncoder of {result['layers']} layers, traced to {result['ops']} ops, "
+        f"on {Mesh(**result['mesh'])}.\n"
+    )
+    for name, plan in result["plans"].items():
+        rows = plan["collectives"]
+        yield shell.table(
+            f"{name}: {len(rows)} collectives",
+            ["layer", "collective", "axis", ">MiB a rank"],
+            ([c["layer"], c["kind"], c["axis"], f"{c['bytes'] / 2**20:g}"] for c in rows),
+        )
+        for reason in dict.fromkeys(row["reason"] for row in rows):
+            yield f"  because {reason}"
+        yield ""

@@ -1,0 +1,43 @@
+"""Ops that join tensors, or part one."""
+
+from collections.abc import Sequence
+
+from paddle_spmd._description import WHOLE, Description
+from paddle_spmd._rules.registry import rule
+from paddle_spmd._rules.shapes import agree, factors, resolve
+from paddle_spmd._sharding import Shape
+
+
+def _check_alike(shapes: Sequence[Shape], but: int | None = None) -> None:
+    columns = (sizes for dim, sizes in enumerate(zip(*shapes, strict=False)) if dim != but)
+    if len(set(map(len, shapes))) != 1 or not all(agree(*sizes) for sizes in columns):
+        raise ValueError(f"x has the shapes {[list(shape) for shape in shapes]}, which do not join")
+
+
+@rule("stack")
+def stack(x: Sequence[Shape], /, axis: int = 0) -> Description:
+    _check_alike(x)
+    output = factors(x[0])
+    output.insert(resolve(axis, len(output) + 1), WHOLE)
+    return Description([factors(x[0])] * len(x), [output], linear=range(len(x)))
+
+
+@rule("concat")
+def concat(x: Sequence[Shape], /, axis: int = 0) -> Description:
+    first = x[0] if x else ()
+    joined = resolve(axis, len(first))
+    _check_alike(x, but=joined)
+    dims = factors(first)
+    return Description([dims] * len(x), [dims], whole=[joined], linear=range(len(x)))
+
+
+@rule("split_with_num")
+def split_with_num(x: Shape, /, num: int, axis: int = 0) -> Description:
+    if num < 1:
+        raise ValueError(f"cannot split x into {num} parts")
+    return Description([factors(x)], [factors(x)] * num, whole=[resolve(axis, len(x))])
+
+
+@rule("split")
+def split(x: Shape, /, sections: Sequence[int], axis: int = 0) -> Description:
+    return split_with_num(x, len(sections), axis)
