@@ -1,0 +1,93 @@
+"""What the five packages promise alike."""
+
+import ast
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+PACKAGES = Path(__file__).parents[1] / "packages"
+FRAMEWORKS = {
+    "torch-optim-patch": {"torch"},
+    "tensor-registry": {"torch"},
+    "paddle-comm": {"paddle"},
+    "paddle-spmd": {"paddle"},
+    "step-timer": {"torch", "paddle"},
+}
+each_package = pytest.mark.parametrize("package", FRAMEWORKS)
+
+
+def module_of(package):
+    return package.replace("-", "_")
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def script(package, *arguments):
+    return run(Path(sys.executable).with_name(package), *arguments)
+
+
+@each_package
+def test_help_has_an_example(package):
+    result = script(package, "--help")
+    assert result.returncode == 0
+    assert f"Example: {package} demo" in result.stdout
+
+
+@each_package
+def test_it_runs_as_a_module(package):
+    result = run(sys.executable, "-m", module_of(package), "--version")
+    assert result.stdout == f"{package} {version(package)}\n"
+
+
+@each_package
+def test_a_mistake_exits_2_without_a_traceback(package):
+    result = script(package, "demo", "--jsno")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "jsno" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@each_package
+def test_the_demo_prints_json_alone_and_its_progress_apart(package):
+    result = script(package, "demo", "--json")
+    assert result.returncode == 0, result.stderr
+    assert isinstance(json.loads(result.stdout), dict)
+    assert result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@each_package
+def test_importing_loads_no_command_library(package):
+    program = f"import sys, {module_of(package)}; print(*sys.modules)"
+    loaded = run(sys.executable, "-c", program).stdout.split()
+    assert module_of(package) in loaded
+    assert not {"typer", "rich"}.intersection(loaded)
+
+
+@each_package
+def test_it_imports_no_sibling_and_no_other_framework(package):
+    imported = set()
+    for source in (PACKAGES / package / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    watched = {"torch", "paddle", *map(module_of, FRAMEWORKS)}
+    assert imported & watched == FRAMEWORKS[package] | {module_of(package)}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"),
+    [("*/src/*/_cli/shell.py", 5), ("*/src/*/_trial/launch.py", 2), ("*/LICENSE", 5)],
+    ids=["shell", "launch", "licence"],
+)
+def test_the_copies_of_a_shared_file_are_equal(pattern, count):
+    copies = [path.read_text() for path in PACKAGES.glob(pattern)]
+    assert copies == [copies[0]] * count
