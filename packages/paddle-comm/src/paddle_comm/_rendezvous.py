@@ -26,7 +26,7 @@ def connect(group: Group, timeout: float) -> SharedMemory | None:
 
     def gather(*numbers: int) -> list[list[int]]:
         rows = _paddle_group.all_gather(paddle.to_tensor(numbers, dtype="int64"), group)
-        return [row.tolist() for row in rows]
+        return [row.numpy().tolist() for row in rows]
 
     token = secrets.randbits(63)
     if group.rank == 0:

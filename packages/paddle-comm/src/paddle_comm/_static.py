@@ -42,7 +42,7 @@ class GraphOp:
         result.stop_gradient = True
         return result
 
-    def overwrite(self, x: Any, group: Any) -> Any:
+    def overwrite(self, x: paddle.Tensor, group: Any) -> paddle.Tensor:
         """Write the result to `x`. The gradient passes straight through, as it does eagerly."""
         stop_gradient = x.stop_gradient
         paddle.assign(self.apply(x, group), x)

@@ -132,7 +132,7 @@ def _all_reduce(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     group = _resolve(group)
     if _fast is not None and group is _fast.group and tensor_byte_size(tensor) <= _fast.max_bytes:
         return _fast.communicator.all_reduce(tensor)
-    if size_of(group) > 1:
+    if group is not None and size_of(group) > 1:
         _paddle_group.all_reduce(tensor, group)
     return tensor
 
@@ -154,7 +154,7 @@ def _transposed_shape(shape: list[int], group: Group | None) -> list[int]:
 def _transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     rows, columns = _transposed_shape(list(tensor.shape), group)
     group = _resolve(group)
-    if (size := size_of(group)) == 1:
+    if group is None or (size := size_of(group)) == 1:
         return tensor.detach().clone()
     if _fast is not None and group is _fast.group:
         received = _fast.communicator.all_to_all(tensor)

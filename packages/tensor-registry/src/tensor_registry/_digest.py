@@ -39,7 +39,7 @@ def crc(tensor: torch.Tensor, value: int = 0) -> int:
     """Continue the CRC `value` over a dense tensor."""
     for chunk in _chunks(as_bits(tensor.to_dense() if tensor.is_mkldnn else tensor)):
         # Not `numpy()`, which would forbid the storage to be resized ever after.
-        value = crc64nvme((ctypes.c_char * chunk.nbytes).from_address(chunk.data_ptr()), value)  # type: ignore[arg-type]
+        value = crc64nvme((ctypes.c_char * chunk.nbytes).from_address(chunk.data_ptr()), value)
     return value
 
 

@@ -46,7 +46,7 @@ def microseconds(call: Callable[[], object], communicator: Communicator) -> floa
 
     # The ranks must make the same number of calls, so they share one estimate.
     estimate = paddle.to_tensor(min(seconds_each(2) for _ in range(3)))
-    seconds = communicator.all_reduce(estimate).item() / communicator.size
+    seconds = float(communicator.all_reduce(estimate)) / communicator.size
     count = max(1, int(_BATCH_SECONDS / seconds))
     batches = max(_MIN_BATCHES, int(_TOTAL_SECONDS / (count * seconds)))
     return median(seconds_each(count) for _ in range(batches)) * 1e6

@@ -52,14 +52,14 @@ class Trial:
         """Train without a break, saving on the way. Gives the weights at the save and the end."""
         model, optimizer = self.build(seed=0)
         saved = self.train(model, optimizer, range(STEPS_BEFORE))
-        dcp.save(_state(model, optimizer), checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.save(_state(model, optimizer), checkpoint_id=folder)
         return saved, self.finish(model, optimizer)
 
     def resume(self, folder: Path) -> Weights:
         """Load the checkpoint into another model and finish the run. Gives the last weights."""
         model, optimizer = self.build(seed=1)
         state = _state(model, optimizer)
-        dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.load(state, checkpoint_id=folder)
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
