@@ -53,8 +53,16 @@ class _Overlay:
 
 
 def _hide_the_missing_gpu() -> None:
-    import flashoptim.optimizers
+    import triton
     import triton.language as tl
+
+    # With one configuration there is nothing to time, and so no need for a driver.
+    autotune = triton.autotune
+    triton.autotune = lambda configs, key: autotune(configs[-1:], key, do_bench=lambda *_: 0)
+    try:
+        import flashoptim.optimizers
+    finally:
+        triton.autotune = autotune
 
     flash: Any = flashoptim.optimizers
     # Only flashoptim's view of torch changes: FSDP and DCP still see no GPU.
@@ -66,8 +74,6 @@ def _hide_the_missing_gpu() -> None:
     moment.set_data = lambda self, data: set_data(self, _Overlay(data, is_cuda=True))
     flash.quantize = lambda data, *args, **kwargs: quantize(data.detach(), *args, **kwargs)
 
-    for kernel in flash._triton_quantize_kernel, flash._triton_dequantize_kernel:
-        del kernel.configs[:-1]  # leaves the autotuner nothing to time
     flash.libdevice = SimpleNamespace(
         pow=lambda base, power: tl.exp2(tl.log2(tl.full((1,), base, tl.float32)) * power),
         copysign=lambda size, sign: tl.where(sign < 0, -tl.abs(size), tl.abs(size)),

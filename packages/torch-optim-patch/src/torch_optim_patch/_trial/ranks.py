@@ -28,7 +28,7 @@ def run_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _join(world_size: int, store_path: Path, rank: int) -> None:
-    warnings.simplefilter("ignore", FutureWarning)  # each rank would repeat them
+    warnings.simplefilter("ignore")  # each rank would repeat torch's deprecation notices
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = dist.FileStore(str(store_path), world_size)

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 STEPS_BEFORE, STEPS_AFTER = 3, 2
 
@@ -67,7 +67,9 @@ class Trial:
 
     def build(self, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
         model = Probe(self.shapes, self.dtype, seed)
-        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        # In float32, FSDP asks gloo for an average, which torch 2.7 does not compute.
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
         return model, self.make_optimizer(list(model.parameters()))
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, steps: range) -> Weights:
