@@ -292,6 +292,27 @@ def expanded_in_the_target_only():
     return rand(4, 8) if is_source() else rand(8).expand(4, 8), torch.flatten
 
 
+@refused("held.2")
+def another_layer_repeated():
+    layers = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    return run(layers.append(layers[0 if is_source() else 1]))
+
+
+@refused("held[1].keys[#0]")
+def object_keys_in_another_order():
+    layers = [nn.Linear(1, 1), nn.Linear(1, 1)]
+    scales = {layer: rand() for layer in (layers if is_source() else layers[::-1])}
+    return (layers, scales), lambda held: held[1][held[0][0]]
+
+
+@refused("held[#1 after 10]")
+def cache_filled_in_another_order():
+    cached = functools.lru_cache(lambda size: rand())
+    for size in (10, 20) if is_source() else (20, 10):
+        cached(size)
+    return cached, lambda cached: cached(10)
+
+
 @refused("held[1]")
 def float_in_a_tuple():
     return (rand(), rand(1).item()), lambda pair: pair[0] * pair[1]

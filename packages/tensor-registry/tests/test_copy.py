@@ -98,6 +98,37 @@ def test_excluded_state_is_left_alone():
     assert (target["t"].item(), target["kv"][0].sum()) == (1, 0)
 
 
+def test_an_excluded_layer_is_not_reached_by_another_route():
+    source, target = (torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))) for _ in "ab")
+    before = target._orig_mod[1].weight.clone()
+    copy(source, target, exclude="_orig_mod.1")
+    assert torch.equal(target._orig_mod[0].weight, source._orig_mod[0].weight)
+    assert torch.equal(target._orig_mod[1].weight, before)
+
+
+def test_a_write_into_excluded_memory_is_refused():
+    source, target = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in "ab")
+    target[1].weight, target[1].owner = target[0].weight, [target]
+    with pytest.raises(RegistryError) as refusal:
+        copy(source, target, exclude="1")
+    assert set(refusal.value.problems) == {"0.weight", "1.weight (excluded)"}
+
+
+def test_the_sources_floats_are_never_written():
+    shared = {"scale": 1.0}
+    with pytest.raises(RegistryError, match="the source holds that same float"):
+        copy([{"scale": 2.0}, shared], [shared, {"scale": 5.0}])
+    assert shared == {"scale": 1.0}
+
+
+def test_a_pending_backward_pass_notices_the_copy():
+    target = nn.Linear(2, 2)
+    loss = target(torch.ones(2, requires_grad=True)).sum()
+    copy(nn.Linear(2, 2), target)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
 def test_a_write_that_does_not_land_is_caught_by_the_digest(monkeypatch):
     monkeypatch.setattr(_copy, "write", lambda place, value: place[:-1].copy_(value[:-1]))
     with pytest.raises(RegistryError, match=r"incomplete(?s:.*)\[0\]: its digest"):

@@ -63,10 +63,15 @@ def test_paths_that_would_collide_stay_apart():
     assert {path: t.item() for path, t in scan(held).items()} == {"a.b": 0, "a.b~2": 1}
 
 
-def test_exclude_takes_brackets_literally_and_keeps_other_routes():
+def test_exclude_takes_brackets_literally_and_closes_every_route():
     shared = Box(t=torch.ones(1))
-    held = Box(layers=[Box(kv=shared), Box(kv=torch.ones(1))], far=[[[shared]]])
-    assert list(scan(held, exclude="layers[*].kv")) == ["far[0][0][0].t"]
+    held = Box(near=shared, layers=[Box(kv=shared), Box(kv=torch.ones(1), t=torch.ones(1))])
+    assert list(scan(held, exclude="layers[*].kv")) == ["layers[1].t"]
+
+
+def test_fsdps_random_attribute_names_are_made_stable():
+    held = Box(**{"__composable_api_state_key_0b6f-11": torch.ones(1)})
+    assert list(scan(held)) == ["__composable_api_state_key"]
 
 
 def test_digests_are_of_the_values_now():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tensor_registry import RegistryError
 from tensor_registry import tensor_utils as utils
 from tensor_registry.accelerators import CpuAcceleratorBackend, CudaAcceleratorBackend
 
@@ -76,6 +77,22 @@ def test_adopt_registers_each_hidden_tensor_once_on_its_owner():
 def test_adopt_takes_the_base_of_a_registered_view():
     qkv = torch.ones(12, 4)
     assert utils.adopt_hidden_tensors(holding(q=nn.Parameter(qkv[:4]), fused=[qkv]), CPU) == 1
+
+
+def test_adopt_takes_attributes_of_tensors_but_not_the_parts_of_a_subclass():
+    model, _ = build(torchao_int8, seed=1)
+    model.held[0].bias.scale = torch.ones(1)
+    assert utils.adopt_hidden_tensors(model, CPU) == 1
+    with pytest.raises(RegistryError, match="no storage"):
+        utils.storage_view(model.held[0].weight)
+
+
+def test_capture_leaves_a_name_that_the_class_defines():
+    model = type("WithDefault", (nn.Module,), {"cache": None})()
+    with utils.capture_tensor_attrs(CPU):
+        model.cache = torch.zeros(1)
+        model.cache = torch.ones(1)
+    assert model.cache.item() == 1
 
 
 def test_adopt_sanitizes_names_and_numbers_collisions():

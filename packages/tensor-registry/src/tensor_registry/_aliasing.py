@@ -24,7 +24,7 @@ class _Claim(NamedTuple):
 def write(place: torch.Tensor, value: torch.Tensor) -> None:
     """Copy the values bit for bit, touching only `place`'s own elements."""
     value = value.to_dense() if value.is_mkldnn else value
-    with torch.inference_mode():  # the one mode that may write every kind of tensor
+    with torch.inference_mode() if place.is_inference() else torch.no_grad():
         if place.is_mkldnn:
             place.copy_(value.to_mkldnn())
             return

@@ -10,7 +10,8 @@ from tensor_registry._digest import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._memory import has_data
 from tensor_registry._parts import describe
-from tensor_registry._registry import State, find_state, skipper
+from tensor_registry._registry import State, collect, compile_patterns, find_state
+from tensor_registry._walk import walk
 
 
 def copy(source: object, target: object, *, exclude: str | Iterable[str] = ()) -> None:
@@ -27,15 +28,15 @@ def copy(source: object, target: object, *, exclude: str | Iterable[str] = ()) -
         RegistryError: With the paths that cannot be made equal. Nothing has then changed, unless
             the message says that the target is incomplete.
     """
-    skip = skipper(exclude)
-    theirs, ours = find_state(source, skip), find_state(target, skip)
+    patterns = compile_patterns(exclude)
+    theirs, ours = find_state(source, patterns), find_state(target, patterns)
     assignments, unwritable = _plan_floats(theirs, ours)
     _refuse({**dict(_mismatches(theirs, ours)), **unwritable})
 
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     stuck = {}
-    for path, (place, frozen) in ours.entries.items():
-        value, source_frozen = theirs.entries[path]
+    for path, (place, frozen, _) in ours.entries.items():
+        value, source_frozen, _ = theirs.entries[path]
         if not (place.numel() and has_data(place)):
             continue
         if not (frozen or source_frozen):
@@ -43,7 +44,7 @@ def copy(source: object, target: object, *, exclude: str | Iterable[str] = ()) -
         elif crc(place) != crc(value):
             stuck[path] = f"differs and cannot be written: {frozen or source_frozen}"
     shared = "shares memory in the target with elements that need other values"
-    _refuse({**stuck, **dict.fromkeys(conflicts(pairs), shared)})
+    _refuse({**stuck, **dict.fromkeys(conflicts(pairs | _excluded(ours)), shared)})
 
     _write_and_verify(pairs)
     for assign in assignments:
@@ -65,14 +66,29 @@ def _mismatches(theirs: State, ours: State) -> Iterator[tuple[str, str]]:
         if source.get(path) != target.get(path):
             there, here = source.get(path, "nothing"), target.get(path, "nothing")
             yield path, f"{there} in the source, {here} in the target"
+    source, target = theirs.aliases(), ours.aliases()
+    for path in source.keys() & target.keys():
+        if source[path] != target[path]:
+            yield path, f"is {source[path]!r} in the source, and {target[path]!r} in the target"
     for path in theirs.opaque + ours.opaque:
         yield path, "keeps its state in C++, where it cannot be read"
+
+
+def _excluded(state: State) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """The excluded tensors, each paired with itself: they must keep their values."""
+    seen = set(state.first)
+    return {
+        f"{root.path}.{path}".rstrip(".") + " (excluded)": (tensor, tensor)
+        for root in state.excluded
+        for path, (tensor, *_) in collect(walk(root.value, seen)).entries.items()
+        if tensor.numel() and has_data(tensor)
+    }
 
 
 def _outline(state: State) -> dict[str, str]:
     tensors = {
         path: describe(tensor) + ("" if has_data(tensor) else " with no data")
-        for path, (tensor, _) in state.entries.items()
+        for path, (tensor, *_) in state.entries.items()
     }
     return tensors | state.forms
 
@@ -86,6 +102,9 @@ def _plan_floats(theirs: State, ours: State) -> tuple[list[Callable[[], None]], 
         target = {node.path: node for node in ours.integers} | target
     assignments: list[Callable[[], None]] = []
     problems = {}
+    source_slots = {
+        (id(node.edges.holder), node.position) for node in source.values() if node.edges
+    }
     for path in paths:
         new, old = source.get(path), target.get(path)
         there, here = (repr(node.value) if node else "no number" for node in (new, old))
@@ -96,6 +115,8 @@ def _plan_floats(theirs: State, ours: State) -> tuple[list[Callable[[], None]], 
             continue
         elif old.frozen or old.edges is None or old.edges.assign is None:
             problems[path] = f"{cause}; {old.frozen or 'its holder is immutable'}"
+        elif (id(old.edges.holder), old.position) in source_slots:
+            problems[path] = f"{cause}; the source holds that same float under another path"
         else:
             assignments.append(partial(old.edges.assign, old.edges.holder, old.key, new.value))
     return assignments, problems

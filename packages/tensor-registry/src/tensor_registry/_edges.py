@@ -16,6 +16,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ class Reader:
             named = {id(child) for group in found for _, child in group.items}
             named.update(id(group.holder) for group in found)
             rest = [x for x in gc.get_referents(obj) if id(x) not in named and x is not self.cls]
-            found.append(Edges(list(enumerate(rest)), spell.position))
+            found.append(Edges(list(pairwise([None, *rest])), spell.after))
         if self.class_has_state:
             found.append(Edges([("__class__", self.cls)], spell.attribute))
         return found

@@ -1,5 +1,6 @@
 """Every use of a private name of torch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -21,6 +22,9 @@ def _torch(name: str) -> Any:
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps what is registered on it."""
+
+PER_PROCESS_NAME = re.compile(r"^(__composable_api_[a-z]+_key)_.*")
+"""The attributes in which FSDP2 keeps its state. After the group comes a random suffix."""
 
 OPERATOR_TYPES = (_torch("_ops.OperatorBase"), _torch("_ops.OpOverloadPacket"))
 

@@ -2,8 +2,8 @@
 
 import array
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 
 from tensor_registry import _private
 from tensor_registry._digest import crc
+from tensor_registry._inert import is_a
 from tensor_registry._memory import has_data
 from tensor_registry._parts import take_apart
 from tensor_registry._walk import Node, walk
@@ -24,6 +25,7 @@ class Entry(NamedTuple):
     tensor: torch.Tensor
     frozen: str | None
     """Why it cannot be written."""
+    node: Node
 
 
 @dataclass
@@ -38,6 +40,22 @@ class State:
     """Rarely needed, so their paths are not spelled."""
     opaque: list[str] = field(default_factory=list)
     """Objects that are known to hide their state."""
+    first: dict[int, Node] = field(default_factory=dict)
+    """By id, the reference through which each other object was entered."""
+    repeats: list[Node] = field(default_factory=list)
+    """The later references to those objects."""
+    excluded: list[Node] = field(default_factory=list)
+
+    def aliases(self) -> dict[str, str]:
+        """From each later reference to an object that holds tensors, to the object's own path."""
+        holders: set[int] = set()
+        for entry in self.entries.values():
+            node = entry.node.parent
+            while node is not None and id(node.value) not in holders:
+                holders.add(id(node.value))
+                node = node.parent
+        repeats = (node for node in self.repeats if id(node.value) in holders)
+        return {node.path: self.first.get(id(node.value), node).path for node in repeats}
 
 
 class Registry(Mapping[str, torch.Tensor]):
@@ -80,26 +98,45 @@ def scan(model: object, *, exclude: str | Iterable[str] = ()) -> Registry:
 
     Args:
         model: A module, or any other object.
-        exclude: Paths to leave out, with all that lies below them. `*` matches any text, and every
-            other character stands for itself.
+        exclude: Paths of objects to leave out, by whatever route they are reached. `*` matches any
+            text, and every other character stands for itself.
     """
-    return Registry(find_state(model, skipper(exclude)))
+    return Registry(find_state(model, compile_patterns(exclude)))
 
 
-def skipper(exclude: str | Iterable[str]) -> Callable[[Node], bool] | None:
+def compile_patterns(exclude: str | Iterable[str]) -> re.Pattern[str] | None:
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-    regex = re.compile("|".join(re.escape(text).replace(r"\*", ".*") for text in patterns))
-    return (lambda node: bool(regex.fullmatch(node.path))) if patterns else None
+    regex = "|".join(re.escape(text).replace(r"\*", ".*") for text in patterns)
+    return re.compile(regex) if patterns else None
 
 
-def find_state(model: object, skip: Callable[[Node], bool] | None) -> State:
+def find_state(model: object, exclude: re.Pattern[str] | None) -> State:
+    if exclude is None:
+        return collect(walk(model))
+    matches: dict[int, Node] = {}
+
+    def skip(node: Node) -> bool:
+        if not exclude.fullmatch(node.path):
+            return id(node.value) in matches
+        if not is_a(node.value, _FLOATS) and type(node.value) is not int:
+            matches.setdefault(id(node.value), node)
+        return True
+
+    # A first walk learns what the patterns match, which may also be reached by an earlier route.
+    deque(walk(model, skip=skip), maxlen=0)
+    state = collect(walk(model, skip=skip))
+    state.excluded = list(matches.values())
+    return state
+
+
+def collect(nodes: Iterable[Node]) -> State:
     state, uses = State(), Counter[str]()
 
     def unique(path: str) -> str:
         uses[path] += 1
         return path if uses[path] == 1 else f"{path}~{uses[path]}"
 
-    for node in walk(model, skip=skip):
+    for node in nodes:
         cls = type(node.value)
         if cls is int:
             state.integers.append(node)
@@ -111,7 +148,9 @@ def find_state(model: object, skip: Callable[[Node], bool] | None) -> State:
                 state.forms[path] = parts.form
             for name, tensor in parts.tensors.items():
                 part_path = unique(f"{path}.{name}".lstrip(".")) if name else path
-                state.entries[part_path] = Entry(tensor, node.frozen or parts.frozen)
+                state.entries[part_path] = Entry(tensor, node.frozen or parts.frozen, node)
         elif _private.hides_its_state(node.value):
             state.opaque.append(node.path)
+        elif state.first.setdefault(id(node.value), node) is not node:
+            state.repeats.append(node)
     return state

@@ -14,7 +14,8 @@ _LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device
 
 
 def attribute(name: Any, _: int) -> str:
-    return f".{name}"
+    unstable = _private.PER_PROCESS_NAME.match(name) if type(name) is str else None
+    return f".{unstable[1] if unstable else name}"
 
 
 def variable(name: Any, _: int) -> str:
@@ -28,6 +29,12 @@ def item(key: Any, index: int) -> str:
 
 def position(_: Any, index: int) -> str:
     return f"[#{index}]"
+
+
+def after(previous: Any, index: int) -> str:
+    """An item of a container that is opaque but for its order. Often it follows its key."""
+    spelled = None if previous is None else literal(previous)
+    return f"[#{index} after {spelled}]" if spelled else f"[#{index}]"
 
 
 def key(index: int, _: int) -> str:

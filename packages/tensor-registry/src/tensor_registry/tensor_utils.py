@@ -82,7 +82,8 @@ def capture_tensor_attrs(
             value, nn.Parameter | nn.Buffer
         )
         # A name that is registered, or that the class defines, keeps its usual meaning.
-        is_plain = is_bare and (name in vars(self) or not hasattr(self, name))
+        is_plain = is_bare and not hasattr(type(self), name)
+        is_plain = is_plain and (name in vars(self) or not hasattr(self, name))
         if is_plain and "." not in name and chosen.is_accel_tensor(value):
             vars(self).pop(name, None)
             self.register_buffer(name, value, persistent=False)
@@ -125,6 +126,8 @@ def collect_module_tensors(
 
 def storage_view(tensor: torch.Tensor) -> torch.Tensor:
     """A flat uint8 view of the whole storage, which may hold more than the tensor."""
+    if take_apart(tensor).tensors.keys() != {""}:
+        raise RegistryError("this tensor is made of others, and has no storage. Use scan(tensor).")
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -147,7 +150,9 @@ def _find(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     for node in walk(root, visited, max_depth=max_depth):
         if is_a(node.value, torch.Tensor) and id(node.value) not in visited and not node.frozen:
-            visited.add(id(node.value))  # which also keeps the walk out of the tensor
+            # The walk marks what it enters. It must stay out of a tensor that is made of others.
+            if node.depth == max_depth or not take_apart(node.value).tensors:
+                visited.add(id(node.value))
             if backend.is_accel_tensor(node.value) and node.value.numel():
                 yield _flat_path(node), node.value
 
