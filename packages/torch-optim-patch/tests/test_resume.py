@@ -67,6 +67,43 @@ def test_scales_that_outgrow_their_ranks_piece_are_packed(tmp_path):
     assert resume_errors(trial, tmp_path, 4, [2]) == [0]
 
 
+def with_an_unquantized_group(params):
+    return flashoptim_on_cpu([{"params": params[:1], "quantize": False}, {"params": params[1:]}])
+
+
+def test_a_group_that_opts_out_of_quantization_resumes_exactly(tmp_path):
+    trial = Trial(with_an_unquantized_group, UNEVEN[:2], torch.bfloat16)
+    assert resume_errors(trial, tmp_path, 2, [2]) == [0]
+
+
+class MixedDtypes(Trial):
+    def build(self, seed):
+        model = nn.ParameterList()
+        mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+        weights = Probe(self.shapes, torch.float32, seed).weights
+        for weight, dtype in zip(weights, [torch.bfloat16, torch.float32], strict=True):
+            model.append(distribute_tensor(weight.detach().to(dtype), mesh, [Shard(0)]))
+        return model, self.make_optimizer(list(model.parameters()))
+
+    def train(self, model, optimizer, steps):
+        return train_without_backward(self, model, optimizer, steps)
+
+
+def test_uncompressed_state_of_mixed_dtypes_is_not_corrupted(tmp_path):
+    trial = MixedDtypes(flash(compress_state_dict=False), UNEVEN[:2])
+    assert max(resume_errors(trial, tmp_path, 2, [3])) <= 0.02
+
+
+def train_without_backward(trial, model, optimizer, steps):
+    for step in steps:
+        for p in model.parameters():
+            whole = gradient(p.shape, step).to(p.dtype)
+            p.grad = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+        optimizer.step()
+        optimizer.zero_grad()
+    return Trial.train(trial, model, optimizer, range(0))
+
+
 def test_without_the_patch_uneven_shards_cannot_be_saved(tmp_path):
     trial = Trial(flash(patched=False, **UNQUANTIZED), UNEVEN)
     with pytest.raises(RankError, match="evenly-sharded"):
@@ -90,13 +127,7 @@ class OnTwoByTwo(Trial):
         return model, self.make_optimizer(list(model.parameters()))
 
     def train(self, model, optimizer, steps):
-        for step in steps:
-            for p in model.parameters():
-                whole = gradient(p.shape, step).to(p.dtype)
-                p.grad = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
-            optimizer.step()
-            optimizer.zero_grad()
-        return super().train(model, optimizer, range(0))
+        return train_without_backward(self, model, optimizer, steps)
 
 
 @pytest.mark.parametrize("tp_dim", [None, 0, 1], ids=["hsdp", "rows", "columns"])

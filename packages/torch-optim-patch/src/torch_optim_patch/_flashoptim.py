@@ -1,4 +1,4 @@
-"""The adapter between flashoptim's state dicts and the stored form. It never imports flashoptim."""
+"""The adapter between flashoptim's state dicts and the stored form."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,51 +36,64 @@ def export_state(state: dict[str, Any], param: Any) -> None:
 
 def import_state_dict(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a state dict to flashoptim's own form for this rank, changing neither argument."""
-    names = [name for group in state_dict["param_groups"] for name in group["params"]]
+    entries = [(name, group) for group in state_dict["param_groups"] for name in group["params"]]
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if len(names) != len(params):
+    if len(entries) != len(params):
         raise OptimizerStateError(
-            f"the state dict is for {len(names)} parameters, and the optimizer has {len(params)}."
+            f"the state dict is for {len(entries)} parameters, and the optimizer has {len(params)}."
         )
-    formats = {key: _format(spec) for key, spec in optimizer.quantized_state_spec.items()}
-    states = dict(state_dict["state"])
-    for name, param in zip(names, params, strict=True):
+    states, specs = dict(state_dict["state"]), optimizer.quantized_state_spec
+    for (name, group), param in zip(entries, params, strict=True):
+        quantized = group.get("quantize", optimizer.defaults["quantize"])
         try:
             if states.get(name):
-                states[name] = _import_state(dict(states[name]), param, formats)
+                states[name] = _import_state(dict(states[name]), param, specs, quantized)
         except OptimizerStateError as error:
             raise OptimizerStateError(f"cannot load parameter {name!r}: {error}") from None
     return {**state_dict, "state": states}
 
 
 def _import_state(
-    state: dict[str, Any], param: torch.Tensor, formats: Mapping[str, BlockFormat]
+    state: dict[str, Any], param: torch.Tensor, specs: Mapping[str, Any], quantized: bool
 ) -> dict[str, Any]:
     record = state.pop(STORED_LAYOUT, None)
-    for moment, block_format in formats.items():
-        key = moment if moment in state else moment + CODES
-        if key not in state:
-            raise OptimizerStateError(
-                f"it has no {moment!r}. Check that the same optimizer saved it, and do not use "
-                "flatten_optimizer_state_dict, which drops quantized state."
-            )
-        if key == moment and moment + STORED_SCALES in state:
-            raise OptimizerStateError(
-                f"it has {moment!r} both quantized and not. Give the optimizer the `quantize` and "
-                "`compress_state_dict` that it was saved with."
-            )
-        values = local(state[key])
-        if values.shape != local(param).shape and (values.numel() or local(param).numel()):
-            raise OptimizerStateError(
-                f"its {moment!r} has shape {tuple(values.shape)}, and this rank holds "
-                f"{tuple(local(param).shape)}. Load it through set_optimizer_state_dict."
-            )
-        if key != moment:
-            state[key], scales = _import_blocks(state, moment, record, param, block_format)
-            # torch casts state to the parameter's dtype. flashoptim dodges that with this view.
-            disguise = param.dtype == torch.bfloat16
-            state[moment + SCALES] = scales.view(torch.bfloat16) if disguise else scales
+    for moment, spec in specs.items():
+        _check_moment(state, moment, param)
+        if moment not in state:
+            codes, scales = _import_blocks(state, moment, record, param, _format(spec))
+        elif quantized:
+            codes, scales = _quantize(local(state.pop(moment)).to(param.device), spec)
+        else:
+            continue
+        # torch casts state to the parameter's dtype. flashoptim dodges that with this view.
+        disguised = scales.view(torch.bfloat16) if param.dtype == torch.bfloat16 else scales
+        state |= {moment + CODES: codes, moment + SCALES: disguised}
     return state
+
+
+def _check_moment(state: Mapping[str, Any], moment: str, param: torch.Tensor) -> None:
+    if moment in state and moment + STORED_SCALES in state:
+        raise OptimizerStateError(
+            f"it has {moment!r} both quantized and not. Give the optimizer the `quantize` and "
+            "`compress_state_dict` that it was saved with."
+        )
+    values = local(state.get(moment, state.get(moment + CODES)))
+    if values is None:
+        raise OptimizerStateError(
+            f"it has no {moment!r}. Check that the same optimizer saved it, and do not use "
+            "flatten_optimizer_state_dict, which drops quantized state."
+        )
+    if values.shape != local(param).shape and (values.numel() or local(param).numel()):
+        raise OptimizerStateError(
+            f"its {moment!r} has shape {tuple(values.shape)}, and this rank holds "
+            f"{tuple(local(param).shape)}. Load it through set_optimizer_state_dict."
+        )
+
+
+def _quantize(values: torch.Tensor, spec: Any) -> Any:
+    from flashoptim.optimizers import quantize
+
+    return quantize(values.contiguous(), signed=spec.signed, sqrt=spec.sqrt, softsign=spec.softsign)
 
 
 def _import_blocks(

@@ -31,3 +31,6 @@ def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
         return load_state_dict(self, _flashoptim.import_state_dict(self, state_dict))
 
     cls.load_state_dict = load_converted
+    # The adapter quantizes instead. flashoptim's way ignores a group's `quantize`, and corrupts the
+    # scales of float32 parameters when there is a bfloat16 one.
+    setattr(cls, _private.FLASHOPTIM_LOAD_QUANTIZER, lambda self, state_dict: None)

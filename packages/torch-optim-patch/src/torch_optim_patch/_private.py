@@ -13,6 +13,9 @@ from torch_optim_patch._errors import OptimizerStateError
 FLASHOPTIM_SAVE_HOOK = "_wrap_state_as_dtensor"
 """The static method that flashoptim calls on each parameter's entry of a state dict."""
 
+FLASHOPTIM_LOAD_QUANTIZER = "_pre_quantize_state_dict"
+"""The method with which flashoptim quantizes the uncompressed moments of a state dict."""
+
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
 """Slow to import. It is only preloaded, so a new name costs time and nothing else."""
 

@@ -19,7 +19,9 @@ def local(tensor: Any) -> Any:
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:
     """Make a DTensor like `param`. Without the shape, torch would assume equal shards."""
-    return distributed.DTensor.from_local(
+    from torch.distributed.tensor import DTensor  # at the call, so that tests can replace it
+
+    return DTensor.from_local(
         shard, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
     )
 
