@@ -97,6 +97,60 @@ def test_tracing_leaves_the_layer_unchanged():
     assert model(ids)["sum"].shape == [2, 3, 8]
 
 
+class Calls(nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear, self.cache = function, nn.Linear(4, 4), []
+
+    def forward(self, x, optional=None, y=None):
+        return self.function(self, x if y is None else y)
+
+
+def plan_for(function):
+    graph = trace(Calls(function), [InputSpec([8, 4], name="x")])
+    return propagate(graph, MESH, {"x": ("dp", None)})
+
+
+def test_an_overwritten_value_takes_its_new_sharding():
+    def overwrite(layer, x):
+        total = x.sum(0)
+        paddle.assign(layer.linear.bias, total)
+        return total
+
+    assert plan_for(overwrite).outputs == [Sharding.replicated(1)]
+
+
+def test_ops_that_read_no_data_gather_none():
+    def shapes_only(layer, x):
+        return paddle.zeros_like(x), paddle.shape(x)
+
+    assert plan_for(shapes_only).collectives == []
+
+
+def test_a_collective_of_unknown_size_is_refused():
+    def data_dependent(layer, x):
+        return nn.functional.softmax(paddle.nonzero(x[0]).astype("float32") * x.sum(1))
+
+    with pytest.raises(ValueError, match=r"softmax needs x resharded, .* depends on the data"):
+        plan_for(data_dependent)
+
+
+def test_caches_static_sublayers_and_absent_arguments():
+    def cached(layer, x):
+        layer.cache.append(layer.linear(x))
+        return layer.cache[-1]
+
+    with paddle.LazyGuard():
+        model = Calls(cached)
+    model.linear = paddle.jit.to_static(model.linear, full_graph=True)
+    graph = trace(model, [InputSpec([1]), None, InputSpec([8, 4])])
+    plan = propagate(graph, MESH, {"input2": (None, "mp")})
+    assert summary(plan) == [("all_reduce", "mp", 8 * 4 * 4, "linear")]
+    assert model.cache == []
+    with pytest.raises(ValueError, match="rename the input"):
+        trace(model, [InputSpec([8, 4], name="linear.bias")])
+
+
 class Branching(nn.Layer):
     def forward(self, x):
         if x.sum() > 0:

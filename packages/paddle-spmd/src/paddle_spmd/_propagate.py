@@ -90,6 +90,11 @@ class _Propagation:
         have = self.sharding_of(value)
         for step in reshard(have, need):
             if self.mesh[step.axis] > 1 and (value, step) not in self.collectives:
+                if -1 in value.shape:
+                    raise ValueError(
+                        f"in layer {consumer!r}, {demand} resharded, and its size depends on the "
+                        "data. Leave that part of the model replicated."
+                    )
                 size = prod(step.before.local_shape(value.shape, self.mesh)) * value.itemsize
                 layer = value.layer if step.before.partial != step.after.partial else consumer
                 reason = f"{demand} as {need}, not {have}"

@@ -14,17 +14,18 @@ INSTALL_PADDLE = (
     "Paddle is not installed. For CPU: pip install paddlepaddle. For GPU: install "
     "paddlepaddle-gpu 3.3 or later, by https://www.paddlepaddle.org.cn/en/install/quick"
 )
+_READS_NO_DATA = ("numel", "shape", "shape64")
 
 
-def trace(layer: "Layer", input_spec: Sequence["InputSpec"]) -> Graph:
+def trace(layer: "Layer", input_spec: Sequence["InputSpec | None"]) -> Graph:
     """Record a layer's forward pass, leaving the layer unchanged.
 
     No weight is read, so the layer may be built under `paddle.LazyGuard()`.
 
     Args:
         layer: The model.
-        input_spec: An `InputSpec` for each argument of `forward`, with every size given. One with
-            no name is called `input0`, `input1` and so on, by its position.
+        input_spec: An `InputSpec` with every size given, or None, for each positional argument of
+            `forward`. One with no name is called `input0`, `input1` and so on, by its position.
 
     Raises:
         ValueError: A size is dynamic, or the model branches on a tensor's value.
@@ -37,15 +38,20 @@ def trace(layer: "Layer", input_spec: Sequence["InputSpec"]) -> Graph:
     if not isinstance(layer, paddle.nn.Layer):
         raise ValueError(f"trace takes a paddle.nn.Layer, not {type(layer).__name__}")
     if not isinstance(input_spec, Sequence) or not all(
-        isinstance(spec, paddle.static.InputSpec) for spec in input_spec
+        isinstance(spec, paddle.static.InputSpec | None) for spec in input_spec
     ):
         raise ValueError(f"input_spec must be a list of InputSpec, not {input_spec!r}")
-    names = [spec.name or f"input{index}" for index, spec in enumerate(input_spec)]
-    for name, spec in zip(names, input_spec, strict=True):
+    tensors = dict(_named_tensors(layer))
+    positions: dict[str, int] = {}
+    for index, spec in enumerate(input_spec):
+        if spec is None:
+            continue
+        name = spec.name or f"input{index}"
         if -1 in spec.shape:
             raise ValueError(f"input {name!r} has the shape {list(spec.shape)}: give every size")
-        if names.count(name) > 1:
-            raise ValueError(f"two inputs are called {name!r}")
+        if name in positions or name in tensors:
+            raise ValueError(f"another input, or a parameter, is called {name!r}: rename the input")
+        positions[name] = index
 
     def forward(arguments: Any) -> Any:
         return layer(*arguments)
@@ -57,17 +63,20 @@ def trace(layer: "Layer", input_spec: Sequence["InputSpec"]) -> Graph:
 
     reader = _Reader()
     ops = tuple(reader.read(traced.main_program.global_block().ops, layer_after))
-    sources = dict(zip(names, map(reader.value, traced.inputs[0]), strict=True))
     used = {tensor.name: value for tensor, value in zip(*traced.parameters, strict=True)}
-    for path, sublayer in layer.named_sublayers(include_self=True, remove_duplicate=False):
-        own = [
-            *sublayer.named_parameters(path, include_sublayers=False, remove_duplicate=False),
-            *sublayer.named_buffers(path, include_sublayers=False, remove_duplicate=False),
-        ]
-        sources |= {name: reader.value(used[t.name]) for name, t in own if t.name in used}
-    results = paddle.utils.flatten(traced.outputs)
-    outputs = tuple(reader.value(x) for x in results if isinstance(x, paddle.pir.Value))
+    roots = {name: traced.inputs[0][index] for name, index in positions.items()}
+    roots |= {name: used[tensor.name] for name, tensor in tensors.items() if tensor.name in used}
+    sources = {name: reader.defined[root.hash()] for name, root in roots.items()}
+    results = [x for x in paddle.utils.flatten(traced.outputs) if isinstance(x, paddle.pir.Value)]
+    outputs = tuple(value for x in results for value in values_in(reader.latest[x.hash()]))
     return Graph(sources, ops, outputs)
+
+
+def _named_tensors(root: Any) -> Iterator[tuple[str, Any]]:
+    """Parameters and buffers, under every name that they have."""
+    for path, layer in root.named_sublayers(include_self=True, remove_duplicate=False):
+        for named in layer.named_parameters, layer.named_buffers:
+            yield from named(path, include_sublayers=False, remove_duplicate=False)
 
 
 @contextmanager
@@ -93,9 +102,12 @@ def _following_layers(root: "Layer") -> Iterator[dict[int, str]]:
             stack.pop()
             note()
 
-        # Tracing converts `forward` and sets flags, on the instance.
-        undo.callback(vars(layer).update, dict(vars(layer)))
-        undo.callback(vars(layer).clear)
+        # Tracing converts `forward` and sets flags, and `forward` may itself store symbolic values.
+        for container in vars(layer), *vars(layer).values():
+            if isinstance(container, list | dict):
+                undo.callback(_refill, container, container.copy())
+        if eager := getattr(layer.forward, "dygraph_function", None):  # it was given to `to_static`
+            vars(layer)["forward"] = eager
         undo.callback(layer.register_forward_pre_hook(enter).remove)
         undo.callback(layer.register_forward_post_hook(leave).remove)
 
@@ -105,15 +117,18 @@ def _following_layers(root: "Layer") -> Iterator[dict[int, str]]:
         yield layer_after
 
 
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
 class _Reader:
     """Converts the ops of Paddle's IR, dissolving those that only pack or unpack lists."""
 
     def __init__(self) -> None:
-        self._known: dict[int, Operand] = {}
-
-    def value(self, source: Any) -> Value:
-        (value,) = values_in(self._known[source.hash()])
-        return value
+        self.defined: dict[int, Any] = {}
+        self.latest: dict[int, Operand] = {}
+        """Differs from `defined` for a value that an op has since overwritten."""
 
     def read(self, ops: Sequence[Any], layer_after: dict[int, str]) -> Iterator[Op]:
         layer = ""
@@ -123,7 +138,7 @@ class _Reader:
                     f"layer {layer!r} branches or loops on a tensor's value, which cannot be "
                     "traced. Trace the layers inside the branch on their own."
                 )
-            operands = [self._known.get(source.hash()) for source in op.operands_source()]
+            operands = [self.latest.get(source.hash()) for source in op.operands_source()]
             dialect, _, name = op.name().partition(".")
             results: Sequence[Operand]
             if op.name() == "builtin.combine":
@@ -137,8 +152,21 @@ class _Reader:
                 constant = attributes["value"] if name in ("full", "full_int_array") else None
                 results = [_result(result, layer, constant) for result in op.results()]
                 if dialect != "builtin" and name != "data":
-                    yield _op(op, name, operands, attributes, results, layer)
-            self._known.update(zip((r.hash() for r in op.results()), results, strict=True))
+                    yield _op(
+                        op,
+                        name,
+                        [] if name in _READS_NO_DATA else operands,
+                        attributes,
+                        results,
+                        layer,
+                    )
+            new = dict(zip((result.hash() for result in op.results()), results, strict=True))
+            self.defined |= new
+            self.latest |= new
+            if name.endswith("_") and results:  # Paddle's mark of an op that works in place
+                self.latest[op.operand_source(1 if name == "assign_out_" else 0).hash()] = results[
+                    0
+                ]
             layer = layer_after.get(op.id(), layer)
 
 

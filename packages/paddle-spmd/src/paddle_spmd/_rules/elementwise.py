@@ -9,10 +9,11 @@ from paddle_spmd._sharding import Shape
 @rule(
     """
     abs acos acosh asin asinh assign atan atanh bernoulli bitwise_not cast ceil celu clip conj cos
-    cosh digamma elementwise_unary elu erf erfinv exp expm1 fill floor gelu hardshrink hardsigmoid
-    hardswish hardtanh leaky_relu lgamma log log10 log1p log2 logical_not logit logsigmoid mish
-    poisson pow reciprocal relu relu6 round rsqrt scale selu sigmoid sign silu sin sinh softplus
-    softshrink softsign sqrt square stanh swish tan tanh tanh_shrink thresholded_relu trunc
+    cosh digamma elementwise_unary elu empty_like erf erfinv exp expm1 fill floor full_like gelu
+    hardshrink hardsigmoid hardswish hardtanh leaky_relu lgamma log log10 log1p log2 logical_not
+    logit logsigmoid mish poisson pow reciprocal relu relu6 round rsqrt scale selu sigmoid sign silu
+    sin sinh softplus softshrink softsign sqrt square stanh swish tan tanh tanh_shrink
+    thresholded_relu trunc
     """
 )
 def unary(x: Shape, /, *_: object) -> Description:

@@ -70,7 +70,8 @@ def flatten(x: Shape, /, start_axis: int = 1, stop_axis: int = 1) -> Description
 
 @rule("squeeze")
 def squeeze(x: Shape, /, axis: int | Sequence[int] = ()) -> Description:
-    dropped = [dim for dim in resolve_all(axis, len(x)) or range(len(x)) if x and x[dim] == 1]
+    axes = [resolve(one, len(x)) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    dropped = [dim for dim in axes or range(len(x)) if x and x[dim] == 1]
     output = [dim for dim in factors(x) if dim not in dropped]
     return Description([factors(x)], [output], whole=dropped)
 
