@@ -39,7 +39,7 @@ def test_a_step_of_no_length_has_zero_rates():
 
 @pytest.mark.parametrize("missing", MARKS)
 def test_a_missing_mark_is_named(missing):
-    timer = timer_with({name: 1.0 for name in MARKS if name != missing})
+    timer = timer_with({name: None if name == missing else 1.0 for name in MARKS})
     with pytest.raises(MissingMarkError, match=f"^this step has no mark '{missing}':"):
         timer.profile(1)
 

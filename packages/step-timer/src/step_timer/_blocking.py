@@ -36,9 +36,9 @@ class StepTimer:
         if (seconds := self.now()) is not None:
             self._marks[name] = seconds
 
-    def mark_value(self, name: str, seconds: float) -> None:
-        """Record an earlier reading of `now()` or `time.perf_counter()` under `name`."""
-        if self.enabled:
+    def mark_value(self, name: str, seconds: float | None) -> None:
+        """Record an earlier reading of `now()` or `time.perf_counter()`. None makes no mark."""
+        if self.enabled and seconds is not None:
             self._marks[name] = seconds
 
     def profile(self, num_tokens: float) -> dict[str, float] | None:
