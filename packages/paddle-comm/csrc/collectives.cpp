@@ -90,6 +90,11 @@ void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   } while (at < block);
 }
 
+void Collectives::announce_all_reduce(const Tensor& tensor) {
+  const Call call(Collective::kAllReduceElsewhere, &tensor);
+  exchange_.round(&call);
+}
+
 void Collectives::barrier() {
   const Call call(Collective::kBarrier);
   exchange_.round(&call);

@@ -17,6 +17,8 @@ class Collectives {
 
   // Sums in place, in rank order, so that no element's bits depend on the tensor around it.
   void all_reduce(const Tensor& tensor);
+  // Only checks that every rank is about to reduce a tensor like this one by other means.
+  void announce_all_reduce(const Tensor& tensor);
   // Block s of `output` becomes this rank's block of rank s's `input`. `output` is like `input`,
   // and contiguous.
   void all_to_all(const Tensor& input, const Tensor& output);

@@ -72,8 +72,9 @@ bool Call::matches(const Call& other) const {
 }
 
 std::string Call::describe() const {
-  if (collective == Collective::kBarrier) return "barrier";
-  std::string text = collective == Collective::kAllReduce ? "all_reduce" : "all_to_all";
+  static const char* const names[] = {"all_reduce", "Paddle's all_reduce", "all_to_all", "barrier"};
+  std::string text = names[static_cast<int>(collective)];
+  if (collective == Collective::kBarrier) return text;
   text += " on " + dtype.name() + "[";
   for (int dim = 0; dim < ndim; ++dim) text += (dim ? ", " : "") + std::to_string(shape[dim]);
   return text + "]";

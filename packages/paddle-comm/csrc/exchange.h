@@ -16,7 +16,7 @@
 
 namespace paddle_comm {
 
-enum class Collective : uint8_t { kAllReduce, kAllToAll, kBarrier };
+enum class Collective : uint8_t { kAllReduce, kAllReduceElsewhere, kAllToAll, kBarrier };
 
 // What a rank is calling. The ranks must agree on it.
 struct Call {

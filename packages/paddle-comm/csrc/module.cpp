@@ -82,6 +82,11 @@ class SharedMemory {
     return tensor.has_value();
   }
 
+  void announce_all_reduce(nb::handle object) {
+    const auto tensor = read_tensor(object);
+    if (tensor) run([&](Collectives& core) { core.announce_all_reduce(*tensor); });
+  }
+
   bool all_to_all(nb::handle input_object, nb::handle output_object) {
     const auto input = read_tensor(input_object), output = read_tensor(output_object);
     if (!input) return false;
@@ -152,6 +157,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("fd", &SharedMemory::fd)
       .def_prop_ro("isa", &SharedMemory::isa)
       .def("all_reduce", &SharedMemory::all_reduce)
+      .def("announce_all_reduce", &SharedMemory::announce_all_reduce)
       .def("all_to_all", &SharedMemory::all_to_all)
       .def("barrier", &SharedMemory::barrier)
       .def("close", &SharedMemory::close);

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
 
-from paddle_comm import _paddle_group, communication
+from paddle_comm import CommError, _paddle_group, communication
 from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.communication import (
     decode_alltoall_transpose,
@@ -148,6 +148,71 @@ def under_to_static(fast, full_graph):
 @pytest.mark.parametrize(("fast", "full_graph"), [(True, True), (True, False), (False, True)])
 def test_under_to_static(fast, full_graph):
     assert all(run_ranks(2, under_to_static, fast, full_graph))
+
+
+def in_a_branch(x, a, b):
+    y = x * 1
+    if paddle.matmul(a, a).sum() > 0:
+        tensor_model_parallel_all_reduce(y)  # so the branch has no result to depend on
+    return y, tensor_model_parallel_all_reduce(x * 100 + paddle.matmul(b, b).sum() * 0)
+
+
+def in_a_loop(x):
+    y, turn = x * 1, paddle.zeros([], "int64")
+    while turn < 2:
+        if turn >= 0:
+            tensor_model_parallel_all_reduce(y)
+        tensor_model_parallel_all_reduce(y)
+        turn = turn + 1
+    return y, tensor_model_parallel_all_reduce(x * 100)
+
+
+def on_a_view(x):
+    y = x * 1
+    return y, tensor_model_parallel_all_reduce(y.reshape([1, 1]).flatten())
+
+
+def with_control_flow_and_views(fast):
+    if fast:
+        use_custom_allreduce()
+    x = paddle.full([1], dist.get_rank() + 1.0)
+    a, b = (paddle.ones([size, size]) for size in ((600, 1), (1, 600))[dist.get_rank()])
+    return [
+        [value.item() for value in paddle.jit.to_static(function, full_graph=True)(*arguments)]
+        for function, *arguments in [(in_a_branch, x, a, b), (in_a_loop, x), (on_a_view, x)]
+    ]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_order_and_effects_hold_in_branches_loops_and_views(fast):
+    assert run_ranks(2, with_control_flow_and_views, fast) == [[[3, 300], [24, 300], [3, 3]]] * 2
+
+
+def straddle_the_limit():
+    use_custom_allreduce(custom_all_reduce_max_bytes=1024)
+    with pytest.raises(CommError, match=r"float32\[200\].*Paddle's all_reduce on float32\[300\]"):
+        tensor_model_parallel_all_reduce(paddle.ones([300 if dist.get_rank() else 200]))
+    return True
+
+
+def test_ranks_on_either_side_of_the_limit_do_not_hang():
+    assert all(run_ranks(2, straddle_the_limit))
+
+
+def overwrite_a_saved_tensor(fast):
+    if fast:
+        use_custom_allreduce()
+    x = paddle.ones([2])
+    x.stop_gradient = False
+    loss = tensor_model_parallel_all_reduce(paddle.tanh(x)).sum()
+    with pytest.raises(Exception, match="inplace"):
+        loss.backward()
+    return True
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_autograd_notices_when_a_saved_tensor_is_reduced(fast):
+    assert all(run_ranks(2, overwrite_a_saved_tensor, fast))
 
 
 class Mlp(paddle.nn.Layer):

@@ -8,6 +8,7 @@ from paddle.distributed.communication.group import Group
 
 from paddle_comm import _paddle_group, _rendezvous
 from paddle_comm._errors import CommError
+from paddle_comm._private import note_write
 
 
 def world_group() -> Group | None:
@@ -32,7 +33,7 @@ class Communicator:
     """Collectives among the ranks of `group`, which must all create it and make the same calls.
 
     CPU tensors go through shared memory when the ranks share a host. Everything else goes through
-    Paddle's own process group. Autograd does not see these calls.
+    Paddle's own process group. Autograd records none of these calls.
 
     Args:
         group: By default, all ranks.
@@ -59,10 +60,9 @@ class Communicator:
     def all_reduce(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Sum over the ranks, in place, and return `tensor`."""
         if self._memory is not None and self._memory.all_reduce(tensor):
+            note_write(tensor)
             return tensor
-        if (peers := self._open_peers()) is not None:
-            _paddle_group.all_reduce(tensor, peers)
-        return tensor
+        return self._all_reduce_through_paddle(tensor)
 
     def all_to_all(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Cut dimension 0 into a block for each rank. Block s of the result comes from rank s."""
@@ -91,6 +91,13 @@ class Communicator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _all_reduce_through_paddle(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        if self._memory is not None:  # or a rank that chose shared memory would wait in vain
+            self._memory.announce_all_reduce(tensor)
+        if (peers := self._open_peers()) is not None:
+            _paddle_group.all_reduce(tensor, peers)
+        return tensor
 
     def _open_peers(self) -> Group | None:
         if self._closed:

@@ -8,6 +8,7 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from paddle_comm._errors import CommError
+from paddle_comm._private import note_write
 
 # gloo adds float16 as if it were integers, and lacks several other types.
 _GLOO_ADDS_IN = {
@@ -37,6 +38,7 @@ def all_reduce(tensor: paddle.Tensor, group: Group) -> None:
             dist.stream.all_reduce(total, group=group, use_calc_stream=True)
         if not is_ready:
             paddle.assign(total.astype(tensor.dtype).reshape(tensor.shape), tensor)
+    note_write(tensor)
 
 
 def all_to_all(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:

@@ -1,8 +1,8 @@
 """Puts collectives into the static graphs that `to_static` builds.
 
 Paddle's executor runs independent ops on several threads, in an order that differs between ranks.
-Two all-reduces of one shape could then swap partners without a sign. So each collective takes the
-result of the one before it as an extra input.
+Two all-reduces of one shape could then swap partners without a sign. So a graph has one token, and
+each collective reads it and then overwrites it, which orders them across branches and loops too.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from typing import Any
 
 import paddle
 
-_PREFIX = "paddle_comm_"
+_TOKEN = "paddle_comm_token"
+_RESHAPES = {"pd_op.reshape", "pd_op.flatten", "pd_op.squeeze", "pd_op.unsqueeze"}
 
 
 class GraphOp:
@@ -22,45 +23,64 @@ class GraphOp:
         compute: Callable[[paddle.Tensor, Any], paddle.Tensor],
         shape_of: Callable[[list[int], Any], list[int]] = lambda shape, _: shape,
     ) -> None:
-        def infer_meta(x: Any, after: Any, group: Any) -> Any:
-            return paddle.static.MetaTensor(shape=shape_of(list(x.shape), group), dtype=x.dtype)
+        def infer_meta(x: Any, token: Any, group: Any) -> Any:
+            meta = paddle.static.MetaTensor
+            out = meta(shape=shape_of(list(x.shape), group), dtype=x.dtype)
+            return out, meta(shape=token.shape, dtype=token.dtype)
 
-        def run(x: Any, after: Any, group: Any) -> Any:
-            return compute(x, group)
+        def run(x: Any, token: Any, group: Any) -> Any:
+            return compute(x, group), token.clone()
 
         self._op = paddle.static.register_op(
-            name=_PREFIX + name,
+            name=name,
             infer_meta=infer_meta,
-            input_names=["x", "after"],
-            output_names=["out"],
+            input_names=["x", "token"],
+            output_names=["out", "next_token"],
             inplace_map={},  # any entry here crashes Paddle 3.3
         )(run)
 
     def apply(self, x: Any, group: Any) -> Any:
         """Give a new value, through which no gradient flows."""
-        result = self._op(x, _turn(x), group)
-        result.stop_gradient = True
+        token = _token()
+        result, next_token = self._op(x, token, group)
+        result.stop_gradient = next_token.stop_gradient = True
+        paddle.assign(next_token, token)
         return result
 
-    def overwrite(self, x: paddle.Tensor, group: Any) -> paddle.Tensor:
-        """Write the result to `x`. The gradient passes straight through, as it does eagerly."""
-        stop_gradient = x.stop_gradient
-        paddle.assign(self.apply(x, group), x)
-        x.stop_gradient = stop_gradient  # `assign` copies the result's
-        return x
+    def overwrite(self, x: Any, group: Any) -> None:
+        """For an element-wise op: write the result to `x`. The gradient passes straight through."""
+        # Paddle refuses to write to a view. Write to its base, and take the view afterwards.
+        block = paddle.pir.get_current_insertion_point().block()
+        reshapes = _unused_reshapes(x, block)
+        base = reshapes[0].operand_source(0) if reshapes else x
+        stop_gradient = base.stop_gradient
+        paddle.assign(self.apply(base, group), base)
+        base.stop_gradient = stop_gradient  # `assign` copies the result's
+        for op in reshapes:
+            last = block.back()
+            op.move_before(last)
+            last.move_before(op)
+            op.operand(0).set_source(op.operand_source(0))  # Paddle goes by the order of the uses
 
 
-def _turn(x: Any) -> Any:
-    """A value that exists only once the collectives so far have run."""
-    block = paddle.pir.get_current_insertion_point().block()
-    while block is not None:
-        for op in reversed(block.ops):
-            if op.num_results() and _communicates(op):
-                return op.result(0).detach()
-        block = block.parent_block
-    return x.detach()
+def _unused_reshapes(x: Any, block: Any) -> list[Any]:
+    """The ops of `block` that made `x` by reshaping alone, and whose results nothing else reads."""
+    ops: list[Any] = []
+    while (op := x.get_defining_op()) is not None and op.name() in _RESHAPES and op in block.ops:
+        if not (x.has_one_use() if ops else x.use_empty()):
+            break
+        ops.insert(0, op)
+        x = op.operand_source(0)
+    return ops
 
 
-def _communicates(op: Any) -> bool:
-    inner = (nested for block in op.blocks() for nested in block.ops)
-    return _PREFIX in op.name() or any(map(_communicates, inner))
+def _token() -> Any:
+    top = paddle.static.default_main_program().global_block()
+    for op in top.ops:
+        if op.has_attr(_TOKEN):
+            return op.result(0)
+    token: Any = paddle.full([1], 0, "int32")
+    maker = token.get_defining_op()
+    maker.set_bool_attr(_TOKEN, True)
+    maker.move_before(top.front())
+    return token

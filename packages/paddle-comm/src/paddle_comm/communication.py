@@ -77,7 +77,8 @@ def tensor_model_parallel_all_reduce(
     _require("tensor_model_parallel_all_reduce", "_reg_err")
     if paddle.in_dynamic_mode():
         return _all_reduce(input_, group_)
-    return _all_reduce_op.overwrite(input_, group_)
+    _all_reduce_op.overwrite(input_, group_)
+    return input_
 
 
 @paddle.jit.marker.unified
@@ -86,7 +87,8 @@ def tensor_model_parallel_all_reduce_custom(input_: paddle.Tensor) -> paddle.Ten
     _require("tensor_model_parallel_all_reduce_custom", "_reg_err2")
     if paddle.in_dynamic_mode():
         return _all_reduce(input_, None)
-    return _custom_op.overwrite(input_, None)
+    _custom_op.overwrite(input_, None)
+    return input_
 
 
 @paddle.jit.marker.unified
@@ -130,7 +132,9 @@ def _resolve(group: Group | None) -> Group | None:
 
 def _all_reduce(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     group = _resolve(group)
-    if _fast is not None and group is _fast.group and tensor_byte_size(tensor) <= _fast.max_bytes:
+    if _fast is not None and group is _fast.group:
+        if tensor_byte_size(tensor) > _fast.max_bytes:
+            return _fast.communicator._all_reduce_through_paddle(tensor)
         return _fast.communicator.all_reduce(tensor)
     if group is not None and size_of(group) > 1:
         _paddle_group.all_reduce(tensor, group)
