@@ -8,7 +8,7 @@ from awscrt.checksums import crc64nvme
 
 from tensor_registry._errors import RegistryError
 from tensor_registry._inert import is_a
-from tensor_registry._memory import has_data
+from tensor_registry._memory import require_data
 from tensor_registry._parts import as_bits, take_apart
 
 _CHUNK_BYTES = 4 << 20
@@ -30,8 +30,7 @@ def digest(tensor: torch.Tensor) -> str:
         raise RegistryError(
             f"this tensor ({parts.form}) is made of others. Use scan(tensor).digests()."
         )
-    if not has_data(parts.tensors[""]):
-        raise RegistryError("this tensor has no data: it is on the meta device, or was freed.")
+    require_data(parts.tensors[""])
     return f"{crc(parts.tensors['']):016x}"
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from tensor_registry._errors import RegistryError
+
 
 class View(NamedTuple):
     """Tensors with equal views are the same elements, read in the same way."""
@@ -35,6 +37,11 @@ def has_data(tensor: torch.Tensor) -> bool:
         return True
     needed = tensor.storage_offset() * tensor.element_size() + extent(tensor)
     return not tensor.is_meta and tensor.untyped_storage().nbytes() >= needed
+
+
+def require_data(tensor: torch.Tensor) -> None:
+    if not has_data(tensor):
+        raise RegistryError("this tensor has no data: it is on the meta device, or was freed.")
 
 
 def may_overlap_itself(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tensor_registry import _private
+from tensor_registry._inert import is_a
 
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,7 +25,7 @@ class Parts(NamedTuple):
 
 def take_apart(value: Any) -> Parts:
     """A wrapper subclass has no parts: it keeps its tensors in attributes, which the walk finds."""
-    if not issubclass(type(value), torch.Tensor):
+    if not is_a(value, torch.Tensor):
         return _array_parts(np.asarray(value))
     if type(value) in (torch.Tensor, nn.Parameter):
         return _tensor_parts(value)

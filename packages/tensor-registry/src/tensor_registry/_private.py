@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tensor_registry._errors import RegistryError
+from tensor_registry._inert import is_a
 
 
 def _torch(name: str) -> Any:
@@ -54,7 +55,7 @@ def script_state(script_object: Any) -> Any:
 
 def hides_its_state(obj: object) -> bool:
     """True for a TorchScript module, and for any C++ object that `script_state` cannot read."""
-    is_script = SCRIPT_OBJECT is not None and issubclass(type(obj), SCRIPT_OBJECT)
+    is_script = SCRIPT_OBJECT is not None and is_a(obj, SCRIPT_OBJECT)
     return is_script and not _offers_state(obj)
 
 

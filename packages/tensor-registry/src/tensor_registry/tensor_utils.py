@@ -15,7 +15,7 @@ from torch import nn
 from tensor_registry._digest import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._inert import is_a
-from tensor_registry._memory import View, extent, has_data, may_overlap_itself
+from tensor_registry._memory import View, extent, has_data, may_overlap_itself, require_data
 from tensor_registry._parts import take_apart
 from tensor_registry._registry import scan
 from tensor_registry._walk import Node, walk
@@ -78,13 +78,11 @@ def capture_tensor_attrs(
     original = nn.Module.__setattr__
 
     def capture(self: nn.Module, name: str, value: Any) -> None:
-        is_bare = isinstance(value, torch.Tensor) and not isinstance(
-            value, nn.Parameter | nn.Buffer
-        )
-        # A name that is registered, or that the class defines, keeps its usual meaning.
-        is_plain = is_bare and not hasattr(type(self), name)
-        is_plain = is_plain and (name in vars(self) or not hasattr(self, name))
-        if is_plain and "." not in name and chosen.is_accel_tensor(value):
+        if (
+            _is_bare_tensor(value)
+            and _may_name_a_buffer(self, name)
+            and chosen.is_accel_tensor(value)
+        ):
             vars(self).pop(name, None)
             self.register_buffer(name, value, persistent=False)
         else:
@@ -135,14 +133,24 @@ def safe_checksum(tensor: torch.Tensor) -> str:
     """8 hex digits: the two halves of the tensor's CRC-64, folded together."""
     value = 0
     for part in _dense_parts(tensor).values():
-        if not has_data(part):
-            raise RegistryError("this tensor has no data: it is on the meta device, or was freed.")
+        require_data(part)
         value = crc(part, value)
     return f"{(value >> 32 ^ value) & 0xFFFFFFFF:08x}"
 
 
 def _or_default(*backends: AcceleratorBackend | None) -> AcceleratorBackend:
     return next((one for one in backends if one is not None), CudaAcceleratorBackend())
+
+
+def _is_bare_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter | nn.Buffer)
+
+
+def _may_name_a_buffer(module: nn.Module, name: str) -> bool:
+    """A name that is registered, or that the class defines, keeps its usual meaning."""
+    if "." in name or hasattr(type(module), name):
+        return False
+    return name in vars(module) or not hasattr(module, name)
 
 
 def _find(
