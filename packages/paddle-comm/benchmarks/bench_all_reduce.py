@@ -2,15 +2,8 @@
 
 from functools import partial
 
+from paddle_comm._cli.demo import SIZES, beside_gloo
 from paddle_comm._trial.ranks import run_ranks
-
-SIZES = (4 << 10, 64 << 10, 1 << 20, 16 << 20)
-
-
-def beside_gloo(sizes):
-    from paddle_comm._trial.timing import compare_with_gloo
-
-    return compare_with_gloo(sizes)
 
 
 def variants():

@@ -106,7 +106,7 @@ def decode_alltoall_transpose(
             f"out must be {input_.dtype} of shape {shape}, not {out.dtype} of {list(out.shape)}"
         )
     if paddle.in_dynamic_mode():
-        result = _transpose(input_, None)
+        result = _transpose_to(shape, input_, None)
     else:
         result = _transpose_op.apply(input_, None)
     if out is None:
@@ -156,7 +156,11 @@ def _transposed_shape(shape: list[int], group: Group | None) -> list[int]:
 
 
 def _transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
-    rows, columns = _transposed_shape(list(tensor.shape), group)
+    return _transpose_to(_transposed_shape(list(tensor.shape), group), tensor, group)
+
+
+def _transpose_to(shape: list[int], tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
+    rows, columns = shape
     group = _resolve(group)
     if group is None or (size := size_of(group)) == 1:
         return tensor.detach().clone()

@@ -1,6 +1,6 @@
 """Times the all-reduce on two ranks, beside gloo."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.console import RenderableType
@@ -13,14 +13,14 @@ SIZES = (4 << 10, 64 << 10, 1 << 20, 16 << 20)
 
 def run(announce: Callable[[str], None]) -> dict[str, Any]:
     announce("Timing all-reduces on two ranks")
-    result: dict[str, Any] = run_ranks(2, _on_each_rank)[0]
+    result: dict[str, Any] = run_ranks(2, beside_gloo, SIZES)[0]
     return result
 
 
-def _on_each_rank() -> dict[str, Any]:
+def beside_gloo(sizes: Sequence[int]) -> dict[str, Any]:
     from paddle_comm._trial.timing import compare_with_gloo  # loads Paddle
 
-    return compare_with_gloo(SIZES)
+    return compare_with_gloo(sizes)
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
