@@ -139,50 +139,40 @@ class _Reader:
                     "traced. Trace the layers inside the branch on their own."
                 )
             operands = [self.latest.get(source.hash()) for source in op.operands_source()]
-            dialect, _, name = op.name().partition(".")
-            results: Sequence[Operand]
-            if op.name() == "builtin.combine":
-                results = [tuple(value for item in operands for value in values_in(item))]
-            elif op.name() == "builtin.split":
-                results = values_in(operands[0])
-            elif op.name() == "builtin.slice":
-                results = [values_in(operands[0])[op.attrs()["index"]]]
-            else:
-                attributes = op.attrs()
-                constant = attributes["value"] if name in ("full", "full_int_array") else None
-                results = [_result(result, layer, constant) for result in op.results()]
-                if dialect != "builtin" and name != "data":
-                    yield _op(
-                        op,
-                        name,
-                        [] if name in _READS_NO_DATA else operands,
-                        attributes,
-                        results,
-                        layer,
-                    )
-            new = dict(zip((result.hash() for result in op.results()), results, strict=True))
-            self.defined |= new
-            self.latest |= new
-            if name.endswith("_") and results:  # Paddle's mark of an op that works in place
-                self.latest[op.operand_source(1 if name == "assign_out_" else 0).hash()] = results[
-                    0
-                ]
+            results = _results(op, operands, layer)
+            if not op.name().startswith("builtin.") and op.name() != "pd_op.data":
+                yield _op(op, operands, results, layer)
+            self._bind(op, results)
             layer = layer_after.get(op.id(), layer)
 
+    def _bind(self, op: Any, results: Sequence[Operand]) -> None:
+        new = dict(zip((result.hash() for result in op.results()), results, strict=True))
+        self.defined |= new
+        self.latest |= new
+        if op.name().endswith("_") and results:  # Paddle's mark of an op that works in place
+            overwritten = op.operand_source(1 if op.name() == "pd_op.assign_out_" else 0)
+            self.latest[overwritten.hash()] = results[0]
 
-def _op(
-    op: Any,
-    name: str,
-    operands: Sequence[Operand],
-    attributes: dict[str, Any],
-    results: Sequence[Operand],
-    layer: str,
-) -> Op:
-    is_standard = op.name().startswith("pd_op.")
+
+def _results(op: Any, operands: Sequence[Operand], layer: str) -> Sequence[Operand]:
+    if op.name() == "builtin.combine":
+        return [tuple(value for item in operands for value in values_in(item))]
+    if op.name() == "builtin.split":
+        return values_in(operands[0])
+    if op.name() == "builtin.slice":
+        return [values_in(operands[0])[op.attrs()["index"]]]
+    constant = op.attrs()["value"] if op.name() in ("pd_op.full", "pd_op.full_int_array") else None
+    return [_result(result, layer, constant) for result in op.results()]
+
+
+def _op(op: Any, operands: Sequence[Operand], results: Sequence[Operand], layer: str) -> Op:
+    dialect, _, name = op.name().partition(".")
+    is_standard, attributes = dialect == "pd_op", op.attrs()
     names = op.get_input_names() if is_standard else map(str, range(len(operands)))
+    read = {} if name in _READS_NO_DATA else dict(zip(names, operands, strict=False))
     own = {key: attributes.get(key) for key in op.get_attr_names()} if is_standard else {}
     values = tuple(value for result in results for value in values_in(result))
-    return Op(name, dict(zip(names, operands, strict=False)), own, values, layer)
+    return Op(name, read, own, values, layer)
 
 
 def _result(result: Any, layer: str, constant: Any) -> Operand:
