@@ -1,109 +1,187 @@
 #include "collectives.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 namespace paddle_comm {
 namespace {
 
-constexpr size_t kLineBytes = 64;
-// Up to this many bytes from all ranks together, adding them up on every rank costs less than a
+// Up to this many bytes from a rank to all its peers, sending each the whole costs less than a
 // second round.
-constexpr size_t kOneRoundBytes = 128 << 10;
+constexpr size_t kOneRoundBytes = 64 << 10;
+
+// Calls visit(call, offset, bytes) on each chunk, and once for no bytes. Only the first gets `call`.
+template <class Visit>
+void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
+  size_t at = 0;
+  do visit(at == 0 ? call : nullptr, at, std::min(bytes - at, chunk));
+  while ((at += chunk) < bytes);
+}
 
 }  // namespace
 
+// A chunk, cut at cache lines into a share for each rank. The last shares may be short or empty.
+class Collectives::Shares {
+ public:
+  Shares(std::byte* data, size_t bytes, int count)
+      : data_(data), bytes_(bytes), each_((bytes - 1) / (count * kLineBytes) * kLineBytes + kLineBytes) {}
+
+  std::byte* data(int rank) const { return data_ + edge(rank); }
+  size_t bytes(int rank) const { return edge(rank + 1) - edge(rank); }
+
+ private:
+  size_t edge(int rank) const { return std::min(rank * each_, bytes_); }
+
+  std::byte* data_;
+  size_t bytes_, each_;
+};
+
 Collectives::Collectives(Exchange exchange, Kernels kernels)
-    : exchange_(std::move(exchange)), kernels_(kernels), sources_(exchange_.size()) {}
+    : exchange_(std::move(exchange)), kernels_(kernels), sources_(size()), targets_(size()) {}
 
-void Collectives::all_reduce(const Tensor& tensor) {
-  const Call call(Collective::kAllReduce, &tensor);
-  const Sum sum = kernels_.sum(tensor.dtype);
-  if (!sum) refuse(call, "cast it to an integer, or to a float of 16 bits or more");
-
+void Collectives::all_reduce(const Tensor& tensor, Op op) {
+  const Call call(Collective::kAllReduce, &tensor, op);
+  if (size() == 1) return agree(call);
   const Flat flat(tensor);
-  const size_t bytes = tensor.bytes();
-  if (bytes * exchange_.size() <= kOneRoundBytes) {
-    reduce_all_everywhere(call, sum, flat.data(), bytes);
-  } else {
-    for (size_t at = 0; at < bytes; at += Exchange::kBufferBytes) {
-      const size_t chunk = std::min(bytes - at, Exchange::kBufferBytes);
-      reduce_a_share_each(at == 0 ? &call : nullptr, sum, flat.data() + at, chunk);
-    }
-  }
+  reduce_everywhere(&call, kernels_.reduce(tensor.dtype, op), flat.data(), tensor.bytes());
   flat.write_back();
 }
 
-void Collectives::reduce_all_everywhere(const Call& call, Sum sum, std::byte* data, size_t bytes) {
-  std::copy_n(data, bytes, exchange_.outbox());
-  exchange_.round(&call);
-  point_sources_at(0, data);
-  sum(sources_.data(), exchange_.size(), data, nullptr, bytes);
+void Collectives::all_reduce_rms_norm(const Tensor& tensor, const Tensor& residual,
+                                      const Tensor& weight, double epsilon) {
+  const Call call(Collective::kAllReduceRmsNorm, &tensor);
+  if (tensor.bytes() == 0) return agree(call);
+  const Reduce sum = kernels_.reduce(tensor.dtype, Op::kSum);
+  const AddRmsNorm norm = kernels_.add_rms_norm(tensor.dtype);
+  const Flat values(tensor), residuals(residual), weights(weight);
+
+  // A few rows at a time, so that the norm finds their sums still in the cache.
+  const size_t row = weight.bytes(), rows = std::max<size_t>(exchange_.slot_bytes() / row, 1);
+  for_each_chunk(&call, tensor.bytes(), rows * row, [&](auto* first, size_t at, size_t bytes) {
+    reduce_everywhere(first, sum, values.data() + at, bytes);
+    norm(values.data() + at, residuals.data() + at, weights.data(), bytes / row, row, epsilon);
+  });
+  values.write_back();
+  residuals.write_back();
 }
 
-void Collectives::reduce_a_share_each(const Call* call, Sum sum, std::byte* data, size_t bytes) {
-  const int rank = exchange_.rank(), size = exchange_.size();
-  const size_t share = (bytes + size * kLineBytes - 1) / (size * kLineBytes) * kLineBytes;
-  const auto edge = [&](int peer) { return std::min(peer * share, bytes); };
-  const size_t begin = edge(rank), end = edge(rank + 1);
-
-  std::copy(data, data + begin, exchange_.outbox());
-  std::copy(data + end, data + bytes, exchange_.outbox() + end);
-  exchange_.round(call);
-
-  point_sources_at(begin, data + begin);
-  sum(sources_.data(), size, data + begin, exchange_.outbox() + begin, end - begin);
-  exchange_.round();
-
-  for (int peer = 0; peer < size; ++peer) {
-    const std::byte* inbox = exchange_.inbox(peer);
-    if (peer != rank) std::copy(inbox + edge(peer), inbox + edge(peer + 1), data + edge(peer));
-  }
+void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op op, int axis) {
+  const Call call(Collective::kReduceScatter, &input, op, axis);
+  const Reduce reduce = kernels_.reduce(input.dtype, op);
+  const Tensor blocks = input.blocks(axis, size());
+  const Flat flat(blocks);
+  const size_t block = output.bytes();
+  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    const auto part = [&](int peer) { return flat.data() + peer * block + at; };
+    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(part(peer), bytes, slot); });
+    exchange_.round(first);
+    reduce_slots(reduce, part(rank()), output.data + at, bytes, false);
+  });
 }
 
-void Collectives::point_sources_at(size_t offset, const std::byte* mine) {
-  for (int peer = 0; peer < exchange_.size(); ++peer) {
-    sources_[peer] = peer == exchange_.rank() ? mine : exchange_.inbox(peer) + offset;
-  }
+void Collectives::all_gather(const Tensor& input, const Tensor& output, int axis) {
+  const Call call(Collective::kAllGather, &input, Op::kSum, axis);
+  const Tensor blocks = output.blocks(axis, size());
+  const Flat mine(input), all(blocks, Flat::kOverwrite);
+  const size_t block = input.bytes();
+  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    const auto part = [&](int peer) { return all.data() + peer * block + at; };
+    send_to_all(mine.data() + at, bytes);
+    exchange_.round(first);
+    std::copy_n(mine.data() + at, bytes, part(rank()));
+    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(slot, bytes, part(peer)); });
+  });
+  all.write_back();
 }
 
 void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   const Call call(Collective::kAllToAll, &input);
-  const int rank = exchange_.rank(), size = exchange_.size();
-  if (input.ndim == 0 || input.shape[0] % size != 0) {
-    refuse(call, "its first dimension must be a multiple of the " + std::to_string(size) + " ranks");
-  }
-
   const Flat flat(input);
-  const size_t block = input.bytes() / size, slot = Exchange::kBufferBytes / size;
-  size_t at = 0;
-  do {
-    const size_t bytes = std::min(block - at, slot);
-    for (int peer = 0; peer < size; ++peer) {
-      std::copy_n(flat.data() + peer * block + at, bytes, exchange_.outbox() + peer * slot);
-    }
-    exchange_.round(at == 0 ? &call : nullptr);
-    for (int peer = 0; peer < size; ++peer) {
-      std::copy_n(exchange_.inbox(peer) + rank * slot, bytes, output.data + peer * block + at);
-    }
-    at += bytes;
-  } while (at < block);
+  const size_t block = input.bytes() / size();
+  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    const auto from = [&](int peer) { return flat.data() + peer * block + at; };
+    const auto to = [&](int peer) { return output.data + peer * block + at; };
+    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(from(peer), bytes, slot); });
+    exchange_.round(first);
+    std::copy_n(from(rank()), bytes, to(rank()));
+    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(slot, bytes, to(peer)); });
+  });
 }
 
-void Collectives::announce_all_reduce(const Tensor& tensor) {
-  const Call call(Collective::kAllReduceElsewhere, &tensor);
-  exchange_.round(&call);
+void Collectives::broadcast(const Tensor& tensor, int source) {
+  const Call call(Collective::kBroadcast, &tensor, Op::kSum, source);
+  const bool sending = rank() == source;
+  const Flat flat(tensor, sending ? Flat::kRead : Flat::kOverwrite);
+  const size_t total = tensor.bytes();
+  if (size() <= 2 || fits_one_round(total)) {
+    for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+      if (sending) send_to_all(flat.data() + at, bytes);
+      exchange_.round(first);
+      if (!sending) std::copy_n(exchange_.slot(source), bytes, flat.data() + at);
+    });
+  } else {  // each rank passes one share on, or the source would do all the copying
+    for_each_chunk(&call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
+      const Shares shares(flat.data() + at, bytes, size());
+      if (sending) send_shares(shares);
+      exchange_.round(first);
+      if (!sending) std::copy_n(exchange_.slot(source), shares.bytes(rank()), shares.data(rank()));
+      send_to_all(shares.data(rank()), shares.bytes(rank()));
+      exchange_.round();
+      if (!sending) receive_shares(shares);
+    });
+  }
+  if (!sending) flat.write_back();
 }
 
-void Collectives::barrier() {
-  const Call call(Collective::kBarrier);
-  exchange_.round(&call);
+void Collectives::reduce_everywhere(const Call* call, Reduce reduce, std::byte* data, size_t total) {
+  if (fits_one_round(total)) {
+    send_to_all(data, total);
+    exchange_.round(call);
+    return reduce_slots(reduce, data, data, total, false);
+  }
+  for_each_chunk(call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    const Shares shares(data + at, bytes, size());
+    send_shares(shares);
+    exchange_.round(first);
+    reduce_slots(reduce, shares.data(rank()), shares.data(rank()), shares.bytes(rank()), true);
+    exchange_.round();
+    receive_shares(shares);
+  });
 }
 
-// The peers hear of the call first. Otherwise one with good input would pair it with our next.
-void Collectives::refuse(const Call& call, const std::string& reason) {
-  exchange_.round(&call);
-  throw std::invalid_argument("cannot " + call.describe() + ": " + reason);
+// Reduces the slots and `mine` into `out`, and with `share` also back into every slot.
+void Collectives::reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
+                               bool share) {
+  int targets = 0;
+  sources_[rank()] = mine;
+  targets_[targets++] = out;
+  for_each_peer([&](int peer, std::byte* slot) {
+    sources_[peer] = slot;
+    if (share) targets_[targets++] = slot;
+  });
+  reduce({sources_.data(), size(), targets_.data(), targets, bytes, size()});
+}
+
+bool Collectives::fits_one_round(size_t bytes) const {
+  return bytes * (size() - 1) <= kOneRoundBytes && bytes <= exchange_.slot_bytes();
+}
+
+template <class Visit>
+void Collectives::for_each_peer(Visit visit) const {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank()) visit(peer, exchange_.slot(peer));
+  }
+}
+
+void Collectives::send_to_all(const std::byte* data, size_t bytes) {
+  for_each_peer([&](int, std::byte* slot) { std::copy_n(data, bytes, slot); });
+}
+
+void Collectives::send_shares(const Shares& shares) {
+  for_each_peer([&](int peer, auto* slot) { std::copy_n(shares.data(peer), shares.bytes(peer), slot); });
+}
+
+void Collectives::receive_shares(const Shares& shares) {
+  for_each_peer([&](int peer, auto* slot) { std::copy_n(slot, shares.bytes(peer), shares.data(peer)); });
 }
 
 }  // namespace paddle_comm

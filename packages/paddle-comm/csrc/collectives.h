@@ -1,4 +1,7 @@
-// The collectives, as sequences of rounds. Any size streams through the fixed buffers.
+// The collectives, as sequences of rounds. Any size streams through the fixed slots.
+//
+// Reductions go in rank order, so no element's bits depend on the tensor around it. The caller
+// has checked the arguments.
 #pragma once
 
 #include <vector>
@@ -12,27 +15,40 @@ class Collectives {
  public:
   Collectives(Exchange exchange, Kernels kernels);
 
-  const Exchange& exchange() const { return exchange_; }
-  const Kernels& kernels() const { return kernels_; }
+  Exchange& exchange() { return exchange_; }
 
-  // Sums in place, in rank order, so that no element's bits depend on the tensor around it.
-  void all_reduce(const Tensor& tensor);
-  // Only checks that every rank is about to reduce a tensor like this one by other means.
-  void announce_all_reduce(const Tensor& tensor);
-  // Block s of `output` becomes this rank's block of rank s's `input`. `output` is like `input`,
-  // and contiguous.
+  void all_reduce(const Tensor& tensor, Op op);
+  // Adds the sum of `tensor` to `residual`, and leaves the RMS norm of that in `tensor`.
+  void all_reduce_rms_norm(const Tensor& tensor, const Tensor& residual, const Tensor& weight,
+                           double epsilon);
+  // These three write to a contiguous `output` that is apart from `input`.
+  void reduce_scatter(const Tensor& input, const Tensor& output, Op op, int axis);
+  void all_gather(const Tensor& input, const Tensor& output, int axis);
   void all_to_all(const Tensor& input, const Tensor& output);
-  void barrier();
+  void broadcast(const Tensor& tensor, int source);
+  // A round with no data: a barrier, or a check of a call that runs by other means.
+  void agree(const Call& call) { exchange_.round(&call); }
 
  private:
-  void reduce_all_everywhere(const Call& call, Sum sum, std::byte* data, size_t bytes);
-  void reduce_a_share_each(const Call* call, Sum sum, std::byte* data, size_t bytes);
-  void point_sources_at(size_t offset, const std::byte* mine);
-  [[noreturn]] void refuse(const Call& call, const std::string& reason);
+  class Shares;
+
+  int rank() const { return exchange_.rank(); }
+  int size() const { return exchange_.size(); }
+  bool fits_one_round(size_t bytes) const;
+  size_t chunk_bytes() const { return exchange_.slot_bytes() * size(); }
+
+  template <class Visit>
+  void for_each_peer(Visit visit) const;
+  void send_to_all(const std::byte* data, size_t bytes);
+  void send_shares(const Shares& shares);
+  void receive_shares(const Shares& shares);
+  void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes, bool share);
+  void reduce_everywhere(const Call* call, Reduce reduce, std::byte* data, size_t bytes);
 
   Exchange exchange_;
   Kernels kernels_;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> targets_;
 };
 
 }  // namespace paddle_comm

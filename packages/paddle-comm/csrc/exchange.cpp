@@ -19,11 +19,20 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kPageBytes = 4096;
-constexpr size_t kRankBytes = kPageBytes + 2 * Exchange::kBufferBytes;
+// Slots must stay in a core's own cache, beside the part of the tensor in hand.
+constexpr size_t kMaxSlotBytes = 256 << 10;
+constexpr size_t kSlotBytesPerRank = 2 << 20;
+
+constexpr auto kShortWait = std::chrono::microseconds(20);
 // Several times the cost of being woken, so that ranks that are nearly in step never sleep.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 // How often a sleeper looks for a dead peer, a fault or an interrupt.
 constexpr timespec kNap = {0, 50'000'000};
+
+size_t slot_bytes_for(int size) {
+  const size_t share = kSlotBytesPerRank / std::max(size - 1, 1) / kLineBytes * kLineBytes;
+  return std::clamp(share, kLineBytes, kMaxSlotBytes);
+}
 
 void futex(std::atomic<uint32_t>& word, int op, uint32_t value, const timespec* timeout = nullptr) {
   syscall(SYS_futex, &word, op, value, timeout, nullptr, 0);
@@ -39,8 +48,8 @@ void relax() {
 
 }  // namespace
 
-// The segment is a page for the Fault and then, for each rank, a Mailbox page and two buffers.
-// All of them start as zeros.
+// The segment is a page for the Fault, a page for each rank's Mailbox, and then the slots. All of
+// them start as zeros.
 struct alignas(128) Exchange::Post {
   std::atomic<uint32_t> round;
   std::atomic<uint32_t> sleepers;
@@ -48,8 +57,10 @@ struct alignas(128) Exchange::Post {
 };
 
 struct Exchange::Mailbox {
+  // Used in turn. A rank posts round n + 2 only after every peer has finished with round n.
   Post posts[2];
   std::atomic<int> cpu;  // where the rank last ran
+  std::atomic<int> pid;
 };
 
 struct Exchange::Fault {
@@ -58,49 +69,30 @@ struct Exchange::Fault {
   char cause[1024];
 };
 
-Call::Call(Collective collective, const Tensor* tensor) : collective(collective) {
-  if (!tensor) return;
-  dtype = tensor->dtype;
-  ndim = tensor->ndim;
-  std::copy_n(tensor->shape, ndim, shape);
+size_t Exchange::segment_bytes(int size) {
+  return kPageBytes + size * (kPageBytes + (size - 1) * slot_bytes_for(size));
 }
 
-bool Call::matches(const Call& other) const {
-  return collective == other.collective && dtype.code == other.dtype.code &&
-         dtype.bits == other.dtype.bits &&
-         std::equal(shape, shape + ndim, other.shape, other.shape + other.ndim);
-}
-
-std::string Call::describe() const {
-  static const char* const names[] = {"all_reduce", "Paddle's all_reduce", "all_to_all", "barrier"};
-  std::string text = names[static_cast<int>(collective)];
-  if (collective == Collective::kBarrier) return text;
-  text += " on " + dtype.name() + "[";
-  for (int dim = 0; dim < ndim; ++dim) text += (dim ? ", " : "") + std::to_string(shape[dim]);
-  return text + "]";
-}
-
-size_t Exchange::segment_bytes(int size) { return kPageBytes + size * kRankBytes; }
-
-Exchange::Exchange(std::unique_ptr<Segment> segment, Membership membership)
-    : segment_(std::move(segment)), member_(std::move(membership)) {
-  segment_->attend(rank());
+Exchange::Exchange(std::shared_ptr<Segment> segment, Membership membership, Caller& caller)
+    : segment_(std::move(segment)),
+      member_(std::move(membership)),
+      caller_(caller),
+      slot_bytes_(slot_bytes_for(size())),
+      slots_(segment_->data() + (1 + size()) * kPageBytes) {
+  if (size() > 1) segment_->attend(rank());
+  mailbox(rank()).pid.store(getpid());
 }
 
 Exchange::Fault& Exchange::fault() const { return *reinterpret_cast<Fault*>(segment_->data()); }
 
 Exchange::Mailbox& Exchange::mailbox(int peer) const {
-  return *reinterpret_cast<Mailbox*>(segment_->data() + kPageBytes + peer * kRankBytes);
+  return *reinterpret_cast<Mailbox*>(segment_->data() + (1 + peer) * kPageBytes);
 }
 
 Exchange::Post& Exchange::post(int peer) const { return mailbox(peer).posts[round_ % 2]; }
 
-std::byte* Exchange::buffer(int peer, uint32_t round) const {
-  return reinterpret_cast<std::byte*>(&mailbox(peer)) + kPageBytes + round % 2 * kBufferBytes;
-}
-
 bool Exchange::has_posted(int peer) const {
-  return post(peer).round.load(std::memory_order_acquire) == round_;
+  return peer == rank() || post(peer).round.load(std::memory_order_acquire) == round_;
 }
 
 std::string Exchange::name(int peer) const { return "rank " + std::to_string(member_.ranks[peer]); }
@@ -114,19 +106,22 @@ void Exchange::round(const Call* call) {
   }
 
   Post& mine = post(rank());
-  if (call) mine.call = *call;
+  if (call) call->copy_to(mine.call);
   // Sequentially consistent, as in sleep_for: this sees the sleeper, or the sleeper sees this.
   mine.round.store(round_);
   if (mine.sleepers.load()) futex(mine.round, FUTEX_WAKE, INT_MAX);
 
+  bool agreed = true;
   for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
     if (!has_posted(peer) && !spin_for(peer, cpu)) sleep_for(peer);
+    if (call && !call->matches(post(peer).call)) agreed = false;
   }
-  if (call) check_calls();
+  if (!agreed) check_calls();
 }
 
 bool Exchange::spin_for(int peer, int cpu) const {
-  Clock::time_point deadline{};
+  Clock::time_point start{};
   for (;;) {
     // A rank that is still to post, and needs this core, cannot run while we spin.
     for (int other = peer; other < size(); ++other) {
@@ -137,12 +132,15 @@ bool Exchange::spin_for(int peer, int cpu) const {
       if (has_posted(peer)) return true;
       relax();
     }
-    if (deadline == Clock::time_point{}) deadline = Clock::now() + kSpinTime;
-    if (Clock::now() > deadline) return false;
+    const auto now = Clock::now();
+    if (start == Clock::time_point{}) start = now;
+    if (now - start > kShortWait) caller_.before_long_wait();
+    if (now - start > kSpinTime) return false;
   }
 }
 
 void Exchange::sleep_for(int peer) {
+  caller_.before_long_wait();
   Post& theirs = post(peer);
   const auto start = Clock::now();
   for (;;) {
@@ -153,25 +151,32 @@ void Exchange::sleep_for(int peer) {
     theirs.sleepers.fetch_sub(1);
     if (has_posted(peer)) return;
 
-    if (member_.is_interrupted()) {
+    if (caller_.is_interrupted()) {
       record_fault(name(rank()) + " was interrupted in a collective");
       throw Interrupted{};
     }
     throw_if_failed();
     for (int other = peer; other < size(); ++other) {
-      // In this order: a rank may post its last round and then leave.
-      if (!segment_->is_attended(other) && !has_posted(other)) {
+      if (has_posted(other)) continue;
+      const bool gone = !segment_->is_attended(other) || is_exiting(mailbox(other).pid.load());
+      // Look again: a rank may post its last round and then leave.
+      if (gone && !has_posted(other)) {
         fail(name(other) + " died, or closed the communicator, before joining this collective");
       }
     }
     if (std::chrono::duration<double>(Clock::now() - start).count() > member_.timeout_seconds) {
+      std::string late = name(peer);
+      for (int other = peer + 1; other < size(); ++other) {
+        if (!has_posted(other)) late += " and " + name(other);
+      }
       char seconds[32];
       std::snprintf(seconds, sizeof seconds, "%g", member_.timeout_seconds);
-      fail(name(peer) + " did not join this collective within the timeout of " + seconds + " s");
+      fail(late + " did not join this collective within the timeout of " + seconds + " s");
     }
   }
 }
 
+// Compares with the first rank, so that every rank finds the same words.
 void Exchange::check_calls() {
   const Call& first = post(0).call;
   for (int peer = 1; peer < size(); ++peer) {
@@ -190,7 +195,7 @@ void Exchange::throw_if_failed() const {
 }
 
 void Exchange::record_fault(const std::string& cause) {
-  failure_ = cause;
+  if (failure_.empty()) failure_ = cause;
   auto none = Fault::kNone;
   if (fault().state.compare_exchange_strong(none, Fault::kWriting)) {
     cause.copy(fault().cause, sizeof fault().cause - 1);

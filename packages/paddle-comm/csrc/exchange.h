@@ -1,61 +1,59 @@
-// The protocol under every collective: rounds, in which each rank posts a buffer to all the others.
+// The protocol under every collective: each two ranks share two slots, and trade them every round.
 //
-// A rank has two buffers and uses them in turn. It fills one for round n + 2 only after every peer
-// has posted round n + 1, and so has finished reading round n. One wait a round is thus enough.
+// A rank reads what its peer left in a slot, and refills the same slot for the next round. Each
+// cache line thus moves once a round, to a core that will write to it next. With a buffer owned by
+// each rank, the line would also have to be taken back, which costs as much again.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "call.h"
 #include "segment.h"
-#include "tensor.h"
 
 namespace paddle_comm {
 
-enum class Collective : uint8_t { kAllReduce, kAllReduceElsewhere, kAllToAll, kBarrier };
-
-// What a rank is calling. The ranks must agree on it.
-struct Call {
-  Call(Collective collective, const Tensor* tensor = nullptr);
-  bool matches(const Call& other) const;
-  std::string describe() const;
-
-  Collective collective;
-  DType dtype{};
-  uint8_t ndim = 0;
-  int64_t shape[kMaxDims];
+// The program around the core, which a wait must not hold up.
+struct Caller {
+  virtual ~Caller() = default;
+  virtual void before_long_wait() {}
+  virtual bool is_interrupted() { return false; }
 };
 
 struct Membership {
-  int rank;                   // within the group
-  std::vector<int> ranks;     // each member's global rank, for messages
+  int rank;                // within the group
+  std::vector<int> ranks;  // each member's global rank, for messages
   double timeout_seconds;
-  std::function<bool()> is_interrupted;  // asked while asleep
 };
 
 class Exchange {
  public:
-  static constexpr size_t kBufferBytes = 1 << 20;
   static size_t segment_bytes(int size);
 
-  Exchange(std::unique_ptr<Segment> segment, Membership membership);
+  Exchange(std::shared_ptr<Segment> segment, Membership membership, Caller& caller);
 
   int rank() const { return member_.rank; }
   int size() const { return static_cast<int>(member_.ranks.size()); }
   const Segment& segment() const { return *segment_; }
 
-  // The buffer that the next round posts.
-  std::byte* outbox() const { return buffer(rank(), round_ + 1); }
-  // What `peer` posted in the last round.
-  const std::byte* inbox(int peer) const { return buffer(peer, round_); }
+  // A whole number of cache lines.
+  size_t slot_bytes() const { return slot_bytes_; }
+  // Holds what `peer` sent in the last round, and takes what it is to get in the next.
+  std::byte* slot(int peer) const {
+    const int from = round_ % 2 ? peer : rank(), to = round_ % 2 ? rank() : peer;
+    return slots_ + (static_cast<size_t>(from) * (size() - 1) + to - (to > from)) * slot_bytes_;
+  }
 
-  // Posts the outbox and waits for every peer. A collective's first round passes its call.
-  // After any failure, on any rank, this throws the first cause for ever.
+  // Trades slots with every peer. A collective's first round passes its call.
   void round(const Call* call = nullptr);
+
+  // After any failure, on any rank, this and `round` throw the first cause for ever.
+  void throw_if_failed() const;
+  void record_fault(const std::string& cause);
+  std::string name(int peer) const;
 
  private:
   struct Post;
@@ -65,19 +63,18 @@ class Exchange {
   Fault& fault() const;
   Mailbox& mailbox(int peer) const;
   Post& post(int peer) const;
-  std::byte* buffer(int peer, uint32_t round) const;
   bool has_posted(int peer) const;
-  std::string name(int peer) const;
 
   bool spin_for(int peer, int cpu) const;
   void sleep_for(int peer);
   void check_calls();
-  void throw_if_failed() const;
-  void record_fault(const std::string& cause);
   [[noreturn]] void fail(const std::string& cause);
 
-  std::unique_ptr<Segment> segment_;
+  std::shared_ptr<Segment> segment_;
   Membership member_;
+  Caller& caller_;
+  size_t slot_bytes_;
+  std::byte* slots_;
   uint32_t round_ = 0;
   std::string failure_;
 };

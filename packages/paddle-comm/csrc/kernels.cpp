@@ -4,21 +4,21 @@
 
 namespace paddle_comm {
 
-// Defined by kernels_isa.cpp.
-namespace portable { Sum sum_for(DType); }
-namespace avx2 { Sum sum_for(DType); }
-namespace avx512 { Sum sum_for(DType); }
+// Defined in isa/.
+namespace portable { Reduce reduce(DType, Op); AddRmsNorm add_rms_norm(DType); }
+namespace avx2 { Reduce reduce(DType, Op); AddRmsNorm add_rms_norm(DType); }
+namespace avx512 { Reduce reduce(DType, Op); AddRmsNorm add_rms_norm(DType); }
 
 std::vector<Kernels> available_kernels() {
   std::vector<Kernels> found;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-    found.push_back({"avx512", avx512::sum_for});
+    found.push_back({"avx512", avx512::reduce, avx512::add_rms_norm});
   }
   // Every processor with AVX2 has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", avx2::sum_for});
+  if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", avx2::reduce, avx2::add_rms_norm});
 #endif
-  found.push_back({"portable", portable::sum_for});
+  found.push_back({"portable", portable::reduce, portable::add_rms_norm});
   return found;
 }
 

@@ -1,22 +1,37 @@
-// Vectorized reductions.
+// Vectorized arithmetic. Every instruction set gives the same bits.
 #pragma once
 
 #include <cstddef>
 #include <string>
 #include <vector>
 
+#include "call.h"
 #include "tensor.h"
 
 namespace paddle_comm {
 
-// Adds `bytes` of each of the `count` sources, in order, into `out`, and into `echo` unless it is
-// null. 16-bit floats accumulate in float32 and round once; integers wrap. `out` may be a source.
-using Sum = void (*)(const std::byte* const* sources, int count, std::byte* out, std::byte* echo,
-                     size_t bytes);
+struct Operands {
+  const std::byte* const* sources;
+  int source_count;
+  std::byte* const* targets;  // each gets the result, and may also be a source
+  int target_count;
+  size_t bytes;
+  int divisor;  // of an average
+};
 
+// Combines the sources in order. 16-bit floats accumulate in float32 and round once, integers
+// wrap, and a NaN wins a maximum or a minimum.
+using Reduce = void (*)(const Operands& operands);
+
+// For each row: adds `values` to `residual`, and puts the RMS norm of that sum in `values`.
+using AddRmsNorm = void (*)(std::byte* values, std::byte* residual, const std::byte* weight,
+                            size_t rows, size_t row_bytes, double epsilon);
+
+// Both lookups give null for a dtype that they do not take.
 struct Kernels {
   const char* name;
-  Sum (*sum)(DType);  // null for a dtype that cannot be added
+  Reduce (*reduce)(DType, Op);
+  AddRmsNorm (*add_rms_norm)(DType);
 };
 
 // The instruction sets that this processor has, best first.

@@ -1,13 +1,18 @@
-// The Python binding. It reads tensors through DLPack's C table, which takes nanoseconds.
+// The Python binding. It declines what the core cannot take, and leaves the explaining to Python.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <optional>
 
 #include "collectives.h"
-#include "dlpack.h"
-#include "errors.h"
+#include "paddle_tensor.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -15,119 +20,197 @@ using namespace nb::literals;
 namespace paddle_comm {
 namespace {
 
-const dlpack::ExchangeApi& exchange_api(nb::handle tensor) {
-  static PyTypeObject* known_type = nullptr;
-  static const dlpack::ExchangeApi* known_api = nullptr;
-  if (Py_TYPE(tensor.ptr()) == known_type) return *known_api;
+// Getting the GIL back from a busy thread takes milliseconds, so a quick call keeps it.
+class Interpreter : public Caller {
+ public:
+  static constexpr size_t kQuickBytes = 128 << 10;
 
-  const nb::object capsule = nb::getattr(tensor.type(), "__dlpack_c_exchange_api__", nb::none());
-  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-    throw nb::type_error((std::string("expected a tensor of Paddle 3.3 or later, not ") +
-                          Py_TYPE(tensor.ptr())->tp_name).c_str());
+  void before_long_wait() override {
+    if (!released_) released_.emplace();
   }
-  const auto* api = static_cast<const dlpack::ExchangeApi*>(
-      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (api->major != dlpack::kMajorVersion || !api->borrow) {
-    throw CommError("this Paddle's DLPack interface is unknown. Upgrade paddle-comm.");
+  bool is_interrupted() override {
+    nb::gil_scoped_acquire gil;
+    return PyErr_CheckSignals() != 0;
   }
-  known_type = reinterpret_cast<PyTypeObject*>(tensor.type().inc_ref().ptr());
-  known_api = api;
-  return *api;
+  void resume() { released_.reset(); }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_;
+};
+
+// Goes up by one in a forked child.
+unsigned generation() {
+  static unsigned forks = 0;
+  [[maybe_unused]] static const int hooked = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
 }
 
-// Empty for a tensor that is not in host memory.
-std::optional<Tensor> read_tensor(nb::handle object) {
-  dlpack::Tensor raw;
-  if (exchange_api(object).borrow(object.ptr(), &raw) != 0) throw nb::python_error();
-  if (raw.device_type != dlpack::kCpu) return std::nullopt;
-  if (raw.ndim > kMaxDims) throw nb::value_error("a tensor may have at most 12 dimensions");
-
-  Tensor tensor;
-  tensor.data = static_cast<std::byte*>(raw.data) + raw.byte_offset;
-  tensor.dtype = {raw.code, raw.bits};
-  tensor.ndim = raw.ndim;
-  int64_t row_major = 1;
-  for (int dim = raw.ndim - 1; dim >= 0; --dim) {
-    tensor.shape[dim] = raw.shape[dim];
-    tensor.strides[dim] = raw.strides ? raw.strides[dim] : row_major;
-    row_major *= raw.shape[dim];
-  }
-  if (!raw.data && tensor.bytes() != 0) throw nb::value_error("the tensor has no memory yet");
-  return tensor;
+bool is_like(const Tensor& a, const Tensor& b) {
+  return a.dtype == b.dtype && std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
 }
 
-bool python_was_interrupted() {
-  nb::gil_scoped_acquire gil;
-  return PyErr_CheckSignals() != 0;
+bool divides(const Tensor& tensor, int axis, int count) {
+  return 0 <= axis && axis < tensor.ndim && tensor.shape[axis] % count == 0;
 }
 
 class SharedMemory {
  public:
-  SharedMemory(int rank, std::vector<int> ranks, double timeout, const std::string& isa,
-               uint64_t token, int pid, int fd) {
-    const Kernels kernels = find_kernels(isa);
-    const size_t bytes = Exchange::segment_bytes(ranks.size());
-    auto segment = rank == 0 ? std::make_unique<Segment>(token, bytes)
-                             : std::make_unique<Segment>(token, bytes, pid, fd);
-    Membership membership{rank, std::move(ranks), timeout, python_was_interrupted};
-    core_.emplace(Exchange(std::move(segment), std::move(membership)), kernels);
+  SharedMemory(nb::type_object tensor_type, int rank, std::vector<int> ranks, double timeout,
+               const std::string& isa, uint64_t token, int pid, int fd)
+      : reader_(std::move(tensor_type)), kernels_(find_kernels(isa)), size_(ranks.size()) {
+    const size_t bytes = Exchange::segment_bytes(size_);
+    auto segment = size_ == 1  ? std::make_shared<Segment>(bytes)
+                   : rank == 0 ? std::make_shared<Segment>(token, bytes)
+                               : std::make_shared<Segment>(token, bytes, pid, fd);
+    Membership membership{rank, std::move(ranks), timeout};
+    core_.emplace(Exchange(std::move(segment), std::move(membership), interpreter_), kernels_);
   }
 
   int fd() { return idle_core().exchange().segment().fd(); }
-  const char* isa() { return idle_core().kernels().name; }
+  const char* isa() const { return kernels_.name; }
 
-  bool all_reduce(nb::handle object) {
-    const auto tensor = read_tensor(object);
-    if (tensor) run([&](Collectives& core) { core.all_reduce(*tensor); });
-    return tensor.has_value();
+  std::map<std::string, std::pair<uint64_t, uint64_t>> counts() const {
+    std::map<std::string, std::pair<uint64_t, uint64_t>> by_name;
+    for (int i = 0; i < kCounted; ++i) by_name[name_of(Collective(i))] = counts_[i];
+    return by_name;
   }
 
-  void announce_all_reduce(nb::handle object) {
-    const auto tensor = read_tensor(object);
-    if (tensor) run([&](Collectives& core) { core.announce_all_reduce(*tensor); });
+  bool all_reduce(nb::handle object, int op) {
+    Tensor tensor;
+    if (!reader_.read(object, tensor) || !kernels_.reduce(tensor.dtype, Op(op))) return false;
+    return run(Collective::kAllReduce, tensor.bytes(), [&] { core_->all_reduce(tensor, Op(op)); });
   }
 
-  bool all_to_all(nb::handle input_object, nb::handle output_object) {
-    const auto input = read_tensor(input_object), output = read_tensor(output_object);
-    if (!input) return false;
-    if (!output || output->bytes() != input->bytes() || !output->is_contiguous()) {
-      throw nb::value_error("the output must be a contiguous CPU tensor of the input's size");
-    }
-    run([&](Collectives& core) { core.all_to_all(*input, *output); });
-    return true;
+  bool all_reduce_rms_norm(nb::handle values, nb::handle residuals, nb::handle weights,
+                           nb::handle small) {
+    Tensor tensor, residual, weight;
+    double epsilon;
+    const bool valid =
+        reader_.read(values, tensor) && reader_.read(residuals, residual) &&
+        reader_.read(weights, weight) && nb::try_cast(small, epsilon) && epsilon >= 0 &&
+        kernels_.add_rms_norm(tensor.dtype) && is_like(tensor, residual) &&
+        (tensor.data != residual.data || tensor.bytes() == 0) && weight.dtype == tensor.dtype &&
+        weight.ndim == 1 && tensor.ndim > 0 && weight.shape[0] == tensor.shape[tensor.ndim - 1];
+    return valid && run(Collective::kAllReduceRmsNorm, tensor.bytes(),
+                        [&] { core_->all_reduce_rms_norm(tensor, residual, weight, epsilon); });
   }
 
-  void barrier() { run([](Collectives& core) { core.barrier(); }); }
+  void reduce_scatter(nb::handle input_object, nb::handle output_object, int op, int axis) {
+    const Tensor input = read(input_object);
+    const Tensor output = read_output(output_object, input.bytes() / size_);
+    require(kernels_.reduce(input.dtype, Op(op)) && divides(input, axis, size_));
+    run(Collective::kReduceScatter, input.bytes(),
+        [&] { core_->reduce_scatter(input, output, Op(op), axis); });
+  }
+
+  void all_gather(nb::handle input_object, nb::handle output_object, int axis) {
+    const Tensor input = read(input_object);
+    const Tensor output = read_output(output_object, input.bytes() * size_);
+    require(divides(output, axis, size_));
+    run(Collective::kAllGather, input.bytes(), [&] { core_->all_gather(input, output, axis); });
+  }
+
+  void all_to_all(nb::handle input_object, nb::handle output_object) {
+    const Tensor input = read(input_object), output = read_output(output_object, input.bytes());
+    require(divides(input, 0, size_));
+    run(Collective::kAllToAll, input.bytes(), [&] { core_->all_to_all(input, output); });
+  }
+
+  void broadcast(nb::handle object, int source) {
+    const Tensor tensor = read(object);
+    require(0 <= source && source < size_);
+    run(Collective::kBroadcast, tensor.bytes(), [&] { core_->broadcast(tensor, source); });
+  }
+
+  void barrier() {
+    run(Collective::kBarrier, 0, [&] { core_->agree(Call(Collective::kBarrier)); });
+  }
+
+  void agree(const std::string& text) {
+    run(Collective::kDescribed, 0, [&] { core_->agree(Call(text)); });
+  }
+
+  // Reduces the rows of `rows` into `output`, without any peer.
+  void reduce_rows(nb::handle rows_object, nb::handle output_object, int op, int divisor) {
+    const Tensor rows = read(rows_object);
+    require(rows.ndim == 2 && rows.shape[0] > 0 && rows.is_contiguous());
+    const Tensor output = read_output(output_object, rows.bytes() / rows.shape[0]);
+    const Reduce reduce = kernels_.reduce(rows.dtype, Op(op));
+    require(reduce);
+    std::vector<const std::byte*> sources;
+    for (int row = 0; row < rows.shape[0]; ++row) sources.push_back(rows.data + row * output.bytes());
+    reduce({sources.data(), int(sources.size()), &output.data, 1, output.bytes(), divisor});
+  }
+
+  void check() { idle_core().exchange().throw_if_failed(); }
+
+  void record_fault(const std::string& cause) {
+    if (core_) idle_core().exchange().record_fault(cause);
+  }
 
   void close() {
-    if (core_) idle_core();
+    if (core_ && generation() == generation_) idle_core();
     core_.reset();
   }
 
  private:
+  static constexpr int kCounted = static_cast<int>(Collective::kDescribed);
+
+  static void require(bool valid) {
+    if (!valid) throw nb::value_error("the shared-memory core cannot take these arguments");
+  }
+
+  Tensor read(nb::handle object) const {
+    Tensor tensor;
+    require(reader_.read(object, tensor));
+    return tensor;
+  }
+
+  Tensor read_output(nb::handle object, size_t bytes) const {
+    const Tensor tensor = read(object);
+    require(tensor.bytes() == bytes && tensor.is_contiguous());
+    return tensor;
+  }
+
   Collectives& idle_core() {
     if (!core_) throw CommError("this communicator is closed");
+    if (generation() != generation_ && size_ > 1) {
+      throw CommError("this communicator belongs to the process from which this one was forked");
+    }
     if (busy_) throw CommError("this communicator is in another call. Give each thread its own.");
     return *core_;
   }
 
   template <class Work>
-  void run(Work work) {
-    Collectives& core = idle_core();
-    struct Busy {
-      bool& flag;
-      ~Busy() { flag = false; }
-    } busy{busy_ = true};
+  bool run(Collective collective, size_t bytes, Work work) {
+    Exchange& exchange = idle_core().exchange();
     try {
-      nb::gil_scoped_release no_gil;
-      work(core);
+      struct Busy {
+        SharedMemory& self;
+        explicit Busy(SharedMemory& memory) : self(memory) { self.busy_ = true; }
+        ~Busy() { self.interpreter_.resume(), self.busy_ = false; }
+      } busy(*this);
+      if (bytes > Interpreter::kQuickBytes) interpreter_.before_long_wait();
+      work();
     } catch (const Interrupted&) {
       throw nb::python_error();  // which the signal's handler raised
+    } catch (const std::bad_alloc&) {
+      exchange.record_fault(exchange.name(exchange.rank()) + " ran out of memory in a collective");
+      throw;
     }
+    auto& [calls, total] = counts_[static_cast<int>(collective)];
+    calls += 1, total += bytes;
+    return true;
   }
 
+  const TensorReader reader_;
+  const Kernels kernels_;
+  const int size_;
+  const unsigned generation_ = generation();
+  Interpreter interpreter_;
   std::optional<Collectives> core_;
   bool busy_ = false;  // guarded by the GIL
+  std::pair<uint64_t, uint64_t> counts_[kCounted + 1] = {};
 };
 
 }  // namespace
@@ -135,13 +218,17 @@ class SharedMemory {
 
 NB_MODULE(_native, module) {
   using namespace paddle_comm;
+  nb::set_leak_warnings(false);  // Paddle's graphs keep their communicators past the exit
 
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
     } catch (const CommError& error) {
       const nb::object type = nb::module_::import_("paddle_comm._errors").attr("CommError");
-      PyErr_SetString(type.ptr(), error.what());
+      // A long cause may have been cut in the middle of a character.
+      const char* cause = error.what();
+      const auto text = nb::steal(PyUnicode_DecodeUTF8(cause, std::strlen(cause), "replace"));
+      PyErr_SetObject(type.ptr(), text.ptr());
     }
   });
 
@@ -150,15 +237,25 @@ NB_MODULE(_native, module) {
     for (const Kernels& kernels : available_kernels()) names.push_back(kernels.name);
     return names;
   });
+  module.def("segment_bytes", &Exchange::segment_bytes);
 
+  const auto any = nb::arg().none();
   nb::class_<SharedMemory>(module, "SharedMemory")
-      .def(nb::init<int, std::vector<int>, double, const std::string&, uint64_t, int, int>(),
-           "rank"_a, "ranks"_a, "timeout"_a, "isa"_a, "token"_a, "pid"_a, "fd"_a)
+      .def(nb::init<nb::type_object, int, std::vector<int>, double, const std::string&, uint64_t,
+                    int, int>())
       .def_prop_ro("fd", &SharedMemory::fd)
       .def_prop_ro("isa", &SharedMemory::isa)
-      .def("all_reduce", &SharedMemory::all_reduce)
-      .def("announce_all_reduce", &SharedMemory::announce_all_reduce)
+      .def_prop_ro("counts", &SharedMemory::counts)
+      .def("all_reduce", &SharedMemory::all_reduce, any, nb::arg())
+      .def("all_reduce_rms_norm", &SharedMemory::all_reduce_rms_norm, any, any, any, any)
+      .def("reduce_scatter", &SharedMemory::reduce_scatter)
+      .def("all_gather", &SharedMemory::all_gather)
       .def("all_to_all", &SharedMemory::all_to_all)
+      .def("broadcast", &SharedMemory::broadcast)
       .def("barrier", &SharedMemory::barrier)
+      .def("agree", &SharedMemory::agree)
+      .def("reduce_rows", &SharedMemory::reduce_rows)
+      .def("check", &SharedMemory::check)
+      .def("record_fault", &SharedMemory::record_fault)
       .def("close", &SharedMemory::close);
 }

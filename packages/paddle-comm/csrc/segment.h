@@ -8,6 +8,8 @@ namespace paddle_comm {
 
 class Segment {
  public:
+  // Creates zeroed memory for this process alone.
+  explicit Segment(size_t bytes);
   // Creates zeroed memory, all reserved now so that no later access can raise SIGBUS.
   Segment(uint64_t token, size_t bytes);
   // Opens the memory that process `pid` of this user created with `token`, and holds as `fd`.
@@ -25,12 +27,15 @@ class Segment {
 
  private:
   // The other constructors delegate to this one, so that the destructor runs if they throw.
-  explicit Segment(size_t bytes) : bytes_(bytes) {}
-  void map();
+  Segment() = default;
+  void map(size_t bytes);
 
-  size_t bytes_;
+  size_t bytes_ = 0;
   int fd_ = -1;
   std::byte* data_ = nullptr;
 };
+
+// A dying process frees its memory before its marks, which takes seconds for a large model.
+bool is_exiting(int pid);
 
 }  // namespace paddle_comm

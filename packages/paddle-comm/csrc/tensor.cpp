@@ -1,5 +1,6 @@
 #include "tensor.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace paddle_comm {
@@ -42,9 +43,21 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
-Flat::Flat(const Tensor& tensor) : tensor_(tensor) {
+Tensor Tensor::blocks(int axis, int count) const {
+  Tensor view = *this;
+  view.ndim = ndim + 1;
+  std::copy_n(shape, ndim, view.shape + 1);
+  std::copy_n(strides, ndim, view.strides + 1);
+  view.shape[0] = count;
+  view.shape[axis + 1] = shape[axis] / count;
+  view.strides[0] = view.shape[axis + 1] * strides[axis];
+  return view;
+}
+
+Flat::Flat(const Tensor& tensor, Use use) : tensor_(tensor) {
   if (tensor.is_contiguous()) return;
   copy_.reset(new std::byte[tensor.bytes()]);
+  if (use == kOverwrite) return;
   auto gather = [to = copy_.get()](std::byte* run, size_t bytes) mutable {
     std::memcpy(to, run, bytes);
     to += bytes;

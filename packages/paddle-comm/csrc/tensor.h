@@ -9,6 +9,7 @@
 namespace paddle_comm {
 
 constexpr int kMaxDims = 12;
+constexpr size_t kLineBytes = 64;
 
 struct DType {
   enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
@@ -17,6 +18,7 @@ struct DType {
 
   size_t bytes() const { return bits / 8; }
   std::string name() const;
+  bool operator==(DType other) const { return code == other.code && bits == other.bits; }
 };
 
 struct Tensor {
@@ -28,12 +30,15 @@ struct Tensor {
 
   size_t bytes() const;
   bool is_contiguous() const;
+  // The same elements with one more dimension in front, which counts `count` blocks of `axis`.
+  Tensor blocks(int axis, int count) const;
 };
 
 // A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy.
 class Flat {
  public:
-  explicit Flat(const Tensor& tensor);
+  enum Use { kRead, kOverwrite };
+  explicit Flat(const Tensor& tensor, Use use = kRead);
   std::byte* data() const { return copy_ ? copy_.get() : tensor_.data; }
   void write_back() const;
 

@@ -1,11 +1,25 @@
-"""Makes Paddle's gloo sub-groups dependable."""
+"""Lays ranks out over hosts and groups."""
 
+import os
 import socket
 
+import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed import collective
 
+from paddle_comm import Communicator
+
 _STORES = []
+
+
+def on_hosts(letters, **options):
+    """A communicator for which rank r is on the host `letters[r]`."""
+    os.environ["PADDLE_COMM_HOST"] = letters[dist.get_rank()]
+    return Communicator(**options)
+
+
+def hosts_of(letters):
+    return [[i for i, it in enumerate(letters) if it == host] for host in dict.fromkeys(letters)]
 
 
 def give_each_group_its_own_store():

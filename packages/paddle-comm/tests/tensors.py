@@ -1,5 +1,7 @@
 """Seeded inputs, and their sums by NumPy. bfloat16 travels as uint16, as in Paddle."""
 
+from functools import reduce
+
 import numpy as np
 import paddle
 
@@ -30,13 +32,14 @@ def narrow(array, dtype):
     return np.asarray(kept + ((dropped > 0x8000) | ((dropped == 0x8000) & (kept % 2 == 1))), "u2")
 
 
-def total(arrays, dtype="float32"):
-    """In rank order, rounded once."""
+def total(arrays, dtype="float32", op="sum", hosts=None):
+    """In rank order within each host, then in the hosts' order, and rounded once."""
+    combine = {"max": np.maximum, "min": np.minimum}.get(op, np.add)
+    hosts = hosts or [range(len(arrays))]
     with np.errstate(all="ignore"):
-        result = widen(arrays[0], dtype)
-        for array in arrays[1:]:
-            result = np.add(result, widen(array, dtype))
-        return narrow(result, dtype)
+        parts = [reduce(combine, [widen(arrays[rank], dtype) for rank in host]) for host in hosts]
+        result = reduce(combine, parts)
+        return narrow(result / len(arrays) if op == "avg" else result, dtype)
 
 
 def expected_sum(ranks, shape, dtype="float32", seed=0):

@@ -9,7 +9,8 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
 
-from paddle_comm import CommError, _paddle_group, communication
+from paddle_comm import CommError, communication
+from paddle_comm._hosts import Hosts
 from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.communication import (
     decode_alltoall_transpose,
@@ -65,12 +66,12 @@ def check_all(ranks):
 def on_a_path(path):
     if path != "paddle":
         use_custom_allreduce(custom_all_reduce_max_bytes=1024 if path == "both" else None)
-    slow, real = [], _paddle_group.all_reduce
-    _paddle_group.all_reduce = lambda tensor, group: slow.append(1) or real(tensor, group)
+    slow, real = [], Hosts.run
+    Hosts.run = lambda self, call: slow.append(call.name) or real(self, call)
     with communication.capture_custom_allreduce():
         check_all(list(range(dist.get_world_size())))
     communication.custom_ar_clear_ipc_handles()
-    return len(slow)
+    return slow.count("all_reduce")
 
 
 @pytest.mark.parametrize(

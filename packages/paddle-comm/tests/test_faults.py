@@ -1,8 +1,9 @@
-"""On shared memory, a fault is an error on every rank, and never a hang or a wrong sum."""
+"""A fault is an error on every rank, and never a hang or a wrong sum."""
 
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import paddle
@@ -10,7 +11,10 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_comm import CommError, Communicator
+from paddle_comm._native import segment_bytes
 from paddle_comm._trial.ranks import run_ranks
+
+from .groups import on_hosts
 
 
 def error_of(call, *args):
@@ -19,52 +23,72 @@ def error_of(call, *args):
     return str(caught.value)
 
 
-def disagree():
-    oddities = [
-        lambda c: c.all_reduce(paddle.ones([3, 2])),
-        lambda c: c.all_reduce(paddle.ones([2, 3], "int32")),
-        lambda c: c.all_reduce(paddle.ones([2, 3], "bool")),
-        lambda c: c.all_reduce(paddle.ones([300_000])),
-        lambda c: c.all_reduce(paddle.ones([0])),
-        lambda c: c.all_to_all(paddle.ones([2, 3])),
-        lambda c: c.barrier(),
-    ]
+def ones(*shape, dtype="float32"):
+    return paddle.ones(shape, dtype)
+
+
+ODDITIES = {
+    "all_reduce on float32[3, 2]": lambda c: c.all_reduce(ones(3, 2)),
+    "all_reduce on int32[6, 3]": lambda c: c.all_reduce(ones(6, 3, dtype="int32")),
+    "all_reduce on float32[300000]": lambda c: c.all_reduce(ones(300_000)),
+    "all_reduce on float32[0]": lambda c: c.all_reduce(ones(0)),
+    "all_reduce(op=max) on float32[6, 3]": lambda c: c.all_reduce(ones(6, 3), "max"),
+    "all_gather(axis=1) on float32[6, 3]": lambda c: c.all_gather(ones(6, 3), 1),
+    "reduce_scatter on float32[6, 3]": lambda c: c.reduce_scatter(ones(6, 3)),
+    "all_to_all on float32[6, 3]": lambda c: c.all_to_all(ones(6, 3)),
+    "broadcast(src=0) on float32[6, 3]": lambda c: c.broadcast(ones(6, 3)),
+    "all_reduce_rms_norm on float32[6, 3]": lambda c: c.all_reduce_rms_norm(
+        ones(6, 3), ones(6, 3), ones(3)
+    ),
+    "barrier": lambda c: c.barrier(),
+    "all_reduce with bad input (all_reduce takes Paddle tensors, not NoneType)": lambda c: (
+        c.all_reduce(None)
+    ),
+}
+
+
+def disagree(layout):
     errors = []
-    for oddity in oddities:
-        communicator, tensor = Communicator(), paddle.ones([2, 3])
+    for oddity in ODDITIES.values():
+        communicator, tensor = on_hosts(layout), ones(6, 3)
         if communicator.rank == 2:
             errors.append(error_of(oddity, communicator))
         else:
             errors.append(error_of(communicator.all_reduce, tensor))
-        assert tensor.sum() == 6
+        assert tensor.sum() == 18
         assert error_of(communicator.barrier) == errors[-1]
     return errors
 
 
-def test_ranks_that_disagree_all_hear_how():
-    calls = ["float32[3, 2]", "int32[2, 3]", "bool[2, 3]", "float32[300000]", "float32[0]"]
-    calls = [f"all_reduce on {call}" for call in calls] + ["all_to_all on float32[2, 3]", "barrier"]
-    first = "the ranks disagree: rank 0 called all_reduce on float32[2, 3], and rank 2 called "
-    assert run_ranks(3, disagree) == [[first + call for call in calls]] * 3
+@pytest.mark.parametrize("layout", ["aaa", "aab", "aba", "abc"])
+def test_ranks_that_disagree_all_hear_how(layout):
+    first = "the ranks disagree: rank 0 called all_reduce on float32[6, 3], and rank 2 called "
+    assert run_ranks(3, disagree, layout) == [[first + call for call in ODDITIES]] * 3
 
 
 def signal_soon(number):
     threading.Timer(0.2, os.kill, [os.getpid(), number]).start()
 
 
-def lose_a_rank():
-    communicator = Communicator(timeout=1000)
+def lose_a_rank(layout):
+    communicator = on_hosts(layout, timeout=1000)
     if communicator.rank == 2:
         _KEPT.append(communicator)
         return signal_soon(signal.SIGKILL)
-    return error_of(communicator.all_reduce, paddle.ones([4]))
+    error = error_of(communicator.all_reduce, paddle.ones([4]))
+    assert error_of(communicator.barrier)[:20] == error[:20]
+    return error
 
 
 _KEPT = []
 
 
 def test_a_dead_rank_is_named_whatever_the_timeout():
-    assert all(error.startswith("rank 2 died") for error in run_ranks(3, lose_a_rank)[:2])
+    assert all(error.startswith("rank 2 died") for error in run_ranks(3, lose_a_rank, "aaa")[:2])
+
+
+def test_a_dead_rank_on_another_host_is_an_error():
+    assert all("failed on ranks [0, 1, 2]" in it for it in run_ranks(3, lose_a_rank, "aab")[:2])
 
 
 def stall():
@@ -97,22 +121,89 @@ def test_ctrl_c_ends_a_wait():
     assert run_ranks(2, interrupt) == ["rank 0 was interrupted in a collective"] * 2
 
 
-def bad_input():
+def bad_input(layout):
     group = dist.new_group([0])
     if dist.get_rank() == 1:
         assert "rank 1 is not in the group" in error_of(Communicator, group)
+    c, x, trained = on_hosts(layout), ones(2, 3), ones(2, 3)
+    trained.stop_gradient = False
+    with paddle.LazyGuard():
+        lazy = paddle.nn.Linear(2, 2).weight
+    refusals = [
+        (c.all_reduce, [ones(2, dtype="bool")], r"cannot all_reduce on bool\[2\]: cast it"),
+        (c.all_reduce, [ones(2, dtype="int32"), "avg"], "an average needs floats"),
+        (c.all_reduce, [x, dist.ReduceOp.PROD], "op must be one of sum, avg, max, min, not 3"),
+        (c.all_reduce, [[1.0]], "not list"),
+        (c.all_reduce, [x.numpy()], "not ndarray"),
+        (c.all_reduce, [x.to_sparse_coo(2)], "not sparse"),
+        (c.all_reduce, [lazy], "no memory yet"),
+        (c.all_to_all, [ones(3)], "multiple of the 2 ranks"),
+        (c.reduce_scatter, [x, "sum", 1], "dimension 1 must be a multiple of the 2 ranks"),
+        (c.reduce_scatter, [ones()], "no axis 0"),
+        (c.all_gather, [x, "last"], "cannot be interpreted as an integer"),
+        (c.broadcast, [x, 2], "from 0 to 1, not 2"),
+        (c.all_reduce_rms_norm, [x, ones(3), ones(3)], r"residual must be float32\[2, 3\]"),
+        (c.all_reduce_rms_norm, [x, x + 1, ones(3, dtype="float64")], "weight must be float32"),
+        (c.all_reduce_rms_norm, [x, x, ones(3)], "memory of its own"),
+        (c.all_reduce_rms_norm, [x, x + 1, ones(3), -1], "epsilon must be"),
+        (c.all_reduce_rms_norm, [trained, x, ones(3)], "it has no gradient"),
+    ]
+    for call, arguments, message in refusals:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(*arguments)
+    return c.all_reduce(x).sum().item()
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_bad_input_on_every_rank_leaves_the_communicator_usable(layout):
+    assert run_ranks(2, bad_input, layout) == [12, 12]
+
+
+def bad_setting():
+    if dist.get_rank() == 1:
+        os.environ["PADDLE_COMM_ISA"] = "neon"
+    with pytest.raises(ValueError, match="on rank 1, PADDLE_COMM_ISA is 'neon'"):
+        Communicator()
+    return True
+
+
+def test_one_ranks_bad_setting_stops_every_rank():
+    assert all(run_ranks(2, bad_setting))
+
+
+def share_with_a_thread_and_a_child():
     communicator = Communicator()
-    with pytest.raises(ValueError, match=r"cannot all_reduce on bool\[2\]: cast it"):
-        communicator.all_reduce(paddle.ones([2], "bool"))
-    with pytest.raises(ValueError, match="multiple of the 2 ranks"):
-        communicator.all_to_all(paddle.ones([3]))
-    with pytest.raises(TypeError, match="not list"):
-        communicator.all_reduce([1.0])
-    return communicator.all_reduce(paddle.ones([])).item()
+    if communicator.rank == 0:
+        waiter = threading.Thread(target=communicator.barrier)
+        waiter.start()
+        while waiter.is_alive() and not is_busy(communicator):
+            time.sleep(0.01)
+        assert "Give each thread its own" in error_of(communicator.all_reduce, ones(1))
+        dist.barrier()
+        waiter.join()
+    else:
+        dist.barrier()
+        communicator.barrier()
+    if (child := os.fork()) == 0:
+        try:
+            assert "forked" in error_of(communicator.barrier)
+            communicator.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1], communicator.all_reduce(ones()).item()
 
 
-def test_bad_input_on_every_rank_leaves_the_communicator_usable():
-    assert run_ranks(2, bad_input) == [2, 2]
+def is_busy(communicator):
+    try:
+        communicator._host.check()
+    except CommError:
+        return True
+    return False
+
+
+def test_a_second_thread_and_a_forked_child_are_refused_harmlessly():
+    assert run_ranks(2, share_with_a_thread_and_a_child) == [[0, 2]] * 2
 
 
 def segments():
@@ -131,6 +222,10 @@ def test_the_memory_is_nameless_private_small_and_reserved():
     links, mode, size, reserved = run_ranks(2, look_at_the_memory)[0]
     assert (links, mode) == (0, 0o600)
     assert size <= min(reserved, 2 * (4 << 20))
+
+
+def test_no_number_of_ranks_takes_over_4_mib_each():
+    assert all(segment_bytes(size) <= size * (4 << 20) for size in range(1, 4097))
 
 
 def test_a_launched_rank_must_join_its_peers_first(monkeypatch):

@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
     # Paddle loads on first use, so that the command can explain how to install it.
     if name == "Communicator":
         return import_module("paddle_comm._communicator").Communicator
-    if name == "communication":
-        return import_module("paddle_comm.communication")
+    if name in ("communication", "nn"):
+        return import_module(f"paddle_comm.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

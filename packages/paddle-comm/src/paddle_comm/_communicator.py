@@ -1,90 +1,145 @@
 """Collectives for one group of ranks, each on the fastest path that can take it."""
 
-from typing import Self
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 from paddle.distributed.communication.group import Group
+from paddle.jit.marker import unified
 
-from paddle_comm import _paddle_group, _rendezvous
+from paddle_comm import _calls, _groups, _rendezvous, _static
+from paddle_comm._calls import OP_CODES, Call
 from paddle_comm._errors import CommError
-from paddle_comm._private import note_write
+from paddle_comm._hosts import Hosts
+from paddle_comm._native import SharedMemory
+from paddle_comm._nccl import Nccl
+from paddle_comm._private import allocate, note_write
 
 
-def world_group() -> Group | None:
-    """The group of all ranks, or None for a process that runs alone."""
-    if dist.is_initialized():
-        return dist.get_group(0)
-    if dist.get_world_size() > 1:
-        raise CommError("call paddle.distributed.init_parallel_env() before any collective")
-    return None
+class Count(NamedTuple):
+    """A collective's completed calls, and the bytes of the tensors that this rank gave them."""
 
-
-def size_of(group: Group | None) -> int:
-    if group is None:
-        return 1
-    # Paddle also gives the rank -1 to the member of a group of one.
-    if group.rank < 0 and dist.get_rank() not in group.ranks:
-        raise CommError(f"rank {dist.get_rank()} is not in the group of ranks {group.ranks}")
-    return len(group.ranks)
+    calls: int
+    bytes: int
 
 
 class Communicator:
     """Collectives among the ranks of `group`, which must all create it and make the same calls.
 
-    CPU tensors go through shared memory when the ranks share a host. Everything else goes through
-    Paddle's own process group. Autograd records none of these calls.
+    CPU tensors go through shared memory within a host, and through Paddle's own process group
+    between hosts. GPU tensors go to NCCL. Autograd records none of these calls.
 
     Args:
         group: By default, all ranks.
-        timeout: Seconds to wait for a stalled rank, on shared memory.
+        timeout: Seconds to wait for a stalled rank of this host.
+        shared_memory: If false, use Paddle's group alone. Creating it is then not a collective.
     """
 
-    def __init__(self, group: Group | None = None, timeout: float = 600.0) -> None:
+    def __init__(
+        self, group: Group | None = None, timeout: float = 600.0, *, shared_memory: bool = True
+    ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        group = world_group() if group is None else group
-        self.size = size_of(group)
-        self._peers = group if self.size > 1 else None
-        self.rank: int = 0 if self._peers is None else self._peers.rank
-        self._memory = None if self._peers is None else _rendezvous.connect(self._peers, timeout)
-        self._closed = False
+        group = _groups.world_group() if group is None else group
+        self.size = _groups.size_of(group)
+        self.rank = _groups.rank_in(group)
+        if group is not None and self.size > 1 and shared_memory:
+            self._layout = _rendezvous.connect(group, timeout)
+        else:
+            hosts = [[rank] for rank in range(self.size)]
+            self._layout = _rendezvous.Layout(hosts, _rendezvous.alone(), [])
+
+        # The host's memory also holds the state of being failed or closed, on every path.
+        self._host = self._layout.memory
+        self._memory = self._host if len(self._layout.hosts) == 1 else None
+        self._hosts = self._nccl = None
+        if group is not None and self.size > 1:
+            self._hosts, self._nccl = Hosts(group, self._layout.hosts, self._host), Nccl(group)
+        self._other_counts = dict.fromkeys(self._host.counts, Count(0, 0))
+        self._busy = threading.Lock()
 
     @property
     def path(self) -> str:
         """What carries CPU tensors, in words."""
-        if self._memory is not None:
-            return f"shared memory ({self._memory.isa})"
-        return "one rank" if self._open_peers() is None else "Paddle's process group"
+        hosts, memory = len(self._layout.hosts), f"shared memory ({self._host.isa})"
+        if hosts == self.size:
+            return "one rank" if hosts == 1 else "Paddle's process group"
+        return memory if hosts == 1 else f"{memory}, and Paddle's process group among {hosts} hosts"
 
-    def all_reduce(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        """Sum over the ranks, in place, and return `tensor`."""
-        if self._memory is not None and self._memory.all_reduce(tensor):
+    @property
+    def counts(self) -> dict[str, Count]:
+        """The calls and bytes so far, by the name of the collective."""
+        counts = dict(self._other_counts)
+        for name, (calls, total) in self._memory.counts.items() if self._memory else ():
+            counts[name] = Count(counts[name].calls + calls, counts[name].bytes + total)
+        return counts
+
+    @unified
+    def all_reduce(self, tensor: Tensor, op: str | int = "sum") -> Tensor:
+        """Reduce over the ranks, in place, and return `tensor`.
+
+        Args:
+            op: "sum", "avg", "max" or "min", or the same from `paddle.distributed.ReduceOp`.
+        """
+        if self._memory is not None and self._memory.all_reduce(tensor, OP_CODES.get(op, -1)):
             note_write(tensor)
             return tensor
-        return self._all_reduce_through_paddle(tensor)
+        return self._run(_calls.all_reduce, tensor, op)
 
-    def all_to_all(self, tensor: paddle.Tensor) -> paddle.Tensor:
+    @unified
+    def all_reduce_rms_norm(
+        self, tensor: Tensor, residual: Tensor, weight: Tensor, epsilon: float = 1e-6
+    ) -> tuple[Tensor, Tensor]:
+        """Sum `tensor` over the ranks, add it to `residual`, and normalize that. For inference.
+
+        Works in place, and returns `(tensor, residual)`. `tensor` becomes
+        `residual / sqrt(mean(residual**2, axis=-1) + epsilon) * weight`.
+        """
+        if (
+            self._memory is not None
+            and not _needs_gradient(tensor, residual)
+            and self._memory.all_reduce_rms_norm(tensor, residual, weight, epsilon)
+        ):
+            note_write(tensor)
+            note_write(residual)
+        else:
+            self._run(_calls.all_reduce_rms_norm, tensor, residual, weight, epsilon)
+        return tensor, residual
+
+    @unified
+    def reduce_scatter(self, tensor: Tensor, op: str | int = "sum", axis: int = 0) -> Tensor:
+        """Reduce over the ranks, cut `axis` into a block for each, and give this rank's block."""
+        return self._run(_calls.reduce_scatter, tensor, op, axis)
+
+    @unified
+    def all_gather(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """Join the ranks' tensors along `axis`, in rank order. 0-D tensors make a vector."""
+        return self._run(_calls.all_gather, tensor, axis)
+
+    @unified
+    def all_to_all(self, tensor: Tensor) -> Tensor:
         """Cut dimension 0 into a block for each rank. Block s of the result comes from rank s."""
-        if self._memory is not None:
-            output = paddle.empty(tensor.shape, tensor.dtype, device=tensor.place)
-            if self._memory.all_to_all(tensor, output):
-                return output
-        peers = self._open_peers()
-        return tensor.detach().clone() if peers is None else _paddle_group.all_to_all(tensor, peers)
+        return self._run(_calls.all_to_all, tensor)
+
+    @unified
+    def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
+        """Overwrite `tensor` with that of the communicator's rank `src`, and return it."""
+        return self._run(_calls.broadcast, tensor, src)
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
         if self._memory is not None:
-            self._memory.barrier()
-        elif (peers := self._open_peers()) is not None:
-            _paddle_group.barrier(peers)
+            return self._memory.barrier()
+        with self._through_paddle("barrier", 0):
+            return self._agree("barrier")
 
     def close(self) -> None:
         """Release the shared memory. This does not wait for the other ranks."""
-        if self._memory is not None:
-            self._memory.close()
-        self._closed = True
+        self._host.close()
 
     def __enter__(self) -> Self:
         return self
@@ -92,14 +147,91 @@ class Communicator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _all_reduce_through_paddle(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        if self._memory is not None:  # or a rank that chose shared memory would wait in vain
-            self._memory.announce_all_reduce(tensor)
-        if (peers := self._open_peers()) is not None:
-            _paddle_group.all_reduce(tensor, peers)
-        return tensor
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # so that a copy of a layer talks to the same ranks
 
-    def _open_peers(self) -> Group | None:
-        if self._closed:
-            raise CommError("this communicator is closed")
-        return self._peers
+    def _run(self, check: Callable[..., Call], tensor: Any, *arguments: Any) -> Tensor:
+        try:
+            call = check(self.size, tensor, *arguments)
+        except (TypeError, ValueError) as error:
+            # The peers must hear of it, or one with good input would pair it with our next call.
+            if paddle.in_dynamic_mode() and not _is_on_a_device(tensor):
+                with self._through_paddle():
+                    self._agree(f"{check.__name__} with bad input ({error})")
+            raise
+        if not _calls.is_eager(tensor):
+            return _static.record(self, call)
+        if self._memory is not None and tensor.place.is_cpu_place():
+            result = _run_in_memory(self._memory, call)
+        else:
+            with self._through_paddle(call.name, tensor.size * tensor.element_size()):
+                result = self._run_through_paddle(call)
+        if result is tensor:
+            note_write(tensor)
+        return result
+
+    def _run_through_paddle(self, call: Call) -> Tensor:
+        on_cpu = call.tensor.place.is_cpu_place()
+        result: Tensor = call.tensor
+        if path := self._hosts if on_cpu else self._nccl:
+            result = path.run(call)
+        elif call.result_shape is not None:  # one rank, on a device
+            result = result.detach().clone().reshape(call.result_shape)
+        if call.norm is not None:
+            if on_cpu:
+                _rendezvous.alone().all_reduce_rms_norm(result, *call.norm)
+            else:
+                _static.add_rms_norm(result, *call.norm)
+            note_write(call.norm[0])
+        return result
+
+    def _agree(self, text: str) -> None:
+        if self._memory is None and self._hosts is not None:
+            self._hosts.agree(text)
+        else:
+            self._host.agree(text)
+
+    @contextmanager
+    def _through_paddle(self, name: str | None = None, size: int = 0) -> Iterator[None]:
+        """Do what the core does around its own calls: refuse, record a failure, and count."""
+        if not self._busy.acquire(blocking=False):
+            raise CommError("this communicator is in another call. Give each thread its own.")
+        try:
+            self._host.check()
+            try:
+                yield
+            except BaseException as error:
+                stopped = f"rank {dist.get_rank()} was stopped in a collective by {error!r}"
+                self._host.record_fault(str(error) if isinstance(error, CommError) else stopped)
+                raise
+        finally:
+            self._busy.release()
+        if name is not None:
+            calls, total = self._other_counts[name]
+            self._other_counts[name] = Count(calls + 1, total + size)
+
+
+def _run_in_memory(memory: SharedMemory, call: Call) -> Tensor:
+    tensor: Tensor = call.tensor
+    if call.src is not None:
+        memory.broadcast(tensor, call.src)
+        return tensor
+    if call.result_shape is None:
+        raise ValueError(f"cannot {call.describe()}: Paddle does not expose its memory")
+    output = allocate(call.result_shape, tensor.dtype, tensor.place)
+    if call.name == "all_gather":
+        memory.all_gather(tensor, output, call.axis)
+    elif call.name == "reduce_scatter":
+        memory.reduce_scatter(tensor, output, call.op, call.axis)
+    else:
+        memory.all_to_all(tensor, output)
+    return output
+
+
+def _needs_gradient(tensor: object, residual: object) -> bool:
+    stopped = getattr(tensor, "stop_gradient", True) and getattr(residual, "stop_gradient", True)
+    return not stopped and paddle.is_grad_enabled()
+
+
+def _is_on_a_device(tensor: Any) -> bool:
+    return _calls.is_eager(tensor) and tensor.place.is_gpu_place()

@@ -1,2 +1,2 @@
 class CommError(RuntimeError):
-    """A collective failed. On shared memory, the message names the rank and the cause."""
+    """A collective failed. The message names the cause, and the rank where that is known."""

@@ -1,86 +1,108 @@
-"""Collectives on Paddle's own process group, with its gaps on CPU filled."""
+"""What the paths through Paddle's own process group share.
 
+`PaddleGroup` turns each collective into one on flat, contiguous tensors. Data that is only moved
+travels as bytes, so that every dtype works.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
+from paddle_comm._calls import Call
 from paddle_comm._errors import CommError
-from paddle_comm._private import note_write
-
-# gloo adds float16 as if it were integers, and lacks several other types.
-_GLOO_ADDS_IN = {
-    **dict.fromkeys([paddle.float16, paddle.bfloat16, paddle.float32], paddle.float32),
-    **dict.fromkeys([paddle.int8, paddle.uint8, paddle.int16, paddle.int32], paddle.int32),
-    paddle.float64: paddle.float64,
-    paddle.int64: paddle.int64,
-}
+from paddle_comm._private import allocate
 
 
-def all_reduce(tensor: paddle.Tensor, group: Group) -> None:
-    on_cpu = tensor.place.is_cpu_place()
-    dtype = _GLOO_ADDS_IN.get(tensor.dtype) if on_cpu else tensor.dtype
-    if dtype is None:
-        raise ValueError(
-            f"cannot all_reduce on {tensor.dtype}: cast it to an integer, or to a float of 16 bits "
-            "or more"
-        )
-    if 0 in tensor.shape:
-        return
-    is_ready = dtype == tensor.dtype and tensor.ndim > 0 and tensor.is_contiguous()
-    with _failures("all_reduce", group), paddle.no_grad():
-        total = tensor if is_ready else _flat_copy(tensor).astype(dtype)
-        if on_cpu:
-            dist.all_reduce(total, group=group)
-        else:
-            dist.stream.all_reduce(total, group=group, use_calc_stream=True)
-        if not is_ready:
-            paddle.assign(total.astype(tensor.dtype).reshape(tensor.shape), tensor)
-    note_write(tensor)
+class PaddleGroup(ABC):
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.size = len(group.ranks)
+
+    def run(self, call: Call) -> Tensor:
+        """Give the call's result, which is its own tensor if it works in place."""
+        tensor: Tensor = call.tensor
+        with failures(call.name, self.group), paddle.no_grad():
+            if 0 in tensor.shape:
+                self.agree(call.describe())
+                shape = call.result_shape
+                return tensor if shape is None else allocate(shape, tensor.dtype, tensor.place)
+            flat = _flatten(tensor)
+            result = self._run_flat(call, flat).reshape([-1]).view(tensor.dtype)
+            if call.result_shape is not None:
+                return result.reshape(call.result_shape)
+            if result.data_ptr() != tensor.data_ptr():
+                paddle.assign(result.reshape(tensor.shape), tensor)
+            return tensor
+
+    def _run_flat(self, call: Call, flat: Tensor) -> Tensor:
+        data, outer = flat.view(paddle.uint8), prod(call.tensor.shape[: call.axis])
+        match call.name:
+            case "reduce_scatter":
+                blocks = _swap(data, outer, self.size).view(flat.dtype)
+                return self._reduce_scatter(call, blocks)
+            case "all_gather":
+                return _swap(self._all_gather(call, data), self.size, outer)
+            case "all_to_all":
+                return self._all_to_all(call, data)
+            case "broadcast":
+                return self._broadcast(call, data)
+            case _:
+                return self._all_reduce(call, flat)
+
+    @abstractmethod
+    def agree(self, text: str) -> None:
+        """Fail, if this path can tell, unless every rank gives the same text."""
+
+    @abstractmethod
+    def _all_reduce(self, call: Call, flat: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _all_gather(self, call: Call, data: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _all_to_all(self, call: Call, data: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _broadcast(self, call: Call, data: Tensor) -> Tensor: ...
 
 
-def all_to_all(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
-    if tensor.ndim == 0 or tensor.shape[0] % group.nranks:
-        raise ValueError(
-            f"cannot all_to_all on shape {list(tensor.shape)}: its first dimension must be a "
-            f"multiple of the {group.nranks} ranks"
-        )
-    if 0 in tensor.shape:
-        return paddle.empty_like(tensor)
-    with _failures("all_to_all", group), paddle.no_grad():
-        flat = _flat_copy(tensor)
-        if tensor.place.is_cpu_place():  # gloo has no all-to-all
-            everything = all_gather(flat.view(paddle.uint8), group)
-            mine = [data.reshape([group.nranks, -1])[group.rank] for data in everything]
-            return paddle.concat(mine).view(tensor.dtype).reshape(tensor.shape)
-        output = paddle.empty_like(flat)
-        dist.stream.alltoall_single(output, flat, group=group, use_calc_stream=True)
-        return output.reshape(tensor.shape)
-
-
-def all_gather(tensor: paddle.Tensor, group: Group) -> list[paddle.Tensor]:
-    gathered: list[paddle.Tensor] = []
-    with _failures("all_gather", group):
-        dist.all_gather(gathered, tensor, group=group)
-    return gathered
-
-
-def barrier(group: Group) -> None:
-    with _failures("barrier", group):
-        dist.barrier(group)
-
-
-def _flat_copy(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor.clone().reshape([-1])  # not `contiguous`, which would cut a view from its base
+def gather_rows(flat: Tensor, group: Group) -> Tensor:
+    """A matrix whose row r is rank r's tensor."""
+    size, length = len(group.ranks), flat.shape[0]
+    rows = allocate([size * length], flat.dtype, flat.place)
+    dist.stream.all_gather(rows, flat, group, use_calc_stream=not flat.place.is_cpu_place())
+    return rows.reshape([size, length])
 
 
 @contextmanager
-def _failures(collective: str, group: Group) -> Iterator[None]:
+def failures(action: str, group: Group) -> Iterator[None]:
+    """Raise Paddle's failures, which are of many types, as CommError."""
     try:
         yield
-    except CommError:
+    except (CommError, MemoryError):
         raise
-    except (RuntimeError, OSError) as error:
-        raise CommError(f"Paddle's {collective} failed on ranks {group.ranks}: {error}") from error
+    except Exception as error:
+        cause = str(error).strip()
+        raise CommError(f"Paddle's {action} failed on ranks {group.ranks}: {cause}") from error
+
+
+def _flatten(tensor: Tensor) -> Tensor:
+    # `contiguous` would cut a view from its base, and `view(dtype)` misreads an offset.
+    is_plain = tensor.is_contiguous() and tensor.offset == 0
+    return (tensor.detach() if is_plain else tensor.clone()).reshape([-1])
+
+
+def _swap(data: Tensor, rows: int, columns: int) -> Tensor:
+    """Transpose a grid of equal blocks."""
+    if 1 not in (rows, columns):
+        data = data.reshape([rows, columns, -1]).transpose([1, 0, 2]).contiguous()
+    return data.reshape([-1])

@@ -6,16 +6,19 @@ each collective reads it and then overwrites it, which orders them across branch
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import paddle
+
+from paddle_comm._calls import Call
 
 _TOKEN = "paddle_comm_token"
 _RESHAPES = {"pd_op.reshape", "pd_op.flatten", "pd_op.squeeze", "pd_op.unsqueeze"}
 
 
 class GraphOp:
-    """The op `compute(tensor, group)`, which must leave its input unchanged."""
+    """The op `compute(tensor, setting)`, which must leave its input unchanged."""
 
     def __init__(
         self,
@@ -23,13 +26,13 @@ class GraphOp:
         compute: Callable[[paddle.Tensor, Any], paddle.Tensor],
         shape_of: Callable[[list[int], Any], list[int]] = lambda shape, _: shape,
     ) -> None:
-        def infer_meta(x: Any, token: Any, group: Any) -> Any:
+        def infer_meta(x: Any, token: Any, setting: Any) -> Any:
             meta = paddle.static.MetaTensor
-            out = meta(shape=shape_of(list(x.shape), group), dtype=x.dtype)
+            out = meta(shape=shape_of(list(x.shape), setting), dtype=x.dtype)
             return out, meta(shape=token.shape, dtype=token.dtype)
 
-        def run(x: Any, token: Any, group: Any) -> Any:
-            return compute(x, group), token.clone()
+        def run(x: Any, token: Any, setting: Any) -> Any:
+            return compute(x, setting), token.clone()
 
         self._op = paddle.static.register_op(
             name=name,
@@ -39,28 +42,76 @@ class GraphOp:
             inplace_map={},  # any entry here crashes Paddle 3.3
         )(run)
 
-    def apply(self, x: Any, group: Any) -> Any:
+    def apply(self, x: Any, setting: Any) -> Any:
         """Give a new value, through which no gradient flows."""
         token = _token()
-        result, next_token = self._op(x, token, group)
+        result, next_token = self._op(x, token, setting)
         result.stop_gradient = next_token.stop_gradient = True
         paddle.assign(next_token, token)
         return result
 
-    def overwrite(self, x: Any, group: Any) -> None:
+    def overwrite(self, x: Any, setting: Any) -> None:
         """For an element-wise op: write the result to `x`. The gradient passes straight through."""
         # Paddle refuses to write to a view. Write to its base, and take the view afterwards.
         block = paddle.pir.get_current_insertion_point().block()
         reshapes = _unused_reshapes(x, block)
         base = reshapes[0].operand_source(0) if reshapes else x
         stop_gradient = base.stop_gradient
-        paddle.assign(self.apply(base, group), base)
+        paddle.assign(self.apply(base, setting), base)
         base.stop_gradient = stop_gradient  # `assign` copies the result's
         for op in reshapes:
             last = block.back()
             op.move_before(last)
             last.move_before(op)
             op.operand(0).set_source(op.operand_source(0))  # Paddle goes by the order of the uses
+
+
+def record(communicator: Any, call: Call) -> Any:
+    """Add a communicator's call to the graph, and give its result."""
+    name = "all_reduce" if call.norm else call.name
+    shape = None if call.result_shape is None else tuple(call.result_shape)
+    setting = communicator, name, tuple(call.options.items()), shape
+    if shape is not None:
+        return _method_op().apply(call.tensor, setting)
+    _method_op().overwrite(call.tensor, setting)
+    if call.norm is not None:
+        add_rms_norm(call.tensor, *call.norm)
+    return call.tensor
+
+
+def transform_gradient(x: Any, transform: Callable[[Any], Any]) -> Any:
+    """Give a copy of `x`, whose gradient goes through `transform`, which may hold collectives."""
+
+    def backward(gradient: Any) -> Any:
+        # The executor misses a write to the token inside this block, so work just before it.
+        inside = paddle.pir.get_current_insertion_point()
+        paddle.pir.set_insertion_point(inside.block().parent_op)
+        result = transform(paddle.assign(gradient))
+        paddle.pir.set_insertion_point(inside)
+        return paddle.assign(result)
+
+    _token()  # now, while the forward pass can still take an op
+    return paddle.static.nn.static_pylayer(paddle.assign, [x], backward)
+
+
+def add_rms_norm(x: Any, residual: Any, weight: Any, epsilon: float) -> None:
+    """The fused collective's second half in Paddle's own ops, for a graph or a device."""
+    wide = paddle.float64 if x.dtype == paddle.float64 else paddle.float32
+    with paddle.no_grad():
+        total = (x.astype(wide) + residual.astype(wide)).astype(x.dtype)
+        values = total.astype(wide)
+        scale = paddle.rsqrt(values.square().mean(axis=-1, keepdim=True) + epsilon)
+        paddle.assign((values * scale * weight.astype(wide)).astype(x.dtype), x)
+        paddle.assign(total, residual)
+
+
+@cache
+def _method_op() -> GraphOp:
+    def compute(x: paddle.Tensor, setting: Any) -> Any:
+        communicator, name, options, shape = setting
+        return getattr(communicator, name)(x.clone() if shape is None else x, **dict(options))
+
+    return GraphOp("paddle_comm", compute, lambda shape, setting: list(setting[-1] or shape))
 
 
 def _unused_reshapes(x: Any, block: Any) -> list[Any]:

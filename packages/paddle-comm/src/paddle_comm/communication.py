@@ -6,15 +6,16 @@ model-parallel group, or else all ranks. Importing this module registers them fo
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
-from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 
-from paddle_comm import _paddle_group
-from paddle_comm._communicator import Communicator, size_of, world_group
+from paddle_comm._calls import Call, may_equal
+from paddle_comm._communicator import Communicator
+from paddle_comm._groups import model_parallel_group, size_of
 from paddle_comm._static import GraphOp
 
 __all__ = [
@@ -53,7 +54,7 @@ def use_custom_allreduce(
     """
     global _fast
     max_bytes = 8 << 20 if custom_all_reduce_max_bytes is None else custom_all_reduce_max_bytes
-    group = _standard_group() if tp_group is None else tp_group
+    group = model_parallel_group() if tp_group is None else tp_group
     previous, _fast = _fast, _FastPath(group, Communicator(group), max_bytes)
     if previous is not None:
         previous.communicator.close()
@@ -101,7 +102,7 @@ def decode_alltoall_transpose(
     """
     _require("decode_alltoall_transpose", "_reg_err")
     shape = _transposed_shape(list(input_.shape), None)
-    if out is not None and (out.dtype != input_.dtype or not _may_equal(out.shape, shape)):
+    if out is not None and (out.dtype != input_.dtype or not may_equal(out.shape, shape)):
         raise ValueError(
             f"out must be {input_.dtype} of shape {shape}, not {out.dtype} of {list(out.shape)}"
         )
@@ -115,30 +116,25 @@ def decode_alltoall_transpose(
     return out
 
 
-def _standard_group() -> Group | None:
-    try:
-        topology = fleet.get_hybrid_communicate_group()
-    except (AssertionError, AttributeError):  # as Paddle says that fleet.init was not called
-        return world_group()
-    group: Group = topology.get_model_parallel_group()
-    return group
-
-
 def _resolve(group: Group | None) -> Group | None:
     if group is not None:
         return group
-    return _standard_group() if _fast is None else _fast.group
+    return model_parallel_group() if _fast is None else _fast.group
+
+
+@cache
+def _without_set_up(group: Group | None) -> Communicator:
+    return Communicator(group, shared_memory=False)
 
 
 def _all_reduce(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     group = _resolve(group)
     if _fast is not None and group is _fast.group:
-        if tensor_byte_size(tensor) > _fast.max_bytes:
-            return _fast.communicator._all_reduce_through_paddle(tensor)
-        return _fast.communicator.all_reduce(tensor)
-    if group is not None and size_of(group) > 1:
-        _paddle_group.all_reduce(tensor, group)
-    return tensor
+        if tensor_byte_size(tensor) <= _fast.max_bytes:
+            return _fast.communicator.all_reduce(tensor)
+        if tensor.place.is_cpu_place():  # or a rank under the limit would wait in vain
+            _fast.communicator._agree(f"Paddle's {Call('all_reduce', tensor).describe()}")
+    return _without_set_up(group).all_reduce(tensor)
 
 
 def _all_reduce_a_copy(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
@@ -162,21 +158,13 @@ def _transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
 def _transpose_to(shape: list[int], tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     rows, columns = shape
     group = _resolve(group)
-    if group is None or (size := size_of(group)) == 1:
-        return tensor.detach().clone()
-    if _fast is not None and group is _fast.group:
-        received = _fast.communicator.all_to_all(tensor)
-    else:
-        received = _paddle_group.all_to_all(tensor, group)
+    is_fast = _fast is not None and group is _fast.group
+    communicator = _fast.communicator if _fast and is_fast else _without_set_up(group)
+    received, size = communicator.all_to_all(tensor), communicator.size
     if 0 in received.shape:
         return paddle.empty([rows, columns], tensor.dtype)
     blocks = received.reshape([size, rows, columns // size]).transpose([1, 0, 2])
     return blocks.contiguous().reshape([rows, columns])
-
-
-def _may_equal(first: Any, second: Any) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in pairs)
 
 
 def _require(function: str, error_name: str) -> None:

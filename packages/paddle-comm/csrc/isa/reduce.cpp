@@ -1,0 +1,99 @@
+#include "formats.h"
+
+namespace paddle_comm::ISA {
+namespace {
+
+// Far enough ahead to hide a line's journey from another core, also across a page's end.
+constexpr size_t kPrefetchBytes = 2048;
+
+template <Op kOp, class Wide>
+INLINE Wide combine(Wide total, Wide next) {
+  if constexpr (kOp == Op::kMax) return (next > total) | (next != next) ? next : total;
+  if constexpr (kOp == Op::kMin) return (next < total) | (next != next) ? next : total;
+  return total + next;
+}
+
+// Reduces kVectors vectors at `offset`, reading `bytes` of each.
+template <class Format, Op kOp, size_t kVectors>
+INLINE void reduce_at(const Operands& operands, size_t offset, size_t bytes) {
+  constexpr size_t step = sizeof(typename Format::Stored);
+  typename Format::Wide totals[kVectors][Format::kParts];
+  const auto take = [&](int source, bool first) {
+    const std::byte* from = operands.sources[source] + offset;
+    for (size_t line = 0; line + kLineBytes <= kVectors * step; line += kLineBytes) {
+      __builtin_prefetch(from + line + kPrefetchBytes, 0, 2);
+    }
+    for (size_t i = 0; i < kVectors; ++i) {
+      const auto stored = load<Format>(from + i * step, bytes);
+      for (size_t part = 0; part < Format::kParts; ++part) {
+        const auto next = Format::widen(stored, part);
+        totals[i][part] = first ? next : combine<kOp>(totals[i][part], next);
+      }
+    }
+  };
+  take(0, true);
+  for (int source = 1; source < operands.source_count; ++source) take(source, false);
+
+  typename Format::Stored results[kVectors];
+  for (size_t i = 0; i < kVectors; ++i) {
+    if constexpr (kOp == Op::kAverage) {
+      for (auto& total : totals[i]) total /= static_cast<typename Format::Scalar>(operands.divisor);
+    }
+    results[i] = Format::narrow(totals[i]);
+  }
+  for (int target = 0; target < operands.target_count; ++target) {
+    std::byte* to = operands.targets[target] + offset;
+    for (size_t i = 0; i < kVectors; ++i) std::memcpy(to + i * step, &results[i], bytes);
+  }
+}
+
+template <Op kOp>
+struct Reduction {
+  template <class Format>
+  static void of(const Operands& given) {
+    const Operands operands = given;  // which no store can alias
+    constexpr size_t one = sizeof(typename Format::Stored), vectors = 4 * kWidth / one;
+    size_t at = 0;
+    for (; at + vectors * one <= operands.bytes; at += vectors * one) {
+      reduce_at<Format, kOp, vectors>(operands, at, one);
+    }
+    for (; at + one <= operands.bytes; at += one) reduce_at<Format, kOp, 1>(operands, at, one);
+    if (at < operands.bytes) reduce_at<Format, kOp, 1>(operands, at, operands.bytes - at);
+  }
+};
+
+template <Op kOp, class... Integers>
+Reduce for_width(int bits) {
+  Reduce found = nullptr;
+  ((bits == 8 * sizeof(Integers) && (found = Reduction<kOp>::template of<Plain<Integers>>)), ...);
+  return found;
+}
+
+template <Op kOp>
+Reduce for_dtype(DType dtype) {
+  if constexpr (kOp != Op::kAverage) {
+    if constexpr (kOp != Op::kSum) {  // a signed sum is the unsigned one, which may wrap
+      if (dtype.code == DType::kInt) {
+        return for_width<kOp, int8_t, int16_t, int32_t, int64_t>(dtype.bits);
+      }
+    }
+    if (dtype.code == DType::kInt || dtype.code == DType::kUInt) {
+      return for_width<kOp, uint8_t, uint16_t, uint32_t, uint64_t>(dtype.bits);
+    }
+  }
+  return for_float<Reduction<kOp>>(dtype);
+}
+
+}  // namespace
+
+Reduce reduce(DType dtype, Op op) {
+  switch (op) {
+    case Op::kSum: return for_dtype<Op::kSum>(dtype);
+    case Op::kAverage: return for_dtype<Op::kAverage>(dtype);
+    case Op::kMax: return for_dtype<Op::kMax>(dtype);
+    case Op::kMin: return for_dtype<Op::kMin>(dtype);
+  }
+  return nullptr;
+}
+
+}  // namespace paddle_comm::ISA

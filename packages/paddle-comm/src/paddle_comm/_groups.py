@@ -1,0 +1,41 @@
+"""Finds Paddle's groups of ranks."""
+
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
+
+from paddle_comm._errors import CommError
+
+
+def world_group() -> Group | None:
+    """The group of all ranks, or None for a process that runs alone."""
+    if dist.is_initialized():
+        return dist.get_group(0)
+    if dist.get_world_size() > 1:
+        raise CommError("call paddle.distributed.init_parallel_env() before any collective")
+    return None
+
+
+def model_parallel_group() -> Group | None:
+    """Fleet's model-parallel group, or all ranks if there is none."""
+    try:
+        topology = fleet.get_hybrid_communicate_group()
+    except (AssertionError, AttributeError):  # as Paddle says that fleet.init was not called
+        return world_group()
+    group: Group = topology.get_model_parallel_group()
+    return group
+
+
+def size_of(group: Group | None) -> int:
+    if group is None:
+        return 1
+    if not isinstance(group, Group):
+        raise TypeError(f"expected a group from paddle.distributed.new_group, not {group!r}")
+    # Paddle also gives the rank -1 to the member of a group of one.
+    if group.rank < 0 and dist.get_rank() not in group.ranks:
+        raise CommError(f"rank {dist.get_rank()} is not in the group of ranks {group.ranks}")
+    return len(group.ranks)
+
+
+def rank_in(group: Group | None) -> int:
+    return 0 if group is None or size_of(group) == 1 else int(group.rank)

@@ -1,0 +1,49 @@
+"""Tensors on a device, through Paddle's NCCL on the compute stream. This has not run on a GPU."""
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_comm._calls import AVG, MAX, MIN, SUM, Call
+from paddle_comm._paddle_group import PaddleGroup, gather_rows
+from paddle_comm._private import allocate
+
+_OPS = {
+    SUM: dist.ReduceOp.SUM,
+    AVG: dist.ReduceOp.AVG,
+    MAX: dist.ReduceOp.MAX,
+    MIN: dist.ReduceOp.MIN,
+}
+
+
+class Nccl(PaddleGroup):
+    def agree(self, text: str) -> None:
+        """A check would make the host wait, so there is none."""
+
+    def _all_reduce(self, call: Call, flat: Tensor) -> Tensor:
+        total = _widen(flat)
+        dist.stream.all_reduce(total, _OPS[call.op], self.group, use_calc_stream=True)
+        return total.astype(flat.dtype)
+
+    def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
+        wide = _widen(flat)
+        share = allocate([flat.shape[0] // self.size], wide.dtype, flat.place)
+        dist.stream.reduce_scatter(share, wide, _OPS[call.op], self.group, use_calc_stream=True)
+        return share.astype(flat.dtype)
+
+    def _all_gather(self, call: Call, data: Tensor) -> Tensor:
+        return gather_rows(data, self.group)
+
+    def _all_to_all(self, call: Call, data: Tensor) -> Tensor:
+        received = paddle.empty_like(data)
+        dist.stream.alltoall_single(received, data, group=self.group, use_calc_stream=True)
+        return received
+
+    def _broadcast(self, call: Call, data: Tensor) -> Tensor:
+        dist.stream.broadcast(data, self.group.ranks[call.src], self.group, use_calc_stream=True)
+        return data
+
+
+def _widen(flat: Tensor) -> Tensor:
+    """NCCL has no 16-bit integers."""
+    return flat.astype(paddle.int32) if flat.dtype in (paddle.int16, paddle.uint16) else flat
