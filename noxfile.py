@@ -6,7 +6,7 @@ import nox
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "tests", "integration"]
+nox.options.sessions = ["lint", "types", "tests", "sanitizers", "integration"]
 
 # One environment for each package and framework, so that a stray import fails.
 per_package = nox.parametrize(
@@ -57,6 +57,20 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
     enter(session, package, extra, "test")
     framework = [f"--framework={extra}"] if package == "step-timer" else []
     session.run("pytest", *framework, *session.posargs)
+
+
+@nox.session
+@nox.parametrize(
+    "kinds", [nox.param("thread", id="thread"), nox.param("address,undefined", id="address")]
+)
+def sanitizers(session: nox.Session, kinds: str) -> None:
+    """Stress paddle-comm's C++ core under a sanitizer. Arguments after `--` are seeds."""
+    sync(session, "--only-group=native")
+    build = session.create_tmp()
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -g -fsanitize={kinds} -fno-sanitize-recover=all"
+    session.run("cmake", "-S", "packages/paddle-comm", "-B", build, "-GNinja", flags, silent=True)
+    session.run("cmake", "--build", build, silent=True)
+    session.run(f"{build}/stress", *session.posargs, external=True)
 
 
 @nox.session

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests, integration, demo]
+        session: [lint, types, tests, sanitizers, integration, demo]
         python: ["3.11"]
         include:
           - session: tests

@@ -1,0 +1,193 @@
+// Seeded mixes of collectives, sizes, delays and faults, for `nox -s sanitizers`.
+//
+// Threads are the ranks, since ThreadSanitizer cannot see across processes. Every tensor has its
+// own allocation of the exact size, so AddressSanitizer sees any access past its end.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <random>
+#include <thread>
+
+#include "collectives.h"
+#include "errors.h"
+
+using namespace paddle_comm;
+
+namespace {
+
+void expect(bool ok, const std::string& what) {
+  if (ok) return;
+  std::fprintf(stderr, "FAILED: %s\n", what.c_str());
+  std::_Exit(1);
+}
+
+// Small whole numbers, whose sums every dtype holds exactly.
+int value(int rank, size_t index, int step) { return (index * 7 + rank * 3 + step) % 11; }
+
+constexpr DType kDTypes[] = {{DType::kFloat, 32}, {DType::kFloat, 64}, {DType::kBFloat, 16},
+                             {DType::kInt, 8}};
+
+class Matrix {
+ public:
+  Matrix(DType dtype, int64_t rows, int64_t columns, bool transposed = false)
+      : data_(new std::byte[rows * columns * dtype.bytes()]),
+        tensor{data_.get(), dtype, 2, {rows, columns}, {columns, 1}} {
+    if (transposed) tensor.strides[0] = 1, tensor.strides[1] = rows;
+  }
+
+  void fill(const std::function<float(size_t)>& wanted) {
+    for (size_t i = 0; i < count(); ++i) {
+      const float x = wanted(i);
+      switch (tensor.dtype.bits) {
+        case 8: at<int8_t>(i) = x; break;
+        case 16: at<uint16_t>(i) = __builtin_bit_cast(uint32_t, x) >> 16; break;
+        case 32: at<float>(i) = x; break;
+        default: at<double>(i) = x;
+      }
+    }
+  }
+
+  float get(size_t i) {
+    switch (tensor.dtype.bits) {
+      case 8: return at<int8_t>(i);
+      case 16: return __builtin_bit_cast(float, uint32_t{at<uint16_t>(i)} << 16);
+      case 32: return at<float>(i);
+      default: return at<double>(i);
+    }
+  }
+
+  void check(const char* what, const std::function<float(size_t)>& wanted, float tolerance = 0) {
+    for (size_t i = 0; i < count(); ++i) {
+      if (std::abs(get(i) - wanted(i)) <= tolerance) continue;
+      expect(false, std::string(what) + " is wrong at element " + std::to_string(i));
+    }
+  }
+
+ private:
+  size_t count() const { return tensor.shape[0] * tensor.shape[1]; }
+
+  template <class T>
+  T& at(size_t i) {
+    const size_t row = i / tensor.shape[1], column = i % tensor.shape[1];
+    return reinterpret_cast<T*>(tensor.data)[row * tensor.strides[0] + column * tensor.strides[1]];
+  }
+
+  std::unique_ptr<std::byte[]> data_;
+
+ public:
+  Tensor tensor;
+};
+
+void run_a_step(Collectives& core, std::mt19937& script, bool transposed, int step) {
+  const int rank = core.exchange().rank(), size = core.exchange().size();
+  const int kind = script() % 8, source = script() % size;
+  const DType dtype = kDTypes[script() % (kind == 7 ? 3 : 4)];
+  const size_t columns = script() % (1 << script() % 18);
+
+  Matrix mine(dtype, size, columns, transposed);
+  mine.fill([&](size_t i) { return value(rank, i, step); });
+  const auto reduced = [&](size_t i, bool largest = false) {
+    int result = 0;
+    for (int peer = 0; peer < size; ++peer) {
+      result = largest ? std::max(result, value(peer, i, step)) : result + value(peer, i, step);
+    }
+    return result;
+  };
+
+  if (kind == 0) {
+    core.agree(Call(Collective::kBarrier));
+  } else if (kind <= 2) {
+    core.all_reduce(mine.tensor, kind == 1 ? Op::kSum : Op::kMax);
+    mine.check("all_reduce", [&](size_t i) { return reduced(i, kind == 2); });
+  } else if (kind == 3) {
+    Matrix share(dtype, 1, columns);
+    core.reduce_scatter(mine.tensor, share.tensor, Op::kSum, 0);
+    share.check("reduce_scatter", [&](size_t i) { return reduced(rank * columns + i); });
+  } else if (kind == 4) {
+    Matrix all(dtype, size, size * columns);
+    core.all_gather(mine.tensor, all.tensor, 1);
+    all.check("all_gather", [&](size_t i) {
+      return value(i / columns % size, i / (size * columns) * columns + i % columns, step);
+    });
+  } else if (kind == 5) {
+    Matrix got(dtype, size, columns);
+    core.all_to_all(mine.tensor, got.tensor);
+    got.check("all_to_all",
+              [&](size_t i) { return value(i / columns, rank * columns + i % columns, step); });
+  } else if (kind == 6) {
+    core.broadcast(mine.tensor, source);
+    mine.check("broadcast", [&](size_t i) { return value(source, i, step); });
+  } else {  // the residual brings every sum to 64, so the norm gives the weight
+    Matrix residual(dtype, size, columns, !transposed), weight(dtype, 1, columns);
+    residual.fill([&](size_t i) { return 64 - reduced(i); });
+    weight.fill([](size_t i) { return i % 5; });
+    core.all_reduce_rms_norm(mine.tensor, residual.tensor, weight.tensor, 0);
+    residual.check("the residual", [](size_t) { return 64; });
+    mine.check("the norm", [&](size_t i) { return i % columns % 5; }, 1e-5);
+  }
+}
+
+void expect_error(const std::function<void()>& call, const std::string& words) {
+  try {
+    call();
+  } catch (const CommError& error) {
+    return expect(std::string(error.what()).find(words) != std::string::npos, error.what());
+  }
+  expect(false, "no error about '" + words + "'");
+}
+
+void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned seed) {
+  std::vector<int> ranks(size);
+  for (int i = 0; i < size; ++i) ranks[i] = i;
+  const auto kernels = available_kernels();
+  Caller caller;
+  Collectives core(Exchange(std::move(segment), {rank, ranks, 120}, caller),
+                   kernels[(seed + rank) % kernels.size()]);
+
+  std::mt19937 script(seed), own(seed * 100 + rank);
+  for (int step = 0; step < 120; ++step) {
+    if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 2000));
+    run_a_step(core, script, own() % 4 == 0, step);
+  }
+  if (size == 1) return;
+
+  // Every rank then races to report one fault.
+  core.agree(Call(Collective::kBarrier));
+  expect_error([&] { core.agree(Call(rank == size - 1 ? "one thing" : "another")); }, "disagree");
+  expect_error([&] { core.agree(Call(Collective::kBarrier)); }, "disagree");
+}
+
+void stall() {
+  Caller caller;
+  const auto segment = std::make_shared<Segment>(1, Exchange::segment_bytes(3));
+  Exchange first(segment, {0, {0, 1, 2}, 0.01}, caller), second(segment, {1, {0, 1, 2}, 60}, caller);
+  Exchange late(segment, {2, {0, 1, 2}, 60}, caller);
+  std::thread other([&] { expect_error([&] { second.round(); }, "rank 2 did not join"); });
+  expect_error([&] { first.round(); }, "rank 2 did not join");
+  other.join();
+  expect_error([&] { late.round(); }, "rank 2 did not join");
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  std::vector<unsigned> seeds;
+  for (int i = 1; i < count; ++i) seeds.push_back(std::strtoul(arguments[i], nullptr, 10));
+  if (seeds.empty()) seeds = {1, 2};
+
+  for (const unsigned seed : seeds) {
+    for (const int size : {1, 2, 3, 5}) {
+      const auto segment = std::make_shared<Segment>(seed, Exchange::segment_bytes(size));
+      std::vector<std::thread> threads;
+      for (int rank = 0; rank < size; ++rank) {
+        threads.emplace_back(run_a_rank, segment, rank, size, seed * 10 + size);
+      }
+      for (auto& thread : threads) thread.join();
+      std::printf("seed %u, %d ranks: right\n", seed, size);
+    }
+  }
+  stall();
+}
