@@ -1,0 +1,17 @@
+"""Tensor-parallel layers with fleet's arguments, which also run on CPU."""
+
+from paddle_comm.nn._layers import (
+    ColumnParallelLinear,
+    ParallelCrossEntropy,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
+from paddle_comm.nn._shard import shard
+
+__all__ = [
+    "ColumnParallelLinear",
+    "ParallelCrossEntropy",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "shard",
+]

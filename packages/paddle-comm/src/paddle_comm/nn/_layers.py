@@ -1,0 +1,218 @@
+"""The layers. Each holds this rank's shard of the weight that the serial layer would have."""
+
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+from paddle.nn import Layer, functional
+
+from paddle_comm._communicator import Communicator
+from paddle_comm._groups import model_parallel_group
+from paddle_comm._private import is_lazy
+from paddle_comm.nn._gradients import fan_out, gather_columns, split_columns
+
+Ranks = Group | Communicator | None
+
+
+class ColumnParallelLinear(Layer):
+    """A linear layer whose output features are divided among the ranks.
+
+    Args:
+        has_bias: As in fleet, there is none by default.
+        gather_output: If false, give only this rank's features, as for a `RowParallelLinear`.
+        fuse_matmul_bias: Accepted for fleet's sake. Paddle fuses them where it can.
+        mp_group: A group or a `Communicator`. By default, fleet's model-parallel group, or else
+            all ranks.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        has_bias: bool | None = None,
+        gather_output: bool = True,
+        fuse_matmul_bias: bool = False,
+        mp_group: Ranks = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.communicator = communicator_for(mp_group)
+        self.gather_output = gather_output
+        check_divisible("out_features", out_features, self.communicator)
+        self.weight = _create_shard(self, [in_features, out_features], 1, weight_attr)
+        self.bias = _create_shard(self, [out_features], 0, is_bias=True) if has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = functional.linear(fan_out(x, self.communicator), self.weight, self.bias)
+        return gather_columns(y, self.communicator) if self.gather_output else y
+
+
+class RowParallelLinear(Layer):
+    """A linear layer whose input features are divided among the ranks. Its output is whole.
+
+    Args:
+        input_is_parallel: Whether the input has only this rank's features.
+        fuse_matmul_bias, mp_group: As for `ColumnParallelLinear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        has_bias: bool = True,
+        input_is_parallel: bool = False,
+        fuse_matmul_bias: bool = False,
+        mp_group: Ranks = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.communicator = communicator_for(mp_group)
+        self.input_is_parallel = input_is_parallel
+        check_divisible("in_features", in_features, self.communicator)
+        self.weight = _create_shard(self, [in_features, out_features], 0, weight_attr)
+        self.bias = self.create_parameter([out_features], is_bias=True) if has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.input_is_parallel:
+            x = split_columns(x, self.communicator)
+        y = self.communicator.all_reduce(paddle.matmul(x, self.weight))
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+
+class VocabParallelEmbedding(Layer):
+    """An embedding whose rows are divided among the ranks, evenly or not. Its output is whole.
+
+    Args:
+        mp_group: As for `ColumnParallelLinear`.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        weight_attr: Any = None,
+        mp_group: Ranks = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.communicator = communicator_for(mp_group)
+        self.num_embeddings = num_embeddings
+        self.padding_idx: int | None = None
+        check_enough("num_embeddings", num_embeddings, self.communicator)
+        self.weight = _create_shard(self, [num_embeddings, embedding_dim], 0, weight_attr)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, mine = _localize(x, self.num_embeddings, self.communicator)
+        if self.padding_idx is not None:
+            mine = mine & (x != self.padding_idx)
+        found = functional.embedding(rows, self.weight)
+        found = paddle.where(mine.unsqueeze(-1), found, paddle.zeros([], found.dtype))
+        return self.communicator.all_reduce(found)
+
+
+class ParallelCrossEntropy(Layer):
+    """Softmax cross-entropy of logits whose classes are divided evenly among the ranks.
+
+    Gives each label's loss, with a last dimension of 1, and never gathers the logits.
+    """
+
+    def __init__(
+        self, mp_group: Ranks = None, name: str | None = None, ignore_index: int = -100
+    ) -> None:
+        super().__init__()
+        self.communicator = communicator_for(mp_group)
+        self.ignore_index = ignore_index
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        communicator = self.communicator
+        logits = input if input.dtype == paddle.float64 else input.astype(paddle.float32)
+        label = label.unsqueeze(-1) if label.ndim < logits.ndim else label
+        counted = label != self.ignore_index
+        label = paddle.where(counted, label, paddle.zeros_like(label))
+        columns, mine = _localize(label, logits.shape[-1] * communicator.size, communicator)
+
+        peak = communicator.all_reduce(logits.detach().max(axis=-1, keepdim=True), "max")
+        shifted = logits - peak
+        zero = paddle.zeros([], logits.dtype)
+        picked = paddle.where(mine, shifted.take_along_axis(columns, -1, broadcast=False), zero)
+        parts = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), picked], axis=-1)
+        total, picked = communicator.all_reduce(parts).split(2, axis=-1)
+        return paddle.where(counted, total.log() - picked, zero)
+
+
+def communicator_for(ranks: Ranks) -> Communicator:
+    """A group's layers share one communicator, which the first of them creates."""
+    if isinstance(ranks, Communicator):
+        return ranks
+    return _shared(model_parallel_group() if ranks is None else ranks)
+
+
+_shared = cache(Communicator)
+
+
+def check_divisible(what: str, length: int, communicator: Communicator) -> None:
+    if length % communicator.size:
+        raise ValueError(
+            f"{what} is {length}, which the {communicator.size} ranks cannot divide evenly. Pad it, "
+            "or use another number of ranks."
+        )
+
+
+def check_enough(what: str, length: int, communicator: Communicator) -> None:
+    if length < communicator.size:
+        raise ValueError(f"{what} is {length}, which is fewer than the {communicator.size} ranks")
+
+
+def keep_shard(parameter: Any, axis: int, communicator: Communicator) -> None:
+    """Cut a parameter down in place, so that it keeps its name, its settings and its ties."""
+    start, stop = _span(parameter.shape[axis], communicator)
+    with paddle.no_grad():
+        parameter.data = paddle.slice(parameter, [axis], [start], [stop]).clone()
+    _mark(parameter, axis, communicator)
+
+
+def _create_shard(
+    layer: Any, shape: list[int], axis: int, attr: Any = None, *, is_bias: bool = False
+) -> Any:
+    start, stop = _span(shape[axis], layer.communicator)
+    own_shape = [*shape[:axis], stop - start, *shape[axis + 1 :]]
+    # Drawing the whole gives the serial layer's values, where shards of one seed would be equal.
+    can_cut = paddle.in_dynamic_mode() and not is_lazy()
+    parameter = layer.create_parameter(shape if can_cut else own_shape, attr, is_bias=is_bias)
+    if list(parameter.shape) == own_shape:  # also after an `Assign` of the shard, as in fleet
+        _mark(parameter, axis, layer.communicator)
+    elif list(parameter.shape) == shape:
+        keep_shard(parameter, axis, layer.communicator)
+    else:
+        raise ValueError(
+            f"weight_attr gave the shape {list(parameter.shape)}. Give the whole weight, {shape}, "
+            f"or this rank's shard, {own_shape}."
+        )
+    return parameter
+
+
+def _mark(parameter: Any, axis: int, communicator: Communicator) -> None:
+    """Fleet's optimizers and checkpoints read these."""
+    parameter.is_distributed = communicator.size > 1
+    if communicator.size > 1:
+        parameter.split_axis = axis
+
+
+def _span(length: int, communicator: Communicator) -> tuple[int, int]:
+    rank, size = communicator.rank, communicator.size
+    return length * rank // size, length * (rank + 1) // size
+
+
+def _localize(ids: Tensor, count: int, communicator: Communicator) -> tuple[Tensor, Tensor]:
+    """Each id's index in this rank's shard, and whether it is there at all.
+
+    An id that no rank has gets an index past the end, so that every rank raises.
+    """
+    start, stop = _span(count, communicator)
+    mine, invalid = (ids >= start) & (ids < stop), (ids < 0) | (ids >= count)
+    elsewhere = invalid.astype(ids.dtype) * paddle.maximum(ids, paddle.full([], count, ids.dtype))
+    return paddle.where(mine, ids - start, elsewhere), mine
