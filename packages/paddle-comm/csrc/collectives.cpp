@@ -1,5 +1,8 @@
 #include "collectives.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 namespace paddle_comm {
@@ -7,14 +10,26 @@ namespace {
 
 // Up to this many bytes from a rank to all its peers, sending each the whole costs less than a
 // second round.
-constexpr size_t kOneRoundBytes = 64 << 10;
+constexpr size_t kOneRoundBytes = 32 << 10;
 
-// Calls visit(call, offset, bytes) on each chunk, and once for no bytes. Only the first gets `call`.
+// Calls visit(call, offset, bytes) on each chunk, or once for no bytes. Only the first gets `call`.
 template <class Visit>
 void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
   size_t at = 0;
   do visit(at == 0 ? call : nullptr, at, std::min(bytes - at, chunk));
   while ((at += chunk) < bytes);
+}
+
+// A large new tensor often has no pages yet. Asking for them at once halves the cost of faults.
+void prefault([[maybe_unused]] const Tensor& output) {
+#ifdef MADV_POPULATE_WRITE
+  if (output.bytes() < 256 << 10) return;
+  const uintptr_t page = getpagesize(), start = reinterpret_cast<uintptr_t>(output.data);
+  const auto page_at = [&](uintptr_t at) { return reinterpret_cast<void*>(at / page * page); };
+  unsigned char resident = 1;
+  mincore(page_at(start + output.bytes() / 2), 1, &resident);
+  if (!(resident & 1)) madvise(page_at(start), output.bytes(), MADV_POPULATE_WRITE);
+#endif
 }
 
 }  // namespace
@@ -23,7 +38,7 @@ void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
 class Collectives::Shares {
  public:
   Shares(std::byte* data, size_t bytes, int count)
-      : data_(data), bytes_(bytes), each_((bytes - 1) / (count * kLineBytes) * kLineBytes + kLineBytes) {}
+      : data_(data), bytes_(bytes), each_(((bytes - 1) / (count * kLineBytes) + 1) * kLineBytes) {}
 
   std::byte* data(int rank) const { return data_ + edge(rank); }
   size_t bytes(int rank) const { return edge(rank + 1) - edge(rank); }
@@ -70,9 +85,10 @@ void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op o
   const Tensor blocks = input.blocks(axis, size());
   const Flat flat(blocks);
   const size_t block = output.bytes();
+  prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
     const auto part = [&](int peer) { return flat.data() + peer * block + at; };
-    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(part(peer), bytes, slot); });
+    for_each_peer([&](int peer, std::byte* slot) { copy(part(peer), bytes, slot); });
     exchange_.round(first);
     reduce_slots(reduce, part(rank()), output.data + at, bytes, false);
   });
@@ -83,12 +99,13 @@ void Collectives::all_gather(const Tensor& input, const Tensor& output, int axis
   const Tensor blocks = output.blocks(axis, size());
   const Flat mine(input), all(blocks, Flat::kOverwrite);
   const size_t block = input.bytes();
+  prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
     const auto part = [&](int peer) { return all.data() + peer * block + at; };
     send_to_all(mine.data() + at, bytes);
     exchange_.round(first);
-    std::copy_n(mine.data() + at, bytes, part(rank()));
-    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(slot, bytes, part(peer)); });
+    copy(mine.data() + at, bytes, part(rank()));
+    for_each_peer([&](int peer, std::byte* slot) { copy(slot, bytes, part(peer)); });
   });
   all.write_back();
 }
@@ -97,13 +114,14 @@ void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   const Call call(Collective::kAllToAll, &input);
   const Flat flat(input);
   const size_t block = input.bytes() / size();
+  prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
     const auto from = [&](int peer) { return flat.data() + peer * block + at; };
     const auto to = [&](int peer) { return output.data + peer * block + at; };
-    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(from(peer), bytes, slot); });
+    for_each_peer([&](int peer, std::byte* slot) { copy(from(peer), bytes, slot); });
     exchange_.round(first);
-    std::copy_n(from(rank()), bytes, to(rank()));
-    for_each_peer([&](int peer, std::byte* slot) { std::copy_n(slot, bytes, to(peer)); });
+    copy(from(rank()), bytes, to(rank()));
+    for_each_peer([&](int peer, std::byte* slot) { copy(slot, bytes, to(peer)); });
   });
 }
 
@@ -116,14 +134,14 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
     for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
       if (sending) send_to_all(flat.data() + at, bytes);
       exchange_.round(first);
-      if (!sending) std::copy_n(exchange_.slot(source), bytes, flat.data() + at);
+      if (!sending) copy(exchange_.slot(source), bytes, flat.data() + at);
     });
   } else {  // each rank passes one share on, or the source would do all the copying
     for_each_chunk(&call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
       const Shares shares(flat.data() + at, bytes, size());
       if (sending) send_shares(shares);
       exchange_.round(first);
-      if (!sending) std::copy_n(exchange_.slot(source), shares.bytes(rank()), shares.data(rank()));
+      if (!sending) copy(exchange_.slot(source), shares.bytes(rank()), shares.data(rank()));
       send_to_all(shares.data(rank()), shares.bytes(rank()));
       exchange_.round();
       if (!sending) receive_shares(shares);
@@ -132,19 +150,28 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
   if (!sending) flat.write_back();
 }
 
-void Collectives::reduce_everywhere(const Call* call, Reduce reduce, std::byte* data, size_t total) {
+void Collectives::reduce_everywhere(const Call* call, Reduce reduce, std::byte* data,
+                                    size_t total) {
   if (fits_one_round(total)) {
     send_to_all(data, total);
     exchange_.round(call);
     return reduce_slots(reduce, data, data, total, false);
   }
+  const auto shares_at = [&](size_t at) {
+    return Shares(data + at, std::min(total - at, chunk_bytes()), size());
+  };
+  send_shares(shares_at(0));
   for_each_chunk(call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const Shares shares(data + at, bytes, size());
-    send_shares(shares);
+    const Shares shares = shares_at(at);
     exchange_.round(first);
     reduce_slots(reduce, shares.data(rank()), shares.data(rank()), shares.bytes(rank()), true);
     exchange_.round();
-    receive_shares(shares);
+    if (at + bytes == total) return receive_shares(shares);
+    const Shares next = shares_at(at + bytes);
+    for_each_peer([&](int peer, std::byte* slot) {
+      kernels_.refill(slot, shares.data(peer), shares.bytes(peer), next.data(peer),
+                      next.bytes(peer));
+    });
   });
 }
 
@@ -173,15 +200,15 @@ void Collectives::for_each_peer(Visit visit) const {
 }
 
 void Collectives::send_to_all(const std::byte* data, size_t bytes) {
-  for_each_peer([&](int, std::byte* slot) { std::copy_n(data, bytes, slot); });
+  for_each_peer([&](int, std::byte* slot) { copy(data, bytes, slot); });
 }
 
 void Collectives::send_shares(const Shares& shares) {
-  for_each_peer([&](int peer, auto* slot) { std::copy_n(shares.data(peer), shares.bytes(peer), slot); });
+  for_each_peer([&](int peer, auto* slot) { copy(shares.data(peer), shares.bytes(peer), slot); });
 }
 
 void Collectives::receive_shares(const Shares& shares) {
-  for_each_peer([&](int peer, auto* slot) { std::copy_n(slot, shares.bytes(peer), shares.data(peer)); });
+  for_each_peer([&](int peer, auto* slot) { copy(slot, shares.bytes(peer), shares.data(peer)); });
 }
 
 }  // namespace paddle_comm

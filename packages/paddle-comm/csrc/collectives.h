@@ -37,6 +37,7 @@ class Collectives {
   bool fits_one_round(size_t bytes) const;
   size_t chunk_bytes() const { return exchange_.slot_bytes() * size(); }
 
+  void copy(const std::byte* from, size_t bytes, std::byte* to) { kernels_.copy(from, bytes, to); }
   template <class Visit>
   void for_each_peer(Visit visit) const;
   void send_to_all(const std::byte* data, size_t bytes);

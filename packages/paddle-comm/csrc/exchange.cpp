@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kPageBytes = 4096;
 // Slots must stay in a core's own cache, beside the part of the tensor in hand.
-constexpr size_t kMaxSlotBytes = 256 << 10;
+constexpr size_t kMaxSlotBytes = 128 << 10;
 constexpr size_t kSlotBytesPerRank = 2 << 20;
 
 constexpr auto kShortWait = std::chrono::microseconds(20);

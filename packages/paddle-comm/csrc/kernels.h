@@ -27,9 +27,19 @@ using Reduce = void (*)(const Operands& operands);
 using AddRmsNorm = void (*)(std::byte* values, std::byte* residual, const std::byte* weight,
                             size_t rows, size_t row_bytes, double epsilon);
 
+// Like memcpy, and quicker for lines that lie in another core's cache.
+using Copy = void(const std::byte* from, size_t bytes, std::byte* to);
+
+// Copies `slot` to `out`, and `next` to `slot`, in one pass. A fetch from memory then overlaps one
+// from another core.
+using Refill = void(std::byte* slot, std::byte* out, size_t out_bytes, const std::byte* next,
+                    size_t next_bytes);
+
 // Both lookups give null for a dtype that they do not take.
 struct Kernels {
   const char* name;
+  Copy* copy;
+  Refill* refill;
   Reduce (*reduce)(DType, Op);
   AddRmsNorm (*add_rms_norm)(DType);
 };

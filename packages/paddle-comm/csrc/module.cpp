@@ -14,9 +14,6 @@
 #include "collectives.h"
 #include "paddle_tensor.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 namespace paddle_comm {
 namespace {
 
@@ -49,15 +46,17 @@ bool is_like(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
 }
 
-bool divides(const Tensor& tensor, int axis, int count) {
-  return 0 <= axis && axis < tensor.ndim && tensor.shape[axis] % count == 0;
+bool read_axis(nb::handle object, const Tensor& tensor, int& axis) {
+  if (!nb::try_cast(object, axis) || axis < -tensor.ndim || axis >= tensor.ndim) return false;
+  if (axis < 0) axis += tensor.ndim;
+  return true;
 }
 
 class SharedMemory {
  public:
-  SharedMemory(nb::type_object tensor_type, int rank, std::vector<int> ranks, double timeout,
+  SharedMemory(PaddleTensors tensors, int rank, std::vector<int> ranks, double timeout,
                const std::string& isa, uint64_t token, int pid, int fd)
-      : reader_(std::move(tensor_type)), kernels_(find_kernels(isa)), size_(ranks.size()) {
+      : tensors_(std::move(tensors)), kernels_(find_kernels(isa)), size_(ranks.size()) {
     const size_t bytes = Exchange::segment_bytes(size_);
     auto segment = size_ == 1  ? std::make_shared<Segment>(bytes)
                    : rank == 0 ? std::make_shared<Segment>(token, bytes)
@@ -77,7 +76,7 @@ class SharedMemory {
 
   bool all_reduce(nb::handle object, int op) {
     Tensor tensor;
-    if (!reader_.read(object, tensor) || !kernels_.reduce(tensor.dtype, Op(op))) return false;
+    if (!tensors_.read(object, tensor) || !kernels_.reduce(tensor.dtype, Op(op))) return false;
     return run(Collective::kAllReduce, tensor.bytes(), [&] { core_->all_reduce(tensor, Op(op)); });
   }
 
@@ -86,8 +85,8 @@ class SharedMemory {
     Tensor tensor, residual, weight;
     double epsilon;
     const bool valid =
-        reader_.read(values, tensor) && reader_.read(residuals, residual) &&
-        reader_.read(weights, weight) && nb::try_cast(small, epsilon) && epsilon >= 0 &&
+        tensors_.read(values, tensor) && tensors_.read(residuals, residual) &&
+        tensors_.read(weights, weight) && nb::try_cast(small, epsilon) && epsilon >= 0 &&
         kernels_.add_rms_norm(tensor.dtype) && is_like(tensor, residual) &&
         (tensor.data != residual.data || tensor.bytes() == 0) && weight.dtype == tensor.dtype &&
         weight.ndim == 1 && tensor.ndim > 0 && weight.shape[0] == tensor.shape[tensor.ndim - 1];
@@ -95,31 +94,51 @@ class SharedMemory {
                         [&] { core_->all_reduce_rms_norm(tensor, residual, weight, epsilon); });
   }
 
-  void reduce_scatter(nb::handle input_object, nb::handle output_object, int op, int axis) {
-    const Tensor input = read(input_object);
-    const Tensor output = read_output(output_object, input.bytes() / size_);
-    require(kernels_.reduce(input.dtype, Op(op)) && divides(input, axis, size_));
+  nb::object reduce_scatter(nb::handle object, int op, nb::handle axis_object) {
+    Tensor input;
+    int axis;
+    if (!tensors_.read(object, input) || !kernels_.reduce(input.dtype, Op(op)) ||
+        !read_axis(axis_object, input, axis) || input.shape[axis] % size_) {
+      return nb::none();
+    }
+    Tensor output = input;
+    output.shape[axis] /= size_;
+    nb::object result = tensors_.make(object, output);
     run(Collective::kReduceScatter, input.bytes(),
         [&] { core_->reduce_scatter(input, output, Op(op), axis); });
+    return result;
   }
 
-  void all_gather(nb::handle input_object, nb::handle output_object, int axis) {
-    const Tensor input = read(input_object);
-    const Tensor output = read_output(output_object, input.bytes() * size_);
-    require(divides(output, axis, size_));
+  nb::object all_gather(nb::handle object, nb::handle axis_object) {
+    Tensor input;
+    if (!tensors_.read(object, input)) return nb::none();
+    Tensor output = input;
+    if (input.ndim == 0) output.ndim = output.shape[0] = 1;
+    int axis;
+    if (!read_axis(axis_object, output, axis)) return nb::none();
+    output.shape[axis] *= size_;
+    nb::object result = tensors_.make(object, output);
     run(Collective::kAllGather, input.bytes(), [&] { core_->all_gather(input, output, axis); });
+    return result;
   }
 
-  void all_to_all(nb::handle input_object, nb::handle output_object) {
-    const Tensor input = read(input_object), output = read_output(output_object, input.bytes());
-    require(divides(input, 0, size_));
+  nb::object all_to_all(nb::handle object) {
+    Tensor input;
+    if (!tensors_.read(object, input) || input.ndim == 0 || input.shape[0] % size_) {
+      return nb::none();
+    }
+    Tensor output = input;
+    nb::object result = tensors_.make(object, output);
     run(Collective::kAllToAll, input.bytes(), [&] { core_->all_to_all(input, output); });
+    return result;
   }
 
-  void broadcast(nb::handle object, int source) {
-    const Tensor tensor = read(object);
-    require(0 <= source && source < size_);
-    run(Collective::kBroadcast, tensor.bytes(), [&] { core_->broadcast(tensor, source); });
+  bool broadcast(nb::handle object, nb::handle source_object) {
+    Tensor tensor;
+    int source;
+    return tensors_.read(object, tensor) && nb::try_cast(source_object, source) && 0 <= source &&
+           source < size_ &&
+           run(Collective::kBroadcast, tensor.bytes(), [&] { core_->broadcast(tensor, source); });
   }
 
   void barrier() {
@@ -130,16 +149,21 @@ class SharedMemory {
     run(Collective::kDescribed, 0, [&] { core_->agree(Call(text)); });
   }
 
-  // Reduces the rows of `rows` into `output`, without any peer.
-  void reduce_rows(nb::handle rows_object, nb::handle output_object, int op, int divisor) {
-    const Tensor rows = read(rows_object);
-    require(rows.ndim == 2 && rows.shape[0] > 0 && rows.is_contiguous());
-    const Tensor output = read_output(output_object, rows.bytes() / rows.shape[0]);
-    const Reduce reduce = kernels_.reduce(rows.dtype, Op(op));
-    require(reduce);
+  nb::object reduce_rows(nb::handle object, int op, int divisor) {
+    Tensor rows;
+    if (!tensors_.read(object, rows) || !kernels_.reduce(rows.dtype, Op(op)) || rows.ndim != 2 ||
+        rows.shape[0] == 0 || !rows.is_contiguous()) {
+      throw nb::value_error("reduce_rows needs a contiguous matrix of numbers");
+    }
+    Tensor total = rows;
+    total.ndim = 1, total.shape[0] = rows.shape[1];
+    nb::object result = tensors_.make(object, total);
+    const int count = rows.shape[0];
     std::vector<const std::byte*> sources;
-    for (int row = 0; row < rows.shape[0]; ++row) sources.push_back(rows.data + row * output.bytes());
-    reduce({sources.data(), int(sources.size()), &output.data, 1, output.bytes(), divisor});
+    for (int row = 0; row < count; ++row) sources.push_back(rows.data + row * total.bytes());
+    const Reduce reduce = kernels_.reduce(rows.dtype, Op(op));
+    reduce({sources.data(), count, &total.data, 1, total.bytes(), divisor});
+    return result;
   }
 
   void check() { idle_core().exchange().throw_if_failed(); }
@@ -155,22 +179,6 @@ class SharedMemory {
 
  private:
   static constexpr int kCounted = static_cast<int>(Collective::kDescribed);
-
-  static void require(bool valid) {
-    if (!valid) throw nb::value_error("the shared-memory core cannot take these arguments");
-  }
-
-  Tensor read(nb::handle object) const {
-    Tensor tensor;
-    require(reader_.read(object, tensor));
-    return tensor;
-  }
-
-  Tensor read_output(nb::handle object, size_t bytes) const {
-    const Tensor tensor = read(object);
-    require(tensor.bytes() == bytes && tensor.is_contiguous());
-    return tensor;
-  }
 
   Collectives& idle_core() {
     if (!core_) throw CommError("this communicator is closed");
@@ -203,7 +211,7 @@ class SharedMemory {
     return true;
   }
 
-  const TensorReader reader_;
+  const PaddleTensors tensors_;
   const Kernels kernels_;
   const int size_;
   const unsigned generation_ = generation();
@@ -239,19 +247,22 @@ NB_MODULE(_native, module) {
   });
   module.def("segment_bytes", &Exchange::segment_bytes);
 
+  nb::class_<PaddleTensors>(module, "PaddleTensors")
+      .def(nb::init<nb::type_object, nb::object, nb::object>());
+
   const auto any = nb::arg().none();
   nb::class_<SharedMemory>(module, "SharedMemory")
-      .def(nb::init<nb::type_object, int, std::vector<int>, double, const std::string&, uint64_t,
+      .def(nb::init<PaddleTensors, int, std::vector<int>, double, const std::string&, uint64_t,
                     int, int>())
       .def_prop_ro("fd", &SharedMemory::fd)
       .def_prop_ro("isa", &SharedMemory::isa)
       .def_prop_ro("counts", &SharedMemory::counts)
       .def("all_reduce", &SharedMemory::all_reduce, any, nb::arg())
       .def("all_reduce_rms_norm", &SharedMemory::all_reduce_rms_norm, any, any, any, any)
-      .def("reduce_scatter", &SharedMemory::reduce_scatter)
-      .def("all_gather", &SharedMemory::all_gather)
-      .def("all_to_all", &SharedMemory::all_to_all)
-      .def("broadcast", &SharedMemory::broadcast)
+      .def("reduce_scatter", &SharedMemory::reduce_scatter, any, nb::arg(), any)
+      .def("all_gather", &SharedMemory::all_gather, any, any)
+      .def("all_to_all", &SharedMemory::all_to_all, any)
+      .def("broadcast", &SharedMemory::broadcast, any, any)
       .def("barrier", &SharedMemory::barrier)
       .def("agree", &SharedMemory::agree)
       .def("reduce_rows", &SharedMemory::reduce_rows)

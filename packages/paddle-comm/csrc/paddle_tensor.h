@@ -1,4 +1,4 @@
-// Reads Paddle's tensors through DLPack's C table, which takes nanoseconds.
+// Makes Paddle's tensors, and reads them through DLPack's C table, which takes nanoseconds.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,22 +9,28 @@
 
 namespace paddle_comm {
 
-class TensorReader {
+namespace nb = nanobind;
+
+class PaddleTensors {
  public:
-  explicit TensorReader(nanobind::type_object type) : type_(std::move(type)) {
-    const auto capsule = nanobind::getattr(type_, "__dlpack_c_exchange_api__", nanobind::none());
+  // `allocate(shape, dtype, place)` makes a tensor of `type`.
+  PaddleTensors(nb::type_object type, nb::object allocate, nb::object cpu)
+      : type_(std::move(type)), allocate_(std::move(allocate)), cpu_(std::move(cpu)) {
+    const auto capsule = nb::getattr(type_, "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), kCapsuleName)) {
-      throw nanobind::import_error("paddle-comm needs Paddle 3.3 or later");
+      throw nb::import_error("paddle-comm needs Paddle 3.3 or later");
     }
-    api_ = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+    const void* table = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName);
+    api_ = static_cast<const dlpack::ExchangeApi*>(table);
     if (api_->major != dlpack::kMajorVersion || !api_->borrow) {
-      throw nanobind::import_error("this Paddle's DLPack interface is unknown. Upgrade paddle-comm.");
+      throw nb::import_error("this Paddle's DLPack interface is unknown. Upgrade paddle-comm.");
     }
   }
 
   // False for anything but a tensor whose values are in host memory.
-  bool read(nanobind::handle object, Tensor& tensor) const {
-    if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr()))) return false;
+  bool read(nb::handle object, Tensor& tensor) const {
+    auto* type = reinterpret_cast<PyTypeObject*>(type_.ptr());
+    if (!PyObject_TypeCheck(object.ptr(), type)) return false;
     dlpack::Tensor raw;
     if (api_->borrow(object.ptr(), &raw) != 0) {
       PyErr_Clear();
@@ -44,10 +50,20 @@ class TensorReader {
     return raw.data || row_major == 0;
   }
 
+  // A new contiguous tensor with the dtype of `like`, and the shape of `tensor`, which views it.
+  nb::object make(nb::handle like, Tensor& tensor) const {
+    nb::list shape;
+    for (int dim = 0; dim < tensor.ndim; ++dim) shape.append(tensor.shape[dim]);
+    nb::object made = allocate_(shape, like.attr("dtype"), cpu_);
+    if (!read(made, tensor)) throw nb::type_error("a graph cannot take an eager tensor here");
+    return made;
+  }
+
  private:
   static constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
-  nanobind::type_object type_;
+  nb::type_object type_;
+  nb::object allocate_, cpu_;
   const dlpack::ExchangeApi* api_;
 };
 

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import paddle
@@ -222,6 +223,27 @@ def test_the_memory_is_nameless_private_small_and_reserved():
     links, mode, size, reserved = run_ranks(2, look_at_the_memory)[0]
     assert (links, mode) == (0, 0o600)
     assert size <= min(reserved, 2 * (4 << 20))
+
+
+def holders_of(name):
+    count = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            count += name in (process / "maps").read_text()
+    return count
+
+
+def stay_open():
+    _KEPT.append(Communicator())
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    (name,) = {str(link.readlink()) for link in links if "paddle-comm-" in str(link.readlink())}
+    return name, holders_of(name)
+
+
+def test_nothing_is_left_when_every_rank_is_killed():
+    name, holders = run_ranks(2, stay_open)[0]  # which ends with SIGKILL
+    assert name.startswith("/memfd:")
+    assert (holders, holders_of(name)) == (2, 0)
 
 
 def test_no_number_of_ranks_takes_over_4_mib_each():

@@ -51,12 +51,24 @@ struct BFloat16 {
   static Floats widen(Words bits, size_t part) {
     return (Floats)(part == 0 ? bits << 16 : bits & 0xffff0000);
   }
-  static Words narrow(const Floats* wide) {
-    return round(wide[0]) >> 16 | (round(wide[1]) & 0xffff0000);
-  }
 
-  // To nearest even. A NaN here has zeros in its low half, so it cannot carry.
-  static Words round(Floats value) { return (Words)value + 0x7fff + ((Words)value >> 16 & 1); }
+  // Rounds to nearest even. A NaN here has zeros in its low half, so it cannot carry.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static Words narrow(const Floats* wide) {  // both parts at once, in 16-bit lanes
+    using Halves = uint16_t __attribute__((vector_size(kWidth)));
+    const Words even = (Words)wide[0], odd = (Words)wide[1];
+    const auto high = (Halves)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xaa);
+    const auto low = _mm256_blend_epi16((__m256i)even, (__m256i)(odd << 16), 0xaa);
+    // The average's top bit is the carry of low + 0x7fff + (high & 1).
+    const auto carry = (Halves)_mm256_avg_epu16(low, (__m256i)((high & 1) | 0x7ffe)) >> 15;
+    return (Words)(high + carry);
+  }
+#else
+  static Words narrow(const Floats* wide) {
+    const auto round = [](Words bits) { return bits + 0x7fff + (bits >> 16 & 1); };
+    return round((Words)wide[0]) >> 16 | (round((Words)wide[1]) & 0xffff0000);
+  }
+#endif
 };
 
 struct Float16 {

@@ -84,7 +84,32 @@ Reduce for_dtype(DType dtype) {
   return for_float<Reduction<kOp>>(dtype);
 }
 
+INLINE void copy_line(const std::byte* from, std::byte* to) {
+  __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+  for (size_t at = 0; at < kLineBytes; at += kWidth) {
+    const Words vector = load<Plain<uint32_t>>(from + at, kWidth);
+    std::memcpy(to + at, &vector, kWidth);
+  }
+}
+
 }  // namespace
+
+void copy(const std::byte* from, size_t bytes, std::byte* to) {
+  size_t at = 0;
+  for (; at + kLineBytes <= bytes; at += kLineBytes) copy_line(from + at, to + at);
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+void refill(std::byte* slot, std::byte* out, size_t out_bytes, const std::byte* next,
+            size_t next_bytes) {
+  size_t at = 0;
+  for (; at + kLineBytes <= out_bytes && at + kLineBytes <= next_bytes; at += kLineBytes) {
+    copy_line(slot + at, out + at);
+    copy_line(next + at, slot + at);
+  }
+  copy(slot + at, out_bytes - at, out + at);
+  copy(next + at, next_bytes - at, slot + at);
+}
 
 Reduce reduce(DType dtype, Op op) {
   switch (op) {

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import paddle
@@ -15,9 +16,8 @@ from paddle_comm import _calls, _groups, _rendezvous, _static
 from paddle_comm._calls import OP_CODES, Call
 from paddle_comm._errors import CommError
 from paddle_comm._hosts import Hosts
-from paddle_comm._native import SharedMemory
 from paddle_comm._nccl import Nccl
-from paddle_comm._private import allocate, note_write
+from paddle_comm._private import note_write
 
 
 class Count(NamedTuple):
@@ -113,21 +113,28 @@ class Communicator:
     @unified
     def reduce_scatter(self, tensor: Tensor, op: str | int = "sum", axis: int = 0) -> Tensor:
         """Reduce over the ranks, cut `axis` into a block for each, and give this rank's block."""
-        return self._run(_calls.reduce_scatter, tensor, op, axis)
+        code = OP_CODES.get(op, -1)
+        result = self._memory.reduce_scatter(tensor, code, axis) if self._memory else None
+        return self._run(_calls.reduce_scatter, tensor, op, axis) if result is None else result
 
     @unified
     def all_gather(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """Join the ranks' tensors along `axis`, in rank order. 0-D tensors make a vector."""
-        return self._run(_calls.all_gather, tensor, axis)
+        result = self._memory.all_gather(tensor, axis) if self._memory else None
+        return self._run(_calls.all_gather, tensor, axis) if result is None else result
 
     @unified
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Cut dimension 0 into a block for each rank. Block s of the result comes from rank s."""
-        return self._run(_calls.all_to_all, tensor)
+        result = self._memory.all_to_all(tensor) if self._memory else None
+        return self._run(_calls.all_to_all, tensor) if result is None else result
 
     @unified
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
         """Overwrite `tensor` with that of the communicator's rank `src`, and return it."""
+        if self._memory is not None and self._memory.broadcast(tensor, src):
+            note_write(tensor)
+            return tensor
         return self._run(_calls.broadcast, tensor, src)
 
     def barrier(self) -> None:
@@ -151,6 +158,7 @@ class Communicator:
         return self  # so that a copy of a layer talks to the same ranks
 
     def _run(self, check: Callable[..., Call], tensor: Any, *arguments: Any) -> Tensor:
+        """Refuse, record or run a call that shared memory could not take by itself."""
         try:
             call = check(self.size, tensor, *arguments)
         except (TypeError, ValueError) as error:
@@ -160,12 +168,10 @@ class Communicator:
                     self._agree(f"{check.__name__} with bad input ({error})")
             raise
         if not _calls.is_eager(tensor):
-            return _static.record(self, call)
-        if self._memory is not None and tensor.place.is_cpu_place():
-            result = _run_in_memory(self._memory, call)
-        else:
-            with self._through_paddle(call.name, tensor.size * tensor.element_size()):
-                result = self._run_through_paddle(call)
+            recorded: Tensor = _static.record(self, call)
+            return recorded
+        with self._through_paddle(call.name, prod(tensor.shape) * tensor.element_size()):
+            result = self._run_through_paddle(call)
         if result is tensor:
             note_write(tensor)
         return result
@@ -209,23 +215,6 @@ class Communicator:
         if name is not None:
             calls, total = self._other_counts[name]
             self._other_counts[name] = Count(calls + 1, total + size)
-
-
-def _run_in_memory(memory: SharedMemory, call: Call) -> Tensor:
-    tensor: Tensor = call.tensor
-    if call.src is not None:
-        memory.broadcast(tensor, call.src)
-        return tensor
-    if call.result_shape is None:
-        raise ValueError(f"cannot {call.describe()}: Paddle does not expose its memory")
-    output = allocate(call.result_shape, tensor.dtype, tensor.place)
-    if call.name == "all_gather":
-        memory.all_gather(tensor, output, call.axis)
-    elif call.name == "reduce_scatter":
-        memory.reduce_scatter(tensor, output, call.op, call.axis)
-    else:
-        memory.all_to_all(tensor, output)
-    return output
 
 
 def _needs_gradient(tensor: object, residual: object) -> bool:

@@ -25,6 +25,8 @@ from paddle_comm._private import allocate
 
 # A collective opens with a message of fixed size: the call in words, and a small tensor.
 _TEXT_BYTES, _INLINE_BYTES = 256, 16 << 10
+# Up to this much extra traffic, gathering everything costs less than scattering shares first.
+_GATHER_BYTES = 512 << 10
 _FAULT = "!"
 _CPU = paddle.CPUPlace()
 
@@ -48,6 +50,11 @@ class Hosts(PaddleGroup):
             rows = self._open(call.describe(), data)[self._leaders]
             return self._reduce_rows(call, _to_tensor(rows).view(partial.dtype))
         self._open(call.describe())
+        if data.shape[0] * (self.size - 2) <= _GATHER_BYTES:
+            gathered = gather_rows(data, self.group)
+            if len(self._leaders) < self.size:
+                gathered = paddle.stack([gathered[rank] for rank in self._leaders])
+            return self._reduce_rows(call, gathered.view(partial.dtype))
         if padding := -flat.shape[0] % self.size * partial.element_size():
             partial = paddle.concat([data, _to_tensor(np.zeros(padding, "u1"))]).view(partial.dtype)
         share = self._reduce_shares(call, partial).view(paddle.uint8)
@@ -66,9 +73,9 @@ class Hosts(PaddleGroup):
         self.agree(call.describe())
         return self._scatter_from(list(range(self.size)), data)
 
-    def _broadcast(self, call: Call, data: Tensor) -> Tensor:
+    def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor:
         self.agree(call.describe())
-        dist.stream.broadcast(data, self.group.ranks[call.src], self.group)
+        dist.stream.broadcast(data, source, self.group)
         return data
 
     def _reduce_on_this_host(self, call: Call, flat: Tensor) -> Tensor:
@@ -85,8 +92,7 @@ class Hosts(PaddleGroup):
         return self._reduce_rows(call, rows.view(partial.dtype))
 
     def _reduce_rows(self, call: Call, rows: Tensor) -> Tensor:
-        total = allocate([rows.shape[1]], rows.dtype, _CPU)
-        self._memory.reduce_rows(rows, total, call.op, self.size)
+        total = self._memory.reduce_rows(rows, call.op, self.size)
         return total if total.dtype == call.tensor.dtype else total.astype(call.tensor.dtype)
 
     def _scatter_from(self, sources: list[int], data: Tensor) -> Tensor:

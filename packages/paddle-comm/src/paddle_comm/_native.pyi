@@ -1,4 +1,6 @@
-from paddle import Tensor
+from collections.abc import Callable
+
+from paddle import CPUPlace, Tensor
 
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
@@ -6,16 +8,20 @@ def instruction_sets() -> list[str]:
 def segment_bytes(size: int, /) -> int:
     """The memory that `size` ranks share."""
 
+class PaddleTensors:
+    def __init__(
+        self, kind: type[Tensor], allocate: Callable[..., Tensor], cpu: CPUPlace, /
+    ) -> None: ...
+
 class SharedMemory:
     """One rank's end. Rank 0 creates the memory; the others open it by its `pid` and `fd`.
 
-    The two all-reduces check their own arguments, and give False, having done nothing, for any
-    that they cannot take. The other calls expect checked ones.
+    A collective gives False or None, having done nothing, for arguments that it cannot take.
     """
 
     def __init__(
         self,
-        tensor_type: type[Tensor],
+        tensors: PaddleTensors,
         rank: int,
         ranks: list[int],
         timeout: float,
@@ -35,14 +41,14 @@ class SharedMemory:
     def all_reduce_rms_norm(
         self, tensor: object, residual: object, weight: object, epsilon: object, /
     ) -> bool: ...
-    def reduce_scatter(self, tensor: Tensor, output: Tensor, op: int, axis: int, /) -> None: ...
-    def all_gather(self, tensor: Tensor, output: Tensor, axis: int, /) -> None: ...
-    def all_to_all(self, tensor: Tensor, output: Tensor, /) -> None: ...
-    def broadcast(self, tensor: Tensor, source: int, /) -> None: ...
+    def reduce_scatter(self, tensor: object, op: int, axis: object, /) -> Tensor | None: ...
+    def all_gather(self, tensor: object, axis: object, /) -> Tensor | None: ...
+    def all_to_all(self, tensor: object, /) -> Tensor | None: ...
+    def broadcast(self, tensor: object, source: object, /) -> bool: ...
     def barrier(self) -> None: ...
     def agree(self, text: str, /) -> None:
         """Wait for every rank, and fail unless all give the same text."""
-    def reduce_rows(self, rows: Tensor, output: Tensor, op: int, divisor: int, /) -> None:
+    def reduce_rows(self, rows: Tensor, op: int, divisor: int, /) -> Tensor:
         """Reduce a matrix's rows in order, on this rank alone."""
     def check(self) -> None:
         """Raise if this end is closed or busy, or if any rank has failed."""

@@ -1,5 +1,7 @@
 """Tensors on a device, through Paddle's NCCL on the compute stream. This has not run on a GPU."""
 
+from typing import Any
+
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
@@ -8,7 +10,7 @@ from paddle_comm._calls import AVG, MAX, MIN, SUM, Call
 from paddle_comm._paddle_group import PaddleGroup, gather_rows
 from paddle_comm._private import allocate
 
-_OPS = {
+_OPS: dict[int, Any] = {
     SUM: dist.ReduceOp.SUM,
     AVG: dist.ReduceOp.AVG,
     MAX: dist.ReduceOp.MAX,
@@ -39,8 +41,8 @@ class Nccl(PaddleGroup):
         dist.stream.alltoall_single(received, data, group=self.group, use_calc_stream=True)
         return received
 
-    def _broadcast(self, call: Call, data: Tensor) -> Tensor:
-        dist.stream.broadcast(data, self.group.ranks[call.src], self.group, use_calc_stream=True)
+    def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor:
+        dist.stream.broadcast(data, source, self.group, use_calc_stream=True)
         return data
 
 

@@ -50,8 +50,8 @@ class PaddleGroup(ABC):
                 return _swap(self._all_gather(call, data), self.size, outer)
             case "all_to_all":
                 return self._all_to_all(call, data)
-            case "broadcast":
-                return self._broadcast(call, data)
+            case "broadcast" if call.src is not None:
+                return self._broadcast(self.group.ranks[call.src], call, data)
             case _:
                 return self._all_reduce(call, flat)
 
@@ -72,7 +72,7 @@ class PaddleGroup(ABC):
     def _all_to_all(self, call: Call, data: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _broadcast(self, call: Call, data: Tensor) -> Tensor: ...
+    def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor: ...
 
 
 def gather_rows(flat: Tensor, group: Group) -> Tensor:

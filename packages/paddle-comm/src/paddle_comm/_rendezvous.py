@@ -14,8 +14,9 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
 from paddle_comm._errors import CommError
-from paddle_comm._native import SharedMemory
+from paddle_comm._native import PaddleTensors, SharedMemory
 from paddle_comm._paddle_group import failures, gather_rows
+from paddle_comm._private import allocate
 
 _MESSAGE_BYTES = 2048
 
@@ -79,7 +80,8 @@ def _sort_into_hosts(
     machines: dict[str, dict[str, list[int]]] = {}
     for rank, place in enumerate(places):
         machines.setdefault(place["machine"], {}).setdefault(place["account"], []).append(rank)
-    hosts, obstacles = [], []
+    hosts: list[list[int]] = []
+    obstacles = []
     for accounts in machines.values():
         hosts += accounts.values()
         if len(accounts) > 1:
@@ -115,7 +117,8 @@ def _open(
 ) -> SharedMemory:
     isa = os.environ.get("PADDLE_COMM_ISA", "").strip().lower()[:100]
     rank = ranks.index(dist.get_rank())
-    return SharedMemory(paddle.Tensor, rank, ranks, timeout, isa, token, pid, fd)
+    tensors = PaddleTensors(paddle.Tensor, allocate, paddle.CPUPlace())
+    return SharedMemory(tensors, rank, ranks, timeout, isa, token, pid, fd)
 
 
 def _gather(group: Group, value: object) -> list[Any]:

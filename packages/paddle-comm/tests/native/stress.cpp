@@ -163,7 +163,8 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
 void stall() {
   Caller caller;
   const auto segment = std::make_shared<Segment>(1, Exchange::segment_bytes(3));
-  Exchange first(segment, {0, {0, 1, 2}, 0.01}, caller), second(segment, {1, {0, 1, 2}, 60}, caller);
+  Exchange first(segment, {0, {0, 1, 2}, 0.01}, caller);
+  Exchange second(segment, {1, {0, 1, 2}, 60}, caller);
   Exchange late(segment, {2, {0, 1, 2}, 60}, caller);
   std::thread other([&] { expect_error([&] { second.round(); }, "rank 2 did not join"); });
   expect_error([&] { first.round(); }, "rank 2 did not join");

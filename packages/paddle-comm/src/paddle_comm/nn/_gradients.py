@@ -16,12 +16,12 @@ from paddle_comm._static import transform_gradient
 
 class _SumGradient(PyLayer):
     @staticmethod
-    def forward(context: Any, x: Tensor, communicator: Communicator) -> Tensor:  # type: ignore[override]
+    def forward(context: Any, x: Tensor, communicator: Communicator) -> Tensor:
         context.communicator = communicator
         return x.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Any:
         return context.communicator.all_reduce(gradient.clone())
 
 
@@ -30,9 +30,11 @@ def fan_out(x: Tensor, communicator: Communicator) -> Tensor:
     """A replicated value, of which each rank is about to make a different use."""
     if communicator.size == 1 or not _needs_gradient(x):
         return x
+    result: Tensor
     if paddle.in_dynamic_mode():
-        return _SumGradient.apply(x, communicator)
-    result: Tensor = transform_gradient(x, communicator.all_reduce)
+        result = _SumGradient.apply(x, communicator)  # type: ignore[no-untyped-call]
+    else:
+        result = transform_gradient(x, communicator.all_reduce)
     return result
 
 

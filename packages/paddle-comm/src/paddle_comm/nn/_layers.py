@@ -22,7 +22,7 @@ class ColumnParallelLinear(Layer):
     Args:
         has_bias: As in fleet, there is none by default.
         gather_output: If false, give only this rank's features, as for a `RowParallelLinear`.
-        fuse_matmul_bias: Accepted for fleet's sake. Paddle fuses them where it can.
+        fuse_matmul_bias: Accepted for fleet's sake, and ignored.
         mp_group: A group or a `Communicator`. By default, fleet's model-parallel group, or else
             all ranks.
     """
@@ -43,10 +43,10 @@ class ColumnParallelLinear(Layer):
         self.gather_output = gather_output
         check_divisible("out_features", out_features, self.communicator)
         self.weight = _create_shard(self, [in_features, out_features], 1, weight_attr)
-        self.bias = _create_shard(self, [out_features], 0, is_bias=True) if has_bias else None
+        set_bias(self, _create_shard(self, [out_features], 0, is_bias=True) if has_bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = functional.linear(fan_out(x, self.communicator), self.weight, self.bias)
+        y = _add_bias(paddle.matmul(fan_out(x, self.communicator), self.weight), self.bias)
         return gather_columns(y, self.communicator) if self.gather_output else y
 
 
@@ -74,13 +74,12 @@ class RowParallelLinear(Layer):
         self.input_is_parallel = input_is_parallel
         check_divisible("in_features", in_features, self.communicator)
         self.weight = _create_shard(self, [in_features, out_features], 0, weight_attr)
-        self.bias = self.create_parameter([out_features], is_bias=True) if has_bias else None
+        set_bias(self, self.create_parameter([out_features], is_bias=True) if has_bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.input_is_parallel:
             x = split_columns(x, self.communicator)
-        y = self.communicator.all_reduce(paddle.matmul(x, self.weight))
-        return y if self.bias is None else y + self.bias.astype(y.dtype)
+        return _add_bias(self.communicator.all_reduce(paddle.matmul(x, self.weight)), self.bias)
 
 
 class VocabParallelEmbedding(Layer):
@@ -157,8 +156,8 @@ _shared = cache(Communicator)
 def check_divisible(what: str, length: int, communicator: Communicator) -> None:
     if length % communicator.size:
         raise ValueError(
-            f"{what} is {length}, which the {communicator.size} ranks cannot divide evenly. Pad it, "
-            "or use another number of ranks."
+            f"{what} is {length}, which the {communicator.size} ranks cannot divide evenly. Pad "
+            "it, or use another number of ranks."
         )
 
 
@@ -173,6 +172,16 @@ def keep_shard(parameter: Any, axis: int, communicator: Communicator) -> None:
     with paddle.no_grad():
         parameter.data = paddle.slice(parameter, [axis], [start], [stop]).clone()
     _mark(parameter, axis, communicator)
+
+
+def set_bias(layer: Any, bias: Any) -> None:
+    """Register even None, or `to_static` fails on a model with both kinds of one layer."""
+    vars(layer).pop("bias", None)
+    layer.add_parameter("bias", bias)
+
+
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.astype(y.dtype)  # which differ under `auto_cast`
 
 
 def _create_shard(

@@ -20,6 +20,7 @@ from paddle_comm.nn._layers import (
     check_enough,
     communicator_for,
     keep_shard,
+    set_bias,
 )
 
 Model = TypeVar("Model", bound=Layer)
@@ -175,5 +176,7 @@ def _convert(layer: Any, style: _Style, communicator: Communicator) -> None:
         vars(layer).update(
             num_embeddings=count, padding_idx=None if padding is None else padding % count
         )
+    elif layer.bias is None:
+        set_bias(layer, None)
     layer.__class__ = style.parallel
     vars(layer).update(style.settings, communicator=communicator)
