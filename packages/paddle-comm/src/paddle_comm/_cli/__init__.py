@@ -1,20 +1,79 @@
 """The `paddle-comm` command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
 
-from paddle_comm._cli import demo, shell
+import typer
+
+from paddle_comm._cli import bench, doctor, plot, shell
+from paddle_comm._errors import CommError
+from paddle_comm._trial.launch import RankError
 
 app = shell.make_app("paddle-comm", "Fast, checked tensor-parallel collectives for Paddle.")
+
+Ranks = Annotated[int, typer.Option("--ranks", "-n", min=2, max=64, help="Ranks to start.")]
 
 
 @app.command("demo", epilog="Example: paddle-comm demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
     """All-reduce between two processes through shared memory, timed beside Paddle's gloo."""
+    with _working("Timing all-reduces on two ranks"):
+        result = bench.run(2, bench.parse_sizes(bench.SIZES), with_mpi=False)
+    shell.emit(result, bench.render, as_json=as_json)
+
+
+@app.command("bench", epilog="Example: paddle-comm bench --sizes 4K,1M --plot speed.png")
+def run_bench(
+    ranks: Ranks = 2,
+    sizes: Annotated[str, typer.Option(help="Bytes on each rank. K is 1,024.")] = bench.SIZES,
+    image: Annotated[
+        Path | None, typer.Option("--plot", help="Also draw a .png, .svg or .pdf file.")
+    ] = None,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Time the all-reduce beside gloo, a memcpy, and Open MPI if it is installed."""
+    image = image and image.expanduser()
+    try:
+        parsed = bench.parse_sizes(sizes)
+        if image:
+            plot.check(image)
+    except (OSError, ValueError) as error:
+        shell.refuse(error)
+    with _working(f"Timing all-reduces on {ranks} ranks"):
+        result = bench.run(ranks, parsed)
+    try:
+        if image:
+            plot.save(result, image)
+    except OSError as error:
+        shell.refuse(f"cannot write {image}: {error.strerror}")
+    finally:
+        shell.emit(result, bench.render, as_json=as_json)
+    raise typer.Exit(0 if all(row["agrees"] for row in result["sizes"]) else 1)
+
+
+@app.command("doctor", epilog="Example: paddle-comm doctor --ranks 4")
+def run_doctor(ranks: Ranks = 2, as_json: shell.JsonFlag = False) -> None:
+    """Say which path collectives take, and why. Under Paddle's launcher, examine that job."""
+    with _working("Creating a communicator"):
+        result = doctor.run(ranks)
+    if result is not None:
+        shell.emit(result, doctor.render, as_json=as_json)
+        raise typer.Exit(1 if result["findings"] else 0)
+
+
+@contextmanager
+def _working(stage: str) -> Iterator[None]:
     if find_spec("paddle") is None:
         shell.refuse(
             "Paddle is not installed. For CPU: pip install paddlepaddle. For GPU: install "
             "paddlepaddle-gpu 3.3 or later, by https://www.paddlepaddle.org.cn/en/install/quick"
         )
-    with shell.progress() as announce:
-        result = demo.run(announce)
-    shell.emit(result, demo.render, as_json=as_json)
+    try:
+        with shell.progress() as announce:
+            announce(stage)
+            yield
+    except (RankError, CommError, ValueError) as error:
+        shell.refuse(error)

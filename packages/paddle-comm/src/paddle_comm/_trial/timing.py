@@ -1,55 +1,87 @@
 """Times all-reduces beside their peers. Every rank calls these."""
 
 import ctypes
-import time
-from collections.abc import Callable, Sequence
+import mmap
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 import paddle.distributed as dist
 
 from paddle_comm._communicator import Communicator
+from paddle_comm._trial import clock, mpi
 
-_BATCH_SECONDS, _TOTAL_SECONDS, _MIN_BATCHES = 1e-4, 0.2, 21
+Name = TypeVar("Name")
+
+# The peers take turns, so that a machine's slow spell falls on all of them.
+_TURNS = 7
 
 
-def compare_with_gloo(sizes: Sequence[int]) -> dict[str, Any]:
-    """For each size in bytes, the microseconds of our float32 all-reduce, gloo's and a memcpy."""
-    with Communicator() as communicator:
-        rows = []
+def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
+    """For each size in bytes, the microseconds of our float32 all-reduce and of its peers.
+
+    Only rank 0 has Open MPI's.
+    """
+    with Communicator(timeout=inf) as communicator:
+        calls: dict[tuple[int, str], Callable[[], object]] = {}
         for size in sizes:
-            # Zeros stay finite however often they are summed.
-            tensor = paddle.zeros([size // 4], "float32")
-            other = tensor.clone()
-            calls: dict[str, Callable[[], object]] = {
-                "paddle_comm_us": partial(communicator.all_reduce, tensor),
-                "gloo_us": partial(dist.all_reduce, tensor),
-                "memcpy_us": partial(ctypes.memmove, other.data_ptr(), tensor.data_ptr(), size),
-            }
-            times = {name: microseconds(call, communicator) for name, call in calls.items()}
-            agrees = _agrees_with_gloo(communicator, tensor.shape[0])
-            rows.append({"bytes": size, **times, "agrees": agrees})
-        return {"ranks": communicator.size, "path": communicator.path, "sizes": rows}
+            tensor = paddle.zeros([size // 4], "float32")  # finite however often it is summed
+            calls[size, "paddle_comm_us"] = partial(communicator.all_reduce, tensor)
+            calls[size, "gloo_us"] = partial(dist.all_reduce, tensor)
+            calls[size, "memcpy_us"] = _memcpy(size)
+
+        times, no_mpi = defaultdict(list), None
+        for _ in range(_TURNS):
+            for key, call in calls.items():
+                times[key].append(microseconds(call, communicator))
+            if with_mpi and not no_mpi and communicator.rank == 0:  # while the others sleep
+                try:
+                    for size, time in zip(
+                        sizes, mpi.measure(communicator.size, sizes), strict=True
+                    ):
+                        times[size, "mpi_us"].append(time)
+                except mpi.UnavailableError as error:
+                    no_mpi = str(error)
+            communicator.barrier()
+
+        rows: dict[int, dict[str, Any]] = {size: {"bytes": size} for size in sizes}
+        for (size, name), turns in times.items():
+            rows[size][name] = median(turns)
+        for size, row in rows.items():
+            row["agrees"] = _agrees_with_gloo(communicator, size // 4)
+        result = {"ranks": communicator.size, "path": communicator.path, "sizes": [*rows.values()]}
+        return result | {"no_mpi": no_mpi} if with_mpi else result
+
+
+def in_turns(
+    calls: Mapping[Name, Callable[[], object]], communicator: Communicator
+) -> dict[Name, float]:
+    """Each call's median microseconds."""
+    turns = [[microseconds(call, communicator) for call in calls.values()] for _ in range(_TURNS)]
+    return dict(zip(calls, map(median, zip(*turns, strict=True)), strict=True))
 
 
 def microseconds(call: Callable[[], object], communicator: Communicator) -> float:
-    """A call's median time. Calls too short for the clock are timed in batches of 0.1 ms."""
+    box = paddle.zeros([1], "float64")
+    value = ctypes.c_double.from_address(box.data_ptr())  # far quicker than making a tensor
 
-    def seconds_each(count: int) -> float:
-        communicator.barrier()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        return (time.perf_counter() - start) / count
+    def slowest(seconds: float) -> float:
+        value.value = seconds
+        communicator.all_reduce(box, "max")
+        return value.value
 
-    # The ranks must make the same number of calls, so they share one estimate.
-    estimate = paddle.to_tensor(min(seconds_each(2) for _ in range(3)))
-    seconds = float(communicator.all_reduce(estimate)) / communicator.size
-    count = max(1, int(_BATCH_SECONDS / seconds))
-    batches = max(_MIN_BATCHES, int(_TOTAL_SECONDS / (count * seconds)))
-    return median(seconds_each(count) for _ in range(batches)) * 1e6
+    return clock.microseconds(call, slowest)
+
+
+def _memcpy(size: int) -> Callable[[], object]:
+    # Whole pages, since some processors copy several times slower at a chance offset.
+    source, target = (memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE)) for _ in range(2))
+    source[:] = bytes(size)
+    return partial(target.__setitem__, slice(None), source)
 
 
 def _agrees_with_gloo(communicator: Communicator, count: int) -> bool:

@@ -1,0 +1,83 @@
+"""Creates a communicator, and says which path it takes and why."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+
+from paddle_comm._cli import shell
+from paddle_comm._trial.ranks import run_ranks
+
+
+def run(ranks: int) -> dict[str, Any] | None:
+    """Examine the launcher's job if this is one of its ranks, and otherwise new ranks here.
+
+    In a job, only rank 0 has a result.
+    """
+    if os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1":
+        result: dict[str, Any] = run_ranks(ranks, examine)[0]
+        return result
+    import paddle
+
+    paddle.distributed.init_parallel_env()
+    result = examine()
+    return result if paddle.distributed.get_rank() == 0 else None
+
+
+def examine() -> dict[str, Any]:
+    import paddle
+
+    from paddle_comm import Communicator, _native
+
+    with warnings.catch_warnings(action="ignore"):  # the result has the same words
+        communicator = Communicator(timeout=60)
+    with communicator:
+        hosts, memory, obstacles = communicator._layout
+        size, findings = communicator.size, list(obstacles)
+        total = communicator.all_reduce(paddle.ones([1], "float32")).item()
+    if total != size:
+        findings.append(f"a test all-reduce gave {total} for {size}")
+
+    if obstacles:
+        reason = "; ".join(obstacles)
+    elif len(hosts) == 1:
+        reason = "all ranks share a machine, a user and a PID namespace, and could map the memory"
+    else:
+        reason = f"the ranks are on {len(hosts)} hosts"
+    isas = _native.instruction_sets()
+    has_gpu = paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+    return {
+        "paddle": paddle.__version__,
+        "ranks": size,
+        "path": communicator.path,
+        "reason": reason,
+        "hosts": hosts,
+        "shared_bytes": _native.segment_bytes(len(hosts[0])) if len(hosts[0]) > 1 else 0,
+        "instruction_set": memory.isa,
+        "instruction_sets": isas,
+        "cores": len(os.sched_getaffinity(0)),
+        "gpu_path": "NCCL through Paddle" if has_gpu else None,
+        "findings": findings,
+    }
+
+
+def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    isa, isas, cores = result["instruction_set"], result["instruction_sets"], result["cores"]
+    why_isa = "the best of" if isa == isas[0] else "chosen by PADDLE_COMM_ISA from"
+    crowded = ", so ranks will sleep and not spin" if len(result["hosts"][0]) > cores else ""
+    yield shell.table(
+        f"{result['ranks']} ranks of Paddle {result['paddle']}",
+        ["check", "result"],
+        [
+            ["CPU tensors", result["path"]],
+            ["why", result["reason"]],
+            ["ranks that share memory", ", ".join(map(str, result["hosts"]))],
+            ["memory on rank 0's host", f"{result['shared_bytes'] >> 10:,} KiB"],
+            ["instructions", f"{isa}, {why_isa} {', '.join(isas)}"],
+            ["cores for rank 0", f"{cores}{crowded}"],
+            ["GPU tensors", result["gpu_path"] or "Paddle sees no GPU"],
+        ],
+    )
+    yield "\n".join(f"Finding: {finding}" for finding in result["findings"]) or "No findings."

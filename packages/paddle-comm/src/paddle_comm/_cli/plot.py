@@ -1,0 +1,49 @@
+"""Draws the benchmark's result."""
+
+import io
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from paddle_comm._cli.bench import PEERS, measured_peers, spell_size
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    """Find what would stop `save`, before the long run."""
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise ValueError(f"{path} must be a file whose name ends in {', '.join(_SUFFIXES)}")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(f"{path.parent} is not a folder that can be written to")
+    if find_spec("matplotlib") is None:
+        raise ValueError("a plot needs matplotlib: pip install matplotlib")
+
+
+def save(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(f"float32 all-reduce on {result['ranks']} ranks, through {result['path']}")
+    sizes = [row["bytes"] for row in result["sizes"]]
+    panels = {"us": "Latency, µs", "gb_per_s": "Bandwidth, GB/s"}
+    for position, (unit, label) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(1, 2, position, xscale="log", yscale="log", ylabel=label)
+        for peer in measured_peers(result):
+            values = [row[f"{peer}_{unit}"] for row in result["sizes"]]
+            axes.plot(sizes, values, "k:" if peer == "memcpy" else "o-", label=PEERS[peer])
+        marked = sizes[:: (len(sizes) + 5) // 6]
+        axes.set_xticks(marked, map(spell_size, marked))
+        axes.set_xticks([], minor=True)
+        axes.grid(alpha=0.3)
+    axes.legend()
+
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower())
+    draft = path.with_name(f".paddle-comm-{os.getpid()}")
+    try:
+        draft.write_bytes(image.getvalue())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
