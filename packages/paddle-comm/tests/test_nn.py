@@ -16,6 +16,7 @@ from paddle_comm.nn import (
     ParallelCrossEntropy,
     RowParallelLinear,
     VocabParallelEmbedding,
+    clip_grad_norm_,
     shard,
 )
 
@@ -285,3 +286,22 @@ def shard_a_large_layer():
 
 def test_the_rest_of_a_weight_is_freed():
     assert all(freed >= 24 for freed in run_ranks(2, shard_a_large_layer))
+
+
+def clip(max_norm):
+    paddle.seed(0)
+    serial, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)), paddle.randn([5, 4])
+    parallel = shard(copy.deepcopy(serial), {"0": "column", "2": "row"})
+    assert_trains_alike(parallel, serial, x)
+    norm = np.sqrt(sum((it.grad.numpy() ** 2).sum() for it in serial.parameters()))
+    assert clip_grad_norm_(parallel.parameters(), max_norm).item() == pytest.approx(norm, 1e-5)
+    for ours, theirs in zip(parallel.parameters(), serial.parameters(), strict=True):
+        assert_close(ours.grad, my_part(theirs.grad, ours) * float(min(1, max_norm / norm)))
+    return bool(norm > max_norm)
+
+
+@pytest.mark.parametrize(
+    ("max_norm", "clipped"), [(0.5, True), (1000, False), (float("inf"), False)]
+)
+def test_clipping_uses_the_serial_models_norm(max_norm, clipped):
+    assert run_ranks(2, clip, max_norm) == [clipped] * 2

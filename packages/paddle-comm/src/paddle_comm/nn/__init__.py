@@ -1,5 +1,6 @@
 """Tensor-parallel layers with fleet's arguments, which also run on CPU."""
 
+from paddle_comm.nn._clip import clip_grad_norm_
 from paddle_comm.nn._layers import (
     ColumnParallelLinear,
     ParallelCrossEntropy,
@@ -13,5 +14,6 @@ __all__ = [
     "ParallelCrossEntropy",
     "RowParallelLinear",
     "VocabParallelEmbedding",
+    "clip_grad_norm_",
     "shard",
 ]

@@ -1,0 +1,32 @@
+"""Clips gradients by the norm that the serial model's would have."""
+
+from collections.abc import Iterable
+
+import paddle
+from paddle import Tensor
+
+from paddle_comm.nn._layers import Ranks, communicator_for
+
+
+def clip_grad_norm_(
+    parameters: Iterable[Tensor], max_norm: float, mp_group: Ranks = None
+) -> Tensor:
+    """Scale the gradients in place, to a 2-norm of at most `max_norm`. Gives their norm before.
+
+    Every rank calls this, and gets the same bits.
+    """
+    if not max_norm > 0:
+        raise ValueError(f"max_norm must be a positive number, not {max_norm!r}")
+    communicator = communicator_for(mp_group)
+    trained = [(it, it.grad) for it in parameters if it.grad is not None]
+    with paddle.no_grad():
+        squares = paddle.zeros([], paddle.float64)
+        for parameter, gradient in trained:
+            if communicator.rank == 0 or getattr(parameter, "is_distributed", False):
+                wide = gradient if gradient.element_size() > 2 else gradient.astype(paddle.float32)
+                squares += wide.square().sum().astype(paddle.float64)
+        norm = communicator.all_reduce(squares).sqrt()
+        scale = 1 / (norm / max_norm).clip(min=1.0)
+        for _, gradient in trained:
+            gradient.multiply_(scale.astype(gradient.dtype))
+    return norm
