@@ -35,19 +35,21 @@ def measure(static):
         # The machine's own limit: the slower core's pace while both are busy.
         seconds = paddle.to_tensor(decode(serial, BATCH, STEPS, static)[1])
         copies.append(communicator.all_reduce(seconds, "max").item())
-    return communicator.rank == 0 and [*map(median, (one, two, copies)), tokens == expected]
+    return communicator.rank == 0 and [[one, two, copies], tokens == expected]
 
 
 def main():
     os.environ.update(OMP_NUM_THREADS="1", GLOG_minloglevel="2", PYTHONWARNINGS="ignore")
     print(f"Hidden size {HIDDEN}, {LAYERS} layers, batch {BATCH}")
     for static in False, True:
-        one, two, copies, same = run_ranks(2, measure, static)[0]
-        print(
-            f"{'to_static' if static else 'eager':>10}: {one * 1e3:6.1f} ms on one rank, "
-            f"{two * 1e3:6.1f} on two: {one / two:.2f}x. Two separate copies get "
-            f"{2 * one / copies:.2f}x. Same tokens: {same}"
-        )
+        times, same = run_ranks(2, measure, static)[0]
+        print(f"{'to_static' if static else 'eager'}, {'the same' if same else 'OTHER'} tokens")
+        for name, pick in {"median": median, "fastest": min}.items():
+            one, two, copies = map(pick, times)
+            print(
+                f"{name:>9}: {one * 1e3:6.1f} ms on one rank, {two * 1e3:6.1f} on two: "
+                f"{one / two:.2f}x. Two separate copies get {2 * one / copies:.2f}x."
+            )
 
 
 if __name__ == "__main__":
