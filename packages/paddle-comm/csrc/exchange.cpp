@@ -156,13 +156,14 @@ void Exchange::sleep_for(int peer) {
       throw Interrupted{};
     }
     throw_if_failed();
-    for (int other = peer; other < size(); ++other) {
-      if (has_posted(other)) continue;
+    for (int other = 0; other < size(); ++other) {
+      if (other == rank()) continue;
       const bool gone = !segment_->is_attended(other) || is_exiting(mailbox(other).pid.load());
-      // Look again: a rank may post its last round and then leave.
+      // Look again: a rank may leave after its last round, which ends when every rank has posted.
       if (gone && !has_posted(other)) {
         fail(name(other) + " died, or closed the communicator, before joining this collective");
       }
+      if (gone && !has_posted(peer)) fail(name(other) + " died while waiting for " + name(peer));
     }
     if (std::chrono::duration<double>(Clock::now() - start).count() > member_.timeout_seconds) {
       std::string late = name(peer);

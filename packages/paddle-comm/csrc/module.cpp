@@ -5,11 +5,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "collectives.h"
 #include "paddle_tensor.h"
@@ -23,16 +25,24 @@ class Interpreter : public Caller {
   static constexpr size_t kQuickBytes = 128 << 10;
 
   void before_long_wait() override {
-    if (!released_) released_.emplace();
+    if (!released_) released_ = PyEval_SaveThread();
   }
   bool is_interrupted() override {
-    nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() != 0;
+    resume();
+    if (PyErr_CheckSignals() != 0) return true;
+    before_long_wait();
+    return false;
   }
-  void resume() { released_.reset(); }
+  void resume() {
+    try {
+      if (released_) PyEval_RestoreThread(std::exchange(released_, nullptr));
+    } catch (...) {  // Python is exiting, and unwinding this daemon thread would abort it
+      for (;;) pause();
+    }
+  }
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  PyThreadState* released_ = nullptr;
 };
 
 // Goes up by one in a forked child.
@@ -76,8 +86,8 @@ class SharedMemory {
 
   bool all_reduce(nb::handle object, int op) {
     Tensor tensor;
-    if (!tensors_.read(object, tensor) || !kernels_.reduce(tensor.dtype, Op(op))) return false;
-    return run(Collective::kAllReduce, tensor.bytes(), [&] { core_->all_reduce(tensor, Op(op)); });
+    return tensors_.read_writable(object, tensor) && kernels_.reduce(tensor.dtype, Op(op)) &&
+           run(Collective::kAllReduce, tensor.bytes(), [&] { core_->all_reduce(tensor, Op(op)); });
   }
 
   bool all_reduce_rms_norm(nb::handle values, nb::handle residuals, nb::handle weights,
@@ -85,11 +95,12 @@ class SharedMemory {
     Tensor tensor, residual, weight;
     double epsilon;
     const bool valid =
-        tensors_.read(values, tensor) && tensors_.read(residuals, residual) &&
+        tensors_.read_writable(values, tensor) && tensors_.read_writable(residuals, residual) &&
         tensors_.read(weights, weight) && nb::try_cast(small, epsilon) && epsilon >= 0 &&
         kernels_.add_rms_norm(tensor.dtype) && is_like(tensor, residual) &&
-        (tensor.data != residual.data || tensor.bytes() == 0) && weight.dtype == tensor.dtype &&
-        weight.ndim == 1 && tensor.ndim > 0 && weight.shape[0] == tensor.shape[tensor.ndim - 1];
+        weight.dtype == tensor.dtype && weight.ndim == 1 && tensor.ndim > 0 &&
+        weight.shape[0] == tensor.shape[tensor.ndim - 1] && !tensor.overlaps(residual) &&
+        !tensor.overlaps(weight) && !residual.overlaps(weight);
     return valid && run(Collective::kAllReduceRmsNorm, tensor.bytes(),
                         [&] { core_->all_reduce_rms_norm(tensor, residual, weight, epsilon); });
   }
@@ -103,7 +114,7 @@ class SharedMemory {
     }
     Tensor output = input;
     output.shape[axis] /= size_;
-    nb::object result = tensors_.make(object, output);
+    nb::object result = make_result(object, output);
     run(Collective::kReduceScatter, input.bytes(),
         [&] { core_->reduce_scatter(input, output, Op(op), axis); });
     return result;
@@ -117,7 +128,7 @@ class SharedMemory {
     int axis;
     if (!read_axis(axis_object, output, axis)) return nb::none();
     output.shape[axis] *= size_;
-    nb::object result = tensors_.make(object, output);
+    nb::object result = make_result(object, output);
     run(Collective::kAllGather, input.bytes(), [&] { core_->all_gather(input, output, axis); });
     return result;
   }
@@ -128,7 +139,7 @@ class SharedMemory {
       return nb::none();
     }
     Tensor output = input;
-    nb::object result = tensors_.make(object, output);
+    nb::object result = make_result(object, output);
     run(Collective::kAllToAll, input.bytes(), [&] { core_->all_to_all(input, output); });
     return result;
   }
@@ -136,8 +147,8 @@ class SharedMemory {
   bool broadcast(nb::handle object, nb::handle source_object) {
     Tensor tensor;
     int source;
-    return tensors_.read(object, tensor) && nb::try_cast(source_object, source) && 0 <= source &&
-           source < size_ &&
+    return tensors_.read_writable(object, tensor) && nb::try_cast(source_object, source) &&
+           0 <= source && source < size_ &&
            run(Collective::kBroadcast, tensor.bytes(), [&] { core_->broadcast(tensor, source); });
   }
 
@@ -189,6 +200,20 @@ class SharedMemory {
     return *core_;
   }
 
+  // The peers must hear of a failure, or they would pair their call with our next one.
+  void record_lack_of_memory(Exchange& exchange) {
+    exchange.record_fault(exchange.name(exchange.rank()) + " ran out of memory in a collective");
+  }
+
+  nb::object make_result(nb::handle like, Tensor& output) {
+    try {
+      return tensors_.make(like, output);
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_MemoryError)) record_lack_of_memory(idle_core().exchange());
+      throw;
+    }
+  }
+
   template <class Work>
   bool run(Collective collective, size_t bytes, Work work) {
     Exchange& exchange = idle_core().exchange();
@@ -198,12 +223,13 @@ class SharedMemory {
         explicit Busy(SharedMemory& memory) : self(memory) { self.busy_ = true; }
         ~Busy() { self.interpreter_.resume(), self.busy_ = false; }
       } busy(*this);
-      if (bytes > Interpreter::kQuickBytes) interpreter_.before_long_wait();
+      // One rank alone keeps the GIL, so that threads may share it as they would plain ops.
+      if (bytes > Interpreter::kQuickBytes && size_ > 1) interpreter_.before_long_wait();
       work();
     } catch (const Interrupted&) {
       throw nb::python_error();  // which the signal's handler raised
     } catch (const std::bad_alloc&) {
-      exchange.record_fault(exchange.name(exchange.rank()) + " ran out of memory in a collective");
+      record_lack_of_memory(exchange);
       throw;
     }
     auto& [calls, total] = counts_[static_cast<int>(collective)];
@@ -248,7 +274,9 @@ NB_MODULE(_native, module) {
   module.def("segment_bytes", &Exchange::segment_bytes);
 
   nb::class_<PaddleTensors>(module, "PaddleTensors")
-      .def(nb::init<nb::type_object, nb::object, nb::object>());
+      .def(nb::init<nb::type_object, nb::object, nb::object>())
+      .def("overlaps_itself", &PaddleTensors::overlaps_itself)
+      .def("overlap", &PaddleTensors::overlap);
 
   const auto any = nb::arg().none();
   nb::class_<SharedMemory>(module, "SharedMemory")

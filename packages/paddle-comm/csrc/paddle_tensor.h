@@ -50,6 +50,19 @@ class PaddleTensors {
     return raw.data || row_major == 0;
   }
 
+  // These three are false for anything that `read` declines.
+  bool read_writable(nb::handle object, Tensor& tensor) const {
+    return read(object, tensor) && !tensor.overlaps_itself();
+  }
+  bool overlaps_itself(nb::handle object) const {
+    Tensor tensor;
+    return read(object, tensor) && tensor.overlaps_itself();
+  }
+  bool overlap(nb::handle first, nb::handle second) const {
+    Tensor a, b;
+    return read(first, a) && read(second, b) && a.overlaps(b);
+  }
+
   // A new contiguous tensor with the dtype of `like`, and the shape of `tensor`, which views it.
   nb::object make(nb::handle like, Tensor& tensor) const {
     nb::list shape;

@@ -1,7 +1,9 @@
 #include "tensor.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <vector>
 
 namespace paddle_comm {
 namespace {
@@ -18,6 +20,21 @@ void for_each_run(const Tensor& tensor, int dim, std::byte* at, Visit& visit) {
     for_each_run(tensor, dim + 1, at + i * tensor.strides[dim] * width, visit);
   }
 }
+
+using Span = std::pair<const std::byte*, const std::byte*>;
+
+// From the lowest element of a tensor that has any, to just past the highest.
+Span span_of(const Tensor& tensor) {
+  const auto width = static_cast<int64_t>(tensor.dtype.bytes());
+  Span span{tensor.data, tensor.data + width};
+  for (int dim = 0; dim < tensor.ndim; ++dim) {
+    const int64_t reach = (tensor.shape[dim] - 1) * tensor.strides[dim] * width;
+    (reach < 0 ? span.first : span.second) += reach;
+  }
+  return span;
+}
+
+bool intersect(Span a, Span b) { return a.first < b.second && b.first < a.second; }
 
 }  // namespace
 
@@ -41,6 +58,29 @@ bool Tensor::is_contiguous() const {
     expected *= shape[dim];
   }
   return true;
+}
+
+bool Tensor::overlaps_itself() const {
+  if (is_contiguous()) return false;
+  for (int dim = 0; dim < ndim; ++dim) {
+    int64_t reach = 0;  // of the dimensions that must fit inside one step of this one
+    for (int inner = 0; inner < ndim; ++inner) {
+      const int64_t step = std::abs(strides[inner]);
+      if (inner != dim && step <= std::abs(strides[dim])) reach += (shape[inner] - 1) * step;
+    }
+    if (shape[dim] > 1 && std::abs(strides[dim]) <= reach) return true;
+  }
+  return false;
+}
+
+bool Tensor::overlaps(const Tensor& other) const {
+  if (!bytes() || !other.bytes() || !intersect(span_of(*this), span_of(other))) return false;
+  // Views of one tensor may alternate, as the left and right halves of a matrix do.
+  std::vector<Span> runs;
+  auto add = [&](std::byte* run, size_t bytes) { runs.emplace_back(run, run + bytes); };
+  for (const Tensor* tensor : {this, &other}) for_each_run(*tensor, 0, tensor->data, add);
+  std::sort(runs.begin(), runs.end());
+  return std::adjacent_find(runs.begin(), runs.end(), intersect) != runs.end();
 }
 
 Tensor Tensor::blocks(int axis, int count) const {

@@ -30,6 +30,9 @@ struct Tensor {
 
   size_t bytes() const;
   bool is_contiguous() const;
+  // Whether its dimensions interleave, as they must for two elements to share an address.
+  bool overlaps_itself() const;
+  bool overlaps(const Tensor& other) const;
   // The same elements with one more dimension in front, which counts `count` blocks of `axis`.
   Tensor blocks(int axis, int count) const;
 };

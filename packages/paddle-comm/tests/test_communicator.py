@@ -5,6 +5,8 @@ import random
 import resource
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from zlib import crc32
 
 import numpy as np
@@ -178,6 +180,26 @@ def test_every_instruction_set_gives_the_same_bits():
     results = run_ranks(2, use_each_instruction_set)[0]
     assert list(results) == [f"shared memory ({isa})" for isa in _native.instruction_sets()]
     assert len(set(results.values())) == 1
+
+
+def test_the_fused_norm_takes_any_two_views_that_share_no_element():
+    communicator, grid = Communicator(), np.arange(1, 25, dtype="f4").reshape(4, 6)
+    rows = [np.s_[:2], np.s_[1:3], np.s_[2:], np.s_[::2], np.s_[1::2]]
+    views = list(product(rows, [np.s_[:3], np.s_[2:5], np.s_[3:], np.s_[::2], np.s_[1::2]]))
+    for first, second in product(views, views):
+        base = paddle.to_tensor(grid)
+        operands = base[first], base[second], paddle.ones([3])
+        if np.shares_memory(grid[first], grid[second]):
+            with pytest.raises(ValueError, match="memory of its own"):
+                communicator.all_reduce_rms_norm(*operands)
+        else:
+            assert_same(communicator.all_reduce_rms_norm(*operands)[1], grid[first] + grid[second])
+
+
+def test_threads_may_share_a_communicator_of_one_rank():
+    communicator, tensors = Communicator(), [paddle.ones([2, 1 << 18]) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(it.min() == 1 for it in pool.map(communicator.all_to_all, tensors))
 
 
 def lose_shared_memory(obstacle):

@@ -16,6 +16,7 @@ from paddle_comm._native import segment_bytes
 from paddle_comm._trial.ranks import run_ranks
 
 from .groups import on_hosts
+from .launcher import launch
 
 
 def error_of(call, *args):
@@ -88,6 +89,56 @@ def test_a_dead_rank_is_named_whatever_the_timeout():
     assert all(error.startswith("rank 2 died") for error in run_ranks(3, lose_a_rank, "aaa")[:2])
 
 
+def lose_a_waiting_rank():
+    communicator = Communicator(timeout=20)
+    if communicator.rank == 0:
+        return error_of(communicator.barrier)
+    _KEPT.append(communicator)  # rank 1 never joins
+    if communicator.rank == 2:
+        threading.Thread(target=communicator.barrier).start()
+        while not is_busy(communicator):
+            time.sleep(0.01)
+        signal_soon(signal.SIGKILL)
+    return None
+
+
+def test_a_rank_that_dies_waiting_for_a_slow_one_is_named():
+    assert run_ranks(3, lose_a_waiting_rank)[0] == "rank 2 died while waiting for rank 1"
+
+
+def run_out_of_memory():
+    communicator = Communicator(timeout=20)
+    if communicator.rank == 1:
+        with pytest.raises(MemoryError):
+            communicator.all_gather(ones(1).as_strided([1 << 55], [0]))
+    return error_of(communicator.all_gather, ones(1))
+
+
+def test_a_rank_with_no_memory_for_a_result_stops_every_rank():
+    assert run_ranks(2, run_out_of_memory) == ["rank 1 ran out of memory in a collective"] * 2
+
+
+LEAVE_A_DAEMON = """
+import threading, time, paddle, paddle_comm
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+paddle.distributed.init_parallel_env()
+communicators = paddle_comm.Communicator(), paddle_comm.Communicator()
+threading.Thread(target=communicators[paddle.distributed.get_rank()].barrier, daemon=True).start()
+time.sleep(0.1)
+time.at_exit = SlowExit()
+"""
+
+
+def test_a_waiting_daemon_thread_lets_the_program_exit(tmp_path):
+    (tmp_path / "program.py").write_text(LEAVE_A_DAEMON)
+    status, outputs = launch(tmp_path, 2, "program.py")
+    assert status == 0, outputs
+
+
 def test_a_dead_rank_on_another_host_is_an_error():
     assert all("failed on ranks [0, 1, 2]" in it for it in run_ranks(3, lose_a_rank, "aab")[:2])
 
@@ -146,6 +197,11 @@ def bad_input(layout):
         (c.all_reduce_rms_norm, [x, ones(3), ones(3)], r"residual must be float32\[2, 3\]"),
         (c.all_reduce_rms_norm, [x, x + 1, ones(3, dtype="float64")], "weight must be float32"),
         (c.all_reduce_rms_norm, [x, x, ones(3)], "memory of its own"),
+        (c.all_reduce_rms_norm, [x[:, 1:], x[:, :2], ones(2)], "memory of its own"),
+        (c.all_reduce_rms_norm, [x + 1, x, x[1]], "memory of its own"),
+        (c.all_reduce_rms_norm, [x + 1, x.as_strided([2, 3], [0, 1]), ones(3)], "share memory"),
+        (c.all_reduce, [x.as_strided([2, 3], [0, 1])], "share memory"),
+        (c.broadcast, [ones(4).unfold(0, 2, 1)], "share memory"),
         (c.all_reduce_rms_norm, [x, x + 1, ones(3), -1], "epsilon must be"),
         (c.all_reduce_rms_norm, [trained, x, ones(3)], "it has no gradient"),
     ]

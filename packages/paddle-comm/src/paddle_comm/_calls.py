@@ -4,6 +4,8 @@ Each function takes the number of ranks and then the arguments of the method tha
 In a graph, a size of -1 is not known yet, and is checked when the graph runs.
 """
 
+from functools import cache
+from itertools import combinations
 from numbers import Real
 from operator import index
 from typing import Any, NamedTuple
@@ -11,7 +13,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.distributed import ReduceOp
 
-from paddle_comm._private import has_memory
+from paddle_comm._native import PaddleTensors
+from paddle_comm._private import allocate, has_memory
 
 SUM, AVG, MAX, MIN = range(4)  # as in csrc/call.h
 OP_NAMES = ("sum", "avg", "max", "min")
@@ -52,14 +55,15 @@ class Call(NamedTuple):
 
 
 def all_reduce(size: int, tensor: Any, op: object) -> Call:
-    _check_tensor("all_reduce", tensor)
+    _check_writable("all_reduce", tensor)
     return Call("all_reduce", tensor, op=_op_code("all_reduce", tensor, op))
 
 
 def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsilon: Any) -> Call:
     name = "all_reduce_rms_norm"
-    for operand in tensor, residual, weight:
-        _check_tensor(name, operand)
+    _check_writable(name, tensor)
+    _check_writable(name, residual)
+    _check_tensor(name, weight)
     if tensor.dtype not in FLOATS or not tensor.shape:
         raise _refusal(name, tensor, "it needs floats of 16 bits or more, and a last dimension")
     needs = ("residual", residual, tensor.shape), ("weight", weight, tensor.shape[-1:])
@@ -69,8 +73,8 @@ def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsi
             raise _refusal(name, tensor, f"the {role} must be {wanted}, not {_describe(operand)}")
         if is_eager(tensor) and str(operand.place) != str(tensor.place):
             raise _refusal(name, tensor, f"the {role} must be on {tensor.place} too")
-    if is_eager(tensor) and has_memory(tensor) and residual.data_ptr() == tensor.data_ptr():
-        raise _refusal(name, tensor, "the residual must have memory of its own, so clone it")
+    if any(_overlap(*pair) for pair in combinations((tensor, residual, weight), 2)):
+        raise _refusal(name, tensor, "each operand must have memory of its own, so clone them")
     if paddle.is_grad_enabled() and not (tensor.stop_gradient and residual.stop_gradient):
         remedy = "Call it under paddle.no_grad(), or train with all_reduce and a separate norm"
         raise _refusal(name, tensor, f"it has no gradient. {remedy}")
@@ -109,11 +113,16 @@ def all_to_all(size: int, tensor: Any) -> Call:
 
 
 def broadcast(size: int, tensor: Any, src: Any) -> Call:
-    _check_tensor("broadcast", tensor)
+    _check_writable("broadcast", tensor)
     if not 0 <= index(src) < size:
         reason = f"src is a rank within the group, from 0 to {size - 1}, not {src}"
         raise _refusal("broadcast", tensor, reason)
     return Call("broadcast", tensor, src=index(src))
+
+
+@cache
+def tensor_reader() -> PaddleTensors:
+    return PaddleTensors(paddle.Tensor, allocate, paddle.CPUPlace())
 
 
 def is_eager(tensor: object) -> bool:
@@ -135,6 +144,19 @@ def _check_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} takes dense, local tensors, not sparse or distributed ones")
     if not has_memory(tensor) and 0 not in tensor.shape:
         raise _refusal(name, tensor, "the tensor has no memory yet")
+
+
+def _check_writable(name: str, tensor: Any) -> None:
+    _check_tensor(name, tensor)
+    if is_eager(tensor) and tensor_reader().overlaps_itself(tensor):
+        raise _refusal(name, tensor, "its strides let elements share memory, so clone it")
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if not all(is_eager(it) and has_memory(it) for it in (first, second)):
+        return False
+    # On a device, only a shared start shows.
+    return bool(first.data_ptr() == second.data_ptr()) or tensor_reader().overlap(first, second)
 
 
 def _op_code(name: str, tensor: Any, op: object) -> int:

@@ -12,6 +12,10 @@ class PaddleTensors:
     def __init__(
         self, kind: type[Tensor], allocate: Callable[..., Tensor], cpu: CPUPlace, /
     ) -> None: ...
+    def overlaps_itself(self, tensor: Tensor, /) -> bool:
+        """Whether the strides let elements share memory. False for a tensor on a device."""
+    def overlap(self, first: Tensor, second: Tensor, /) -> bool:
+        """Whether they share any element's memory. False for tensors on a device."""
 
 class SharedMemory:
     """One rank's end. Rank 0 creates the memory; the others open it by its `pid` and `fd`.

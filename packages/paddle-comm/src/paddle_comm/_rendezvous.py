@@ -13,10 +13,10 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
+from paddle_comm._calls import tensor_reader
 from paddle_comm._errors import CommError
-from paddle_comm._native import PaddleTensors, SharedMemory
+from paddle_comm._native import SharedMemory
 from paddle_comm._paddle_group import failures, gather_rows
-from paddle_comm._private import allocate
 
 _MESSAGE_BYTES = 2048
 
@@ -117,8 +117,7 @@ def _open(
 ) -> SharedMemory:
     isa = os.environ.get("PADDLE_COMM_ISA", "").strip().lower()[:100]
     rank = ranks.index(dist.get_rank())
-    tensors = PaddleTensors(paddle.Tensor, allocate, paddle.CPUPlace())
-    return SharedMemory(tensors, rank, ranks, timeout, isa, token, pid, fd)
+    return SharedMemory(tensor_reader(), rank, ranks, timeout, isa, token, pid, fd)
 
 
 def _gather(group: Group, value: object) -> list[Any]:
