@@ -2,6 +2,7 @@
 
 import copy
 import os
+from itertools import product
 
 import numpy as np
 import paddle
@@ -170,22 +171,65 @@ def cross_entropy():
     whole.stop_gradient = False
     expected = nn.functional.cross_entropy(whole, labels.unsqueeze(-1), reduction="none")
     expected.sum().backward()
-    for mode in "eager", "ast":
-        mine = whole.detach()[..., 3 * rank : 3 * rank + 3].clone()
+    for mode, edges in product(["eager", "ast", "sot"], [(0, 3, 6, 9), (0, 2, 5, 9)]):
+        columns = slice(*edges[rank : rank + 2])
+        mine = whole.detach()[..., columns].clone()
         mine.stop_gradient = False
         loss = compile_as(ParallelCrossEntropy(), mode)(mine, labels)
         loss.sum().backward()
         moderate = (expected < 60).astype("float32")  # Paddle clips a loss at 64
         assert_close(loss * moderate, expected * moderate)
-        assert_close(mine.grad, whole.grad[..., 3 * rank : 3 * rank + 3])
+        assert_close(mine.grad, whole.grad[..., columns])
     for label in -1, 9:
         with pytest.raises((ValueError, IndexError)):
             ParallelCrossEntropy()(mine, paddle.full([2, 4], label, "int64"))
+    with pytest.raises(ValueError, match="one class index a row"):
+        ParallelCrossEntropy()(mine, paddle.zeros([2, 4, 3], "int64"))
     return True
 
 
 def test_cross_entropy_of_sharded_logits():
     assert all(run_ranks(3, cross_entropy))
+
+
+def penalize_a_gradient():
+    for up, down in ("column", "row"), ("column_gather", "row_split"):
+        paddle.seed(0)
+        blocks = [(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(2)]
+        serial = nn.Sequential(*blocks[0], *blocks[1])
+        parallel = shard(copy.deepcopy(serial), {"[03]": up, "[25]": down})
+        x = paddle.randn([3, 4])
+        x.stop_gradient = False
+        for model in parallel, serial:
+            (slope,) = paddle.grad(model(x).square().sum(), x, create_graph=True)
+            slope.square().sum().backward()
+        for ours, theirs in zip(parallel.parameters(), serial.parameters(), strict=True):
+            assert_close(ours.grad, my_part(theirs.grad, ours))
+    return True
+
+
+def test_second_order_gradients_equal_the_serial_ones():
+    assert all(run_ranks(2, penalize_a_gradient))
+
+
+def shard_a_used_model():
+    paddle.seed(0)
+    serial, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), paddle.randn([3, 4])
+    plan = {"0": "column", "1": "row"}
+    for mode in "ast", "sot":
+        compiled = compile_as(copy.deepcopy(serial), mode)
+        compiled(x)
+        with pytest.raises(ValueError, match="to_static"):
+            shard(compiled, plan)
+    assert_trains_alike(shard(compile_as(copy.deepcopy(serial), "ast"), plan), serial, x)
+
+    trained = copy.deepcopy(serial)
+    trained(x).sum().backward()
+    return [it.grad is None for it in shard(trained, plan).parameters()]
+
+
+def test_no_graph_or_gradient_of_the_whole_model_outlives_sharding():
+    assert run_ranks(2, shard_a_used_model) == [[True] * 4] * 2
 
 
 def construct():
@@ -305,3 +349,12 @@ def clip(max_norm):
 )
 def test_clipping_uses_the_serial_models_norm(max_norm, clipped):
     assert run_ranks(2, clip, max_norm) == [clipped] * 2
+
+
+def test_clipping_takes_one_parameter_and_refuses_a_sparse_gradient():
+    linear, embedding = nn.Linear(4, 1), nn.Embedding(4, 2, sparse=True)
+    (linear(paddle.ones([4])) + embedding(paddle.to_tensor([1])).sum()).backward()
+    assert clip_grad_norm_(linear.weight, 1).item() == 2
+    assert linear.weight.grad.tolist() == [[0.5]] * 4
+    with pytest.raises(TypeError, match="sparse gradient"):
+        clip_grad_norm_(embedding.parameters(), 1)

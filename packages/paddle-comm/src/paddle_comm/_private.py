@@ -31,6 +31,12 @@ def is_lazy() -> bool:
     return bool(_find(paddle, "nn.initializer.lazy_init.lazy_init_helper")().state)
 
 
+def is_traced(function: object) -> bool:
+    """Whether `to_static` holds a graph of it, which it reuses whatever becomes of the layers."""
+    kind = _find(paddle, "jit.dy2static.program_translator.ASTStaticFunction")
+    return isinstance(function, kind) and function.get_traced_count() > 0
+
+
 def embedding_option(layer: paddle.nn.Embedding, name: str) -> Any:
     """The value of the constructor's argument `name`."""
     return _find(layer, f"_{name}")

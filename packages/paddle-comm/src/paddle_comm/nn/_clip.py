@@ -9,7 +9,7 @@ from paddle_comm.nn._layers import Ranks, communicator_for
 
 
 def clip_grad_norm_(
-    parameters: Iterable[Tensor], max_norm: float, mp_group: Ranks = None
+    parameters: Tensor | Iterable[Tensor], max_norm: float, mp_group: Ranks = None
 ) -> Tensor:
     """Scale the gradients in place, to a 2-norm of at most `max_norm`. Gives their norm before.
 
@@ -18,7 +18,13 @@ def clip_grad_norm_(
     if not max_norm > 0:
         raise ValueError(f"max_norm must be a positive number, not {max_norm!r}")
     communicator = communicator_for(mp_group)
-    trained = [(it, it.grad) for it in parameters if it.grad is not None]
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    trained = [(it, it.grad) for it in listed if it.grad is not None]
+    for parameter, gradient in trained:
+        if not gradient.is_dense():
+            raise TypeError(
+                f"cannot clip the sparse gradient of {parameter.name}: use sparse=False"
+            )
     with paddle.no_grad():
         squares = paddle.zeros([], paddle.float64)
         for parameter, gradient in trained:

@@ -1,7 +1,4 @@
-"""Moves between replicated and sharded values, with the gradients that the moves need.
-
-A sum over the ranks needs nothing here: it is in place, so its gradient passes straight through.
-"""
+"""Moves between replicated and sharded values, with the gradients that the moves need."""
 
 from typing import Any
 
@@ -22,7 +19,18 @@ class _SumGradient(PyLayer):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return context.communicator.all_reduce(gradient.clone())
+        return sum_parts(gradient.clone(), context.communicator)
+
+
+class _Gather(PyLayer):
+    @staticmethod
+    def forward(context: Any, x: Tensor, communicator: Communicator) -> Tensor:
+        context.communicator = communicator
+        return communicator.all_gather(x, axis=-1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return split_columns(gradient, context.communicator).clone()
 
 
 @unified
@@ -39,6 +47,16 @@ def fan_out(x: Tensor, communicator: Communicator) -> Tensor:
 
 
 @unified
+def sum_parts(x: Tensor, communicator: Communicator) -> Tensor:
+    """The sum over the ranks. It is in place, so its gradient passes straight through."""
+    communicator.all_reduce(x)
+    if not x.stop_gradient and paddle.in_dynamic_mode():
+        # Each rank makes a different use of the gradient, which matters if that is differentiated.
+        x.register_hook(lambda gradient: fan_out(gradient, communicator))
+    return x
+
+
+@unified
 def split_columns(x: Tensor, communicator: Communicator) -> Tensor:
     """This rank's block of a replicated value's last dimension."""
     return fan_out(x, communicator).split(communicator.size, axis=-1)[communicator.rank]
@@ -47,10 +65,12 @@ def split_columns(x: Tensor, communicator: Communicator) -> Tensor:
 @unified
 def gather_columns(x: Tensor, communicator: Communicator) -> Tensor:
     """The ranks' blocks, joined along the last dimension."""
-    whole = communicator.all_gather(x, axis=-1)
     if not _needs_gradient(x):
+        return communicator.all_gather(x, axis=-1)
+    if paddle.in_dynamic_mode():
+        whole: Tensor = _Gather.apply(x, communicator)  # type: ignore[no-untyped-call]
         return whole
-    blocks = whole.split(communicator.size, axis=-1)
+    blocks = communicator.all_gather(x, axis=-1).split(communicator.size, axis=-1)
     blocks[communicator.rank] = x
     return paddle.concat(blocks, axis=-1)
 

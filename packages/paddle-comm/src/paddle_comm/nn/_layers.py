@@ -6,12 +6,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
+from paddle.jit.marker import unified
 from paddle.nn import Layer, functional
 
+from paddle_comm._calls import may_equal
 from paddle_comm._communicator import Communicator
 from paddle_comm._groups import model_parallel_group
 from paddle_comm._private import is_lazy
-from paddle_comm.nn._gradients import fan_out, gather_columns, split_columns
+from paddle_comm.nn._gradients import fan_out, gather_columns, split_columns, sum_parts
 
 Ranks = Group | Communicator | None
 
@@ -79,7 +81,7 @@ class RowParallelLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.input_is_parallel:
             x = split_columns(x, self.communicator)
-        return _add_bias(self.communicator.all_reduce(paddle.matmul(x, self.weight)), self.bias)
+        return _add_bias(sum_parts(paddle.matmul(x, self.weight), self.communicator), self.bias)
 
 
 class VocabParallelEmbedding(Layer):
@@ -105,16 +107,17 @@ class VocabParallelEmbedding(Layer):
         self.weight = _create_shard(self, [num_embeddings, embedding_dim], 0, weight_attr)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, mine = _localize(x, self.num_embeddings, self.communicator)
+        start, stop = _span(self.num_embeddings, self.communicator)
+        rows, mine = _localize(x, start, stop, self.num_embeddings)
         if self.padding_idx is not None:
             mine = mine & (x != self.padding_idx)
         found = functional.embedding(rows, self.weight)
         found = paddle.where(mine.unsqueeze(-1), found, paddle.zeros([], found.dtype))
-        return self.communicator.all_reduce(found)
+        return sum_parts(found, self.communicator)
 
 
 class ParallelCrossEntropy(Layer):
-    """Softmax cross-entropy of logits whose classes are divided evenly among the ranks.
+    """Softmax cross-entropy of logits whose classes are divided among the ranks, evenly or not.
 
     Gives each label's loss, with a last dimension of 1, and never gathers the logits.
     """
@@ -129,17 +132,20 @@ class ParallelCrossEntropy(Layer):
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
         communicator = self.communicator
         logits = input if input.dtype == paddle.float64 else input.astype(paddle.float32)
-        label = label.unsqueeze(-1) if label.ndim < logits.ndim else label
+        label = _as_column(label, logits)
         counted = label != self.ignore_index
         label = paddle.where(counted, label, paddle.zeros_like(label))
-        columns, mine = _localize(label, logits.shape[-1] * communicator.size, communicator)
+        width = paddle.shape(logits)[-1].astype(label.dtype)
+        stops = communicator.all_gather(width).cumsum().astype(label.dtype)
+        stop = stops[communicator.rank]
+        columns, mine = _localize(label, stop - width, stop, stops[-1])
 
         peak = communicator.all_reduce(logits.detach().max(axis=-1, keepdim=True), "max")
         shifted = logits - peak
         zero = paddle.zeros([], logits.dtype)
         picked = paddle.where(mine, shifted.take_along_axis(columns, -1, broadcast=False), zero)
         parts = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), picked], axis=-1)
-        total, picked = communicator.all_reduce(parts).split(2, axis=-1)
+        total, picked = sum_parts(parts, communicator).split(2, axis=-1)
         return paddle.where(counted, total.log() - picked, zero)
 
 
@@ -184,6 +190,17 @@ def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.astype(y.dtype)  # which differ under `auto_cast`
 
 
+@unified
+def _as_column(label: Tensor, logits: Tensor) -> Tensor:
+    column = label.unsqueeze(-1) if label.ndim < logits.ndim else label
+    if not may_equal(column.shape, [*logits.shape[:-1], 1]):
+        raise ValueError(
+            f"the logits {list(logits.shape)} need one class index a row, not labels of shape "
+            f"{list(label.shape)}"
+        )
+    return column
+
+
 def _create_shard(
     layer: Any, shape: list[int], axis: int, attr: Any = None, *, is_bias: bool = False
 ) -> Any:
@@ -216,12 +233,11 @@ def _span(length: int, communicator: Communicator) -> tuple[int, int]:
     return length * rank // size, length * (rank + 1) // size
 
 
-def _localize(ids: Tensor, count: int, communicator: Communicator) -> tuple[Tensor, Tensor]:
-    """Each id's index in this rank's shard, and whether it is there at all.
+def _localize(ids: Tensor, start: Any, stop: Any, count: Any) -> tuple[Tensor, Tensor]:
+    """Each id's index in this rank's span of the `count` ids, and whether it is there at all.
 
     An id that no rank has gets an index past the end, so that every rank raises.
     """
-    start, stop = _span(count, communicator)
     mine, invalid = (ids >= start) & (ids < stop), (ids < 0) | (ids >= count)
     elsewhere = invalid.astype(ids.dtype) * paddle.maximum(ids, paddle.full([], count, ids.dtype))
     return paddle.where(mine, ids - start, elsewhere), mine

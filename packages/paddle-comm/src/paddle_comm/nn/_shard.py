@@ -10,7 +10,7 @@ import paddle
 from paddle.nn import Embedding, Layer, Linear, MultiHeadAttention
 
 from paddle_comm._communicator import Communicator
-from paddle_comm._private import embedding_option, has_memory
+from paddle_comm._private import embedding_option, has_memory, is_traced
 from paddle_comm.nn._layers import (
     ColumnParallelLinear,
     Ranks,
@@ -48,7 +48,8 @@ _STYLES = {
 def shard(layer: Model, plan: Mapping[str, str], mp_group: Ranks = None) -> Model:
     """Keep only this rank's shard of the planned sublayers' weights, in place. Returns `layer`.
 
-    Every rank calls this, with the same weights and plan. A refusal changes nothing.
+    Every rank calls this, with the same weights and plan. Any gradients so far are dropped. A
+    refusal changes nothing.
 
     Args:
         plan: From a sublayer's name, or a pattern such as `"layers.*.q_proj"`, to its style:
@@ -59,12 +60,15 @@ def shard(layer: Model, plan: Mapping[str, str], mp_group: Ranks = None) -> Mode
     communicator = communicator_for(mp_group)
     sublayers = dict(layer.named_sublayers(include_self=True, remove_duplicate=False))
     styles = _match(plan, sublayers)
+    _check_no_graph(sublayers, styles)
     for name, style in styles.items():
         _check_layer(name, sublayers[name], style, communicator)
     axes = _choose_axes(sublayers, styles)
     attentions = _find_attentions(sublayers, styles, communicator)
     _check_ranks_agree(layer, axes, communicator)
 
+    for parameter in layer.parameters():
+        parameter.clear_gradient(False)  # which has the whole weight's shape
     for name, style in styles.items():
         _convert(sublayers[name], _STYLES[style], communicator)
     for parameter in layer.parameters():
@@ -96,12 +100,21 @@ def _match(plan: Mapping[str, str], sublayers: dict[str, Layer]) -> dict[str, st
     return styles
 
 
+def _check_no_graph(sublayers: dict[str, Layer], styles: dict[str, str]) -> None:
+    """An old graph would run on the shards without any collective."""
+    for name, sublayer in sublayers.items():
+        holds_a_shard = not name or any(it.startswith(f"{name}.") for it in styles)
+        if holds_a_shard and is_traced(sublayer.forward):
+            what = repr(name) if name else "the model"
+            raise ValueError(f"{what} has already run under to_static. Shard it before that.")
+
+
 def _check_layer(name: str, layer: Any, style: str, communicator: Communicator) -> None:
     serial = _STYLES[style].serial
     if type(layer).forward is not serial.forward or "forward" in vars(layer):
         raise ValueError(
             f"{style!r} needs a plain {serial.__name__}, and {name!r} is a {type(layer).__name__} "
-            "with a forward of its own"
+            "with a forward of its own. If to_static gave it that, shard it first."
         )
     if "weight" not in dict(layer.named_parameters(include_sublayers=False)):
         raise ValueError(f"the weight of {name!r} is computed, as by weight_norm. Remove that.")
