@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torch_optim_patch import OptimizerStateError, _storage
-from torch_optim_patch._blocks import reblock
-from torch_optim_patch._flashoptim import _format
+from torch_optim_patch import OptimizerStateError, _blocks, _storage
+from torch_optim_patch._adapters.flashoptim import block_format
+from torch_optim_patch._blocks import BlockFormat, SavedScales, pack, unpack
 from torch_optim_patch._layout import Cut, Layout
 
-FORMAT = _format(SimpleNamespace(signed=True, softsign=False))
+FORMAT = block_format(SimpleNamespace(signed=True, softsign=False, sqrt=False))
 
 shapes = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(tuple)
 
@@ -21,6 +21,10 @@ shapes = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(tuple)
 def layouts(shape):
     cut = st.builds(Cut, st.integers(0, len(shape) - 1), st.integers(1, 5), st.booleans())
     return st.lists(cut, max_size=2).map(lambda cuts: Layout(shape, tuple(cuts)))
+
+
+def reblock(codes, box, old, scales, form):
+    return _blocks.reblock(codes, box, SavedScales(old.boxes, scales), form, torch.float16)
 
 
 def index(box):
@@ -98,3 +102,21 @@ def test_limits_and_later_versions_are_refused():
         _storage.load_layout(torch.tensor([2, 0, 2, 0]), (4,))
     with pytest.raises(OptimizerStateError, match="does not fit"):
         _storage.load_layout(torch.tensor([1, 3, 2, 0]), (4,))
+
+
+@given(st.lists(st.floats(-1, 1, width=32), min_size=1, max_size=50))
+def test_a_table_gives_the_nearest_code_and_packing_loses_none(values):
+    table = np.sort(np.random.default_rng(0).uniform(-1, 1, 16)).astype("f4")
+    codes = BlockFormat.from_table("test", 8, torch.tensor(table)).encode(torch.tensor(values))
+    distances = abs(np.array(values)[:, None] - table)
+    assert (distances[range(len(values)), codes.numpy()] <= distances.min(axis=1) + 1e-6).all()
+    assert torch.equal(unpack(pack(codes), codes.shape), codes)
+
+
+@given(shapes.flatmap(layouts), st.integers(1, 3))
+def test_a_flat_layout_has_its_pieces_elements(layout, per_slot):
+    positions = np.arange(np.prod(layout.shape)).reshape(layout.shape)
+    sampled = positions.ravel()[::per_slot]
+    pairs = zip(layout.boxes, layout.flat(len(sampled)).boxes, strict=True)
+    for box, piece in pairs if layout.is_flat(per_slot) else ():
+        assert positions[index(box)].ravel()[::per_slot].tolist() == sampled[index(piece)].tolist()

@@ -6,72 +6,135 @@ blocks move when the shards do, and the codes then stand beside scales that are 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_optim_patch._layout import Box, Layout, ceil_div, volume
+from torch_optim_patch._layout import Box, ceil_div, overlap, volume
 
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """A value is `decode(code) * scale`, and a block's scale is its largest magnitude."""
+    """A value is `decode(code) * scale`. A block's scale is its largest magnitude over `peak`."""
 
+    name: str
+    """Ends the key of the stored codes, so that no other format reads them."""
     block_size: int
-    decode: Callable[[torch.Tensor], torch.Tensor]
-    """From codes to float32 in [-1, 1]."""
-    encode: Callable[[torch.Tensor], torch.Tensor]
-    """From float32 in [-1, 1] to the nearest codes."""
+    decode: Callable[[Tensor], Tensor]
+    """From codes to float32 in [-peak, peak]."""
+    encode: Callable[[Tensor], Tensor]
+    """From float32 in [-peak, peak] to the nearest codes."""
+    peak: float = 1.0
+    root: bool = False
+    """Whether it is the square root of the optimizer's value that is quantized."""
+    bits: Literal[4, 8] = 8
+    """4-bit codes are packed in pairs, with the first in the high half of a byte."""
+
+    @classmethod
+    def from_table(cls, name: str, block_size: int, table: Tensor) -> "BlockFormat":
+        """The format whose uint8 codes index 16 or 256 ascending values."""
+
+        def decode(codes: Tensor) -> Tensor:
+            return table.to(codes.device)[codes.int()]
+
+        def encode(unit: Tensor) -> Tensor:
+            edges = ((table[1:] + table[:-1]) / 2).to(unit.device)
+            return torch.bucketize(unit, edges, out_int32=True, right=True).to(torch.uint8)
+
+        return cls(name, block_size, decode, encode, bits=4 if len(table) == 16 else 8)
 
     def count(self, elements: int) -> int:
         return ceil_div(elements, self.block_size)
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """One quantized tensor of an optimizer's state: its codes, and a scale for each block."""
+
+    codes: Tensor
+    scales: Any
+    format: BlockFormat
+
+
+@dataclass(frozen=True)
+class SavedScales:
+    """The scales of saved shards, and where those shards lay."""
+
+    boxes: Sequence[Box]
+    scales: Sequence[Tensor]
+
+
+def quantize(values: Tensor, form: BlockFormat, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Give a code for each value, and the scales."""
+    blocks = _in_blocks(values.float().sqrt() if form.root else values.float(), form)
+    scales = (blocks.abs().amax(dim=1, keepdim=True) / form.peak).to(scale_dtype)
+    return _out_of_blocks(_encode(blocks, scales, form), values), scales.view(-1)
+
+
+def dequantize(codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat) -> Tensor:
+    """The values of the shard `box`, from its codes."""
+    values = form.decode(codes) * _scale_of_each_element(codes, box, saved, form)
+    return values.square() if form.root else values
+
+
 def reblock(
-    codes: torch.Tensor,
-    box: Box,
-    saved: Layout,
-    saved_scales: Sequence[torch.Tensor],
-    block_format: BlockFormat,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Give codes and scales for the shard `box`, from codes that were quantized under `saved`.
+    codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat, scale_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Give codes and scales for the shard `box`, from codes that were quantized in other shards.
 
-    `saved_scales` has the scales of each saved shard. A block whose elements all had one scale
-    keeps its bits. Any other is quantized once more.
+    A block whose elements all had one scale keeps its bits. Any other is quantized once more.
     """
-    size, count = block_format.block_size, codes.numel()
-    if count == 0:
-        return codes, saved_scales[0].new_empty(0)
-
-    def in_blocks(tensor: torch.Tensor) -> torch.Tensor:
-        # Repeating the last element changes neither a block's extremes nor its uniformity.
-        row = tensor.float().reshape(1, -1)
-        return pad(row, (0, -count % size), mode="replicate").view(-1, size)
-
-    old = in_blocks(_scale_of_each_element(box, saved, saved_scales, size))
-    values = in_blocks(block_format.decode(codes)) * old
+    old = _in_blocks(_scale_of_each_element(codes, box, saved, form), form)
     kept = (old == old[:, :1]).all(dim=1, keepdim=True)
-    scales = torch.where(kept, old[:, :1], values.abs().amax(dim=1, keepdim=True))
-    scales = scales.to(saved_scales[0].dtype)
-    fresh = block_format.encode((values / scales).nan_to_num(0.0).clamp(-1, 1))
-    merged = torch.where(kept, in_blocks(codes).to(fresh.dtype), fresh)
-    return merged.view(-1)[:count].view(codes.shape), scales.view(-1)
+    if kept.all():
+        return codes, old[:, 0].to(scale_dtype, copy=True)
+    values = _in_blocks(form.decode(codes), form).mul_(old)
+    largest = values.abs().amax(dim=1, keepdim=True) / form.peak
+    scales = torch.where(kept, old[:, :1], largest).to(scale_dtype)
+    fresh = _encode(values, scales, form)
+    merged = torch.where(kept, _in_blocks(codes, form).to(fresh.dtype), fresh)
+    return _out_of_blocks(merged, codes), scales.view(-1)
+
+
+def pack(codes: Tensor) -> Tensor:
+    """From 4-bit codes to a vector of half as many bytes."""
+    pairs = pad(codes.reshape(-1), (0, codes.numel() % 2)).view(-1, 2)
+    return pairs[:, 0] << 4 | pairs[:, 1]
+
+
+def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    codes = torch.stack([packed >> 4, packed & 15], dim=-1).view(-1)
+    return codes[: torch.Size(shape).numel()].view(tuple(shape))
+
+
+def _encode(blocks: Tensor, scales: Tensor, form: BlockFormat) -> Tensor:
+    return form.encode((blocks / scales).nan_to_num_(0.0).clamp_(-form.peak, form.peak))
+
+
+def _in_blocks(tensor: Tensor, form: BlockFormat) -> Tensor:
+    # Repeating the last element changes neither a block's extremes nor its uniformity.
+    row = tensor.reshape(-1)
+    if missing := -len(row) % form.block_size:
+        row = torch.cat([row, row[-1:].expand(missing)])
+    return row.view(-1, form.block_size)
+
+
+def _out_of_blocks(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.view(-1)[: like.numel()].view(like.shape)
 
 
 def _scale_of_each_element(
-    box: Box, saved: Layout, saved_scales: Sequence[torch.Tensor], block_size: int
-) -> torch.Tensor:
-    result = saved_scales[0].new_empty([len(span) for span in box])
-    for old_box, scales in zip(saved.boxes, saved_scales, strict=True):
-        shared = tuple(
-            range(max(new.start, old.start), min(new.stop, old.stop))
-            for new, old in zip(box, old_box, strict=True)
-        )
-        if volume(shared):
-            spread = scales.repeat_interleave(block_size)[: volume(old_box)]
+    codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat
+) -> Tensor:
+    result = codes.new_empty([len(span) for span in box], dtype=torch.float32)
+    for old_box, scales in zip(saved.boxes, saved.scales, strict=True):
+        if volume(shared := overlap(box, old_box)):
+            spread = scales.to(codes.device).repeat_interleave(form.block_size)[: volume(old_box)]
             spread = spread.view([len(span) for span in old_box])
             result[_within(box, shared)] = spread[_within(old_box, shared)]
-    return result
+    return result.view(codes.shape)
 
 
 def _within(outer: Box, inner: Box) -> tuple[slice, ...]:

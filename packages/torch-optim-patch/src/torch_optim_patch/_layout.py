@@ -31,6 +31,16 @@ class Layout:
         """Every shard. Pieces have `torch.chunk`'s size, so the last may be short or empty."""
         return _boxes(self)
 
+    def is_flat(self, per_slot: int = 1) -> bool:
+        """Whether the shards are the pieces of the flattened tensor, `per_slot` elements a slot."""
+        row = prod(self.shape[1:])
+        pieces = self.flat(ceil_div(prod(self.shape), per_slot)).boxes
+        return all(cut.dim == 0 for cut in self.cuts) and all(
+            range(box[0].start * row, box[0].stop * row)
+            == range(piece.start * per_slot, piece.stop * per_slot)
+            for box, (piece,) in zip(self.boxes, pieces, strict=True)
+        )
+
     def flat(self, length: int) -> "Layout":
         """The layout of a vector that is spread over the same ranks."""
         return Layout((length,), tuple(Cut(0, cut.parts) for cut in self.cuts))
@@ -38,6 +48,11 @@ class Layout:
 
 def volume(box: Box) -> int:
     return prod(map(len, box))
+
+
+def overlap(first: Box, second: Box) -> Box:
+    spans = zip(first, second, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
 
 
 def ceil_div(count: int, size: int) -> int:

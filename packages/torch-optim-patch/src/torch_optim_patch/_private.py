@@ -1,12 +1,15 @@
-"""Every use of a private name of torch, flashoptim or Triton."""
+"""Every use of a private name of torch or an optimizer library, or of Triton."""
 
+import sys
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_optim_patch._errors import OptimizerStateError
 
@@ -18,6 +21,102 @@ FLASHOPTIM_LOAD_QUANTIZER = "_pre_quantize_state_dict"
 
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
 """Slow to import. It is only preloaded, so a new name costs time and nothing else."""
+
+
+HOOK_TABLES = "_optimizer_"
+"""How the names of an optimizer's tables of hooks start."""
+
+BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
+"""The key under which bitsandbytes' state dicts hold an entry's tensors."""
+
+DCP_RECORDS = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "pathlib": {"Path", "PosixPath", "WindowsPath"},
+    "pathlib._local": {"Path", "PosixPath", "WindowsPath"},
+}
+"""By module, the names in a checkpoint's pickled index."""
+
+_DCP = "torch.distributed.checkpoint.state_dict"
+
+
+def dcp_action() -> Literal["get", "set"] | None:
+    """What `torch.distributed.checkpoint.state_dict` is doing, if it is the caller's caller.
+
+    It has no hooks. `test_stock_calls.py` fails if it stops being recognized.
+    """
+    frame: Any = sys._getframe(2)
+    if frame.f_globals.get("__name__") != _DCP:
+        return None
+    while frame is not None:
+        if frame.f_code.co_name == "_load_optim_state_dict":
+            return "set"
+        frame = frame.f_back
+    return "get"
+
+
+def require_known_dcp() -> None:
+    from torch.distributed.checkpoint import state_dict
+
+    if not all(hasattr(state_dict, it) for it in ("_init_optim_state", "_load_optim_state_dict")):
+        raise OptimizerStateError(
+            f"torch {torch.__version__} loads optimizers in a way that this release does not "
+            "know. Upgrade torch-optim-patch."
+        )
+
+
+def step_without_hooks(optimizer: Any) -> Callable[..., Any]:
+    """The class's `step`, which torch has wrapped to run the hooks."""
+    step = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def tell_scheduler_of_step(optimizer: Any) -> None:
+    """All that a scheduler's wrapper of `step` does."""
+    optimizer._opt_called = True
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class OpHook(TorchDispatchMode):
+    """Within this, `run(op, args, kwargs)` stands for each of ATen's ops."""
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
+
+
+def flashoptim_moment(state: dict[str, Any], name: str, spec: Any, **options: Any) -> Any:
+    """The object that flashoptim makes of the moment `name`, from its state dict's keys."""
+    from flashoptim.optimizers import _MaybeQuantizedTensor
+
+    return _MaybeQuantizedTensor.from_state_dict(
+        state, name, signed=spec.signed, sqrt=spec.sqrt, softsign=spec.softsign, **options
+    )
+
+
+def flashoptim_compresses(optimizer: Any) -> bool:
+    return bool(optimizer._compress_state_dict)
+
+
+def torchao_zeros(optimizer: Any, device: torch.device, signed: bool) -> Any:
+    """One block of the optimizer's quantized state."""
+    block = torch.empty(optimizer.block_size, device=device)
+    return optimizer._subclass_zeros(block, signed, optimizer.block_size)
 
 
 def split_factor(placement: object) -> int:

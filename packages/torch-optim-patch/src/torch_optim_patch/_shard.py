@@ -1,5 +1,6 @@
 """This rank's share of a parameter, and the tensors that go with it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -15,6 +16,30 @@ from torch_optim_patch._layout import Box, Cut, Layout, volume
 def local(tensor: Any) -> Any:
     """A DTensor's shard. Anything else is its own shard."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Any) -> Any:
+    """A DTensor's full value, by a collective unless it is replicated. Anything else is whole."""
+    if not isinstance(tensor, distributed.DTensor):
+        return tensor
+    if all(placement.is_replicate() for placement in tensor.placements):
+        return tensor.to_local()
+    return tensor.full_tensor().contiguous()
+
+
+def gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
+    """The data of every rank of the mesh, which is of one length. A collective."""
+    row = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
+    rows = distributed.DTensor.from_local(row[None], mesh, [distributed.Shard(0)] * mesh.ndim)
+    return [row.tobytes() for row in rows.full_tensor().cpu().numpy()]
+
+
+def first_complaint(complaint: str, params: Iterable[Any]) -> str:
+    """Give every rank that shares the parameters one of the ranks' complaints, if any has one."""
+    for mesh in dict.fromkeys(p.device_mesh for p in params if hasattr(p, "device_mesh")):
+        rows = gather_bytes(complaint.encode()[:1024].ljust(1024), mesh)
+        complaint = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
+    return complaint
 
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:
@@ -35,6 +60,7 @@ class Shard:
     mesh: Any = None
     cutting: tuple[bool, ...] = ()
     """For each mesh dimension, whether it cuts the parameter or replicates it."""
+    placements: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, param: Any) -> "Shard":
@@ -53,7 +79,9 @@ class Shard:
             cuts.append(Cut(dim % param.ndim, mesh.size(axis), late=factor > 1))
             index = index * mesh.size(axis) + mesh.get_local_rank(axis)
         cutting = tuple(not placement.is_replicate() for placement in placements)
-        shard = cls(Layout(tuple(param.shape), tuple(cuts)), index, mesh, cutting)
+        shard = cls(
+            Layout(tuple(param.shape), tuple(cuts)), index, mesh, cutting, tuple(placements)
+        )
         # torch reports an empty shard's shape in more than one way.
         actual = param.to_local()
         if actual.shape != shard.shape and (actual.numel() or volume(shard.box)):
@@ -68,17 +96,67 @@ class Shard:
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.box))
 
-    def vector(self, piece: torch.Tensor, length: int) -> distributed.DTensor:
-        """The vector, laid out as `layout.flat(length)`, of which this rank holds `piece`."""
-        placements = self._placements(distributed.Shard(0))
-        return distributed.DTensor.from_local(
-            piece, self.mesh, placements, shape=torch.Size([length]), stride=(1,)
-        )
+    def cut(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of this shard in a whole tensor."""
+        return tensor[tuple(slice(span.start, span.stop) for span in self.box)]
+
+    def take(self, tensor: Any) -> torch.Tensor:
+        """This shard of a tensor with the parameter's shape, however that is placed."""
+        if self.mesh is None:
+            result: torch.Tensor = whole(tensor)
+        elif getattr(tensor, "device_mesh", None) == self.mesh and (
+            tensor.placements == self.placements
+        ):
+            result = tensor.to_local().reshape(self.shape)
+        else:
+            result = self.cut(whole(tensor)).clone(memory_format=torch.contiguous_format)
+        return result
+
+    def distribute(self, values: torch.Tensor) -> torch.Tensor:
+        """The tensor, placed as the parameter is, of which this rank holds `values`."""
+        return self._join(values.view(self.shape), self.placements, self.layout.shape)
+
+    def piece(self, length: int) -> range:
+        """This rank's part of a vector that is laid out as `layout.flat(length)`."""
+        return self.layout.flat(length).boxes[self.index][0]
+
+    def vector(self, piece: torch.Tensor, length: int) -> torch.Tensor:
+        """The vector of which this rank holds `piece`."""
+        return self._join(piece, self._placements(distributed.Shard(0)), (length,))
+
+    def scatter(self, vector: torch.Tensor) -> torch.Tensor:
+        """The same from a whole vector, which every rank has."""
+        mine = self.piece(len(vector))
+        return self.vector(vector[mine.start : mine.stop].clone(), len(vector))
+
+    def own_piece(self, vector: Any) -> torch.Tensor:
+        """This rank's part of a vector, however that is placed."""
+        flat = self.layout.flat(len(vector)), self.index, self.mesh, self.cutting
+        return Shard(*flat, tuple(self._placements(distributed.Shard(0)))).take(vector)
+
+    def positions(self, device: torch.device) -> torch.Tensor:
+        """Where each element of this shard is in the flattened parameter."""
+        result = torch.zeros((), dtype=torch.int64, device=device)
+        for span, size in zip(self.box, self.layout.shape, strict=True):
+            result = result[..., None] * size + torch.arange(len(span), device=device) + span.start
+        return result.view(-1)
 
     def sum_over_shards(self, term: torch.Tensor) -> torch.Tensor:
         """Add up one tensor from each shard. A collective."""
-        placements = self._placements(distributed.Partial())
-        return distributed.DTensor.from_local(term, self.mesh, placements).full_tensor()
+        total: torch.Tensor = whole(
+            self._join(term, self._placements(distributed.Partial()), term.shape)
+        )
+        return total
+
+    def _join(self, part: torch.Tensor, placements: Any, shape: tuple[int, ...]) -> torch.Tensor:
+        if self.mesh is None:
+            return part
+        stride = tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        joined = distributed.DTensor.from_local(
+            part, self.mesh, placements, shape=torch.Size(shape), stride=stride
+        )
+        # Under CPU offload, `from_local` has moved it to the mesh's device.
+        return joined if joined.device == part.device else joined.to(part.device)
 
     def _placements(self, where_cut: distributed.Placement) -> list[distributed.Placement]:
         return [where_cut if cutting else distributed.Replicate() for cutting in self.cutting]

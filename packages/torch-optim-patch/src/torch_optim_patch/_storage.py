@@ -12,10 +12,16 @@ from math import prod
 
 import torch
 
-from torch_optim_patch._blocks import BlockFormat, reblock
+from torch_optim_patch._blocks import SavedScales
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._layout import Cut, Layout, ceil_div, volume
-from torch_optim_patch._shard import Shard, local
+from torch_optim_patch._shard import Shard, local, whole
+
+SCALES, LAYOUT = "::sharded::scales", "sharded::layout"
+"""The end of the key of a moment's scales, and the key of a parameter's layout.
+
+With keys of its own, the stored form is refused by an unpatched optimizer and not misread.
+"""
 
 VERSION = 1
 MAX_CUTS = 5
@@ -50,36 +56,31 @@ def load_layout(record: torch.Tensor, shape: tuple[int, ...]) -> Layout:
 def store_scales(scales: torch.Tensor, shard: Shard, block_size: int) -> torch.Tensor:
     """Put this shard's scales in the stored vector. A collective only if they must be packed."""
     length, slots, packed = _plan(shard.layout, block_size)
-    (mine,) = shard.layout.flat(length).boxes[shard.index]
+    mine = shard.piece(length)
     if packed:
-        whole = scales.new_zeros(length, dtype=torch.float32)
-        whole[slots[shard.index]] = scales
-        piece = shard.sum_over_shards(whole)[mine.start : mine.stop].to(scales.dtype)
+        term = scales.new_zeros(length, dtype=torch.float32)
+        term[slots[shard.index]] = scales
+        piece = shard.sum_over_shards(term)[mine.start : mine.stop].to(scales.dtype)
     else:
         piece = scales.new_zeros(len(mine))
         piece[: len(scales)] = scales
     return shard.vector(piece, length)
 
 
-def load_scales(
-    codes: torch.Tensor,
-    stored: torch.Tensor,
-    saved: Layout,
-    shard: Shard,
-    block_format: BlockFormat,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Give this shard's codes and scales. A collective unless its own piece holds its scales."""
-    length, slots, packed = _plan(saved, block_format.block_size)
+def stored_length(layout: Layout, block_size: int) -> int:
+    return _plan(layout, block_size)[0]
+
+
+def load_scales(stored: torch.Tensor, saved: Layout, shard: Shard, block_size: int) -> SavedScales:
+    """Give the scales that this shard needs. A collective unless its own piece holds them."""
+    length, slots, packed = _plan(saved, block_size)
     if stored.shape != (length,):
         raise OptimizerStateError(f"it has {stored.numel()} stored scales, and needs {length}.")
-    if hasattr(stored, "to_local"):
-        if saved == shard.layout and not packed:
-            return codes, local(stored)[: block_format.count(codes.numel())].clone()
-        stored = shard.vector(local(stored), length).full_tensor()
-    stored = stored.to(codes.device)
-    if saved == shard.layout:
-        return codes, stored[slots[shard.index]].clone()
-    return reblock(codes, shard.box, saved, [stored[slot] for slot in slots], block_format)
+    if hasattr(stored, "to_local") and saved == shard.layout and not packed:
+        mine = slots[shard.index]
+        return SavedScales([shard.box], [local(stored)[: mine.stop - mine.start]])
+    stored = whole(stored)
+    return SavedScales(saved.boxes, [stored[slot] for slot in slots])
 
 
 @cache
@@ -93,7 +94,7 @@ def _plan(layout: Layout, block_size: int) -> tuple[int, tuple[slice, ...], bool
     if sum(counts) > length:
         raise OptimizerStateError(
             f"a {layout.shape} parameter is cut into more than {MAX_SHARDS} shards, too many to "
-            "save its scales. Use HSDP, or pass compress_state_dict=False."
+            "save its scales. Use HSDP."
         )
     pieces = [piece for (piece,) in layout.flat(length).boxes]
     packed = any(count > len(piece) for count, piece in zip(counts, pieces, strict=True))

@@ -1,17 +1,83 @@
 """The `torch-optim-patch` command."""
 
-from torch_optim_patch._cli import shell
+import sys
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torch_optim_patch._cli import check, demo, inspect, options, shell
+from torch_optim_patch._trial.optimizers import Recipe
 
 app = shell.make_app(
-    "torch-optim-patch", "Optimizers that save, resume and reshard correctly under FSDP2."
+    "torch-optim-patch", "Optimizers that step, save, resume and reshard correctly under FSDP2."
 )
+
+
+class DType(StrEnum):
+    float32 = auto()
+    bfloat16 = auto()
+    float16 = auto()
 
 
 @app.command("demo", epilog="Example: torch-optim-patch demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
     """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and compare with no break."""
-    from torch_optim_patch._cli import demo  # loads FSDP and DCP, which --help can do without
-
     with shell.progress() as announce:
         result = demo.run(announce)
     shell.emit(result, demo.render, as_json=as_json)
+
+
+@app.command("check", epilog="Example: torch-optim-patch check torch.optim:Adafactor --arg lr=0.01")
+def run_check(
+    optimizer: Annotated[str, typer.Argument(metavar="MODULE:CLASS", help="The optimizer.")],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shapes", "--shape", help=f"The parameters. By default, {options.SHAPES}."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Take the shapes from this factory's model."),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Option("--arg", "-a", metavar="NAME=VALUE", help="For the constructor. Repeatable."),
+    ] = None,
+    world_sizes: Annotated[str, typer.Option(help="Ranks to save on, and to reshard to.")] = "2,3",
+    dtype: Annotated[DType, typer.Option(help="Of the parameters.")] = DType.float32,
+    gather: Annotated[bool, typer.Option("--gather", help="Patch with gather=True.")] = False,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Step, save, resume and reshard an optimizer on CPU ranks, with and without the patch."""
+    sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, for the user's own modules
+    try:
+        if shapes and model:
+            raise ValueError("give --shapes or --model, not both")
+        sizes = options.parse_world_sizes(world_sizes)
+        recipe = Recipe(optimizer.strip(), options.parse_arguments(arguments or []), gather=gather)
+        typed = ",".join(shapes or [options.SHAPES])
+        found = check.model_shapes(model.strip()) if model else options.parse_shapes(typed)
+        with shell.progress() as announce:
+            result = check.run(recipe, options.shrink(found, sizes), dtype.value, sizes, announce)
+    except ValueError as error:
+        shell.refuse(error)
+    shell.emit(result, check.render, as_json=as_json)
+    raise typer.Exit(0 if all(cell["ok"] for cell in result["patched"].values()) else 1)
+
+
+@app.command("inspect", epilog="Example: torch-optim-patch inspect checkpoints/step-100")
+def run_inspect(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A distributed checkpoint.")],
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Summarize a checkpoint's optimizer state, and say what would stop it from loading."""
+    folder = folder.expanduser()
+    try:
+        result = inspect.run(folder.parent if folder.is_file() else folder)
+    except (OSError, ValueError) as error:
+        shell.refuse(error)
+    except (AttributeError, TypeError) as error:
+        shell.refuse(f"the index of {folder} is damaged: {error}")
+    shell.emit(result, inspect.render, as_json=as_json)
+    raise typer.Exit(1 if result["findings"] else 0)

@@ -1,6 +1,8 @@
 """The optimizers that trials use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
+from torch_optim_patch._patch import patch
 from torch_optim_patch._shard import local
 
 
@@ -20,6 +23,22 @@ def flashoptim_on_cpu(
     import flashoptim
 
     return _maybe_patch(getattr(flashoptim, name)(params, **{"lr": 0.01, **options}), patched)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Makes the optimizer `MODULE:CLASS` on a rank."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    patched: bool = True
+    gather: bool = False
+
+    def __call__(self, params: Iterable[Any]) -> torch.optim.Optimizer:
+        if self.name.startswith("flashoptim"):
+            _private.run_flashoptim_on_cpu()
+        optimizer: torch.optim.Optimizer = resolve_name(self.name)(params, **self.arguments)
+        return patch(optimizer, gather=self.gather) if self.patched else optimizer
 
 
 def stand_in(params: Iterable[nn.Parameter], patched: bool = True) -> torch.optim.Optimizer:

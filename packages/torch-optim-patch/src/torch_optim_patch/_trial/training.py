@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-STEPS_BEFORE, STEPS_AFTER = 3, 2
+from torch_optim_patch._shard import whole
+from torch_optim_patch._trial.checkpoints import Form, load, save
+
+STEPS_BEFORE, STEPS = 3, 5
 
 Weights = list[list[float]]
 
@@ -48,21 +48,28 @@ class Trial:
     shapes: Sequence[tuple[int, ...]]
     dtype: torch.dtype = torch.float32
 
-    def train_and_save(self, folder: Path) -> tuple[Weights, Weights]:
+    def run(self) -> Weights:
+        """Train without a break. Gives the last weights."""
+        return self.train(*self.build(seed=0), range(STEPS))
+
+    def run_unsharded(self) -> tuple[Weights, Weights]:
+        """Gives the first weights and the last."""
+        model = Probe(self.shapes, self.dtype, seed=0)
+        optimizer = self.make_optimizer(list(model.parameters()))
+        return self.train(model, optimizer, range(0)), self.train(model, optimizer, range(STEPS))
+
+    def train_and_save(self, folder: Path, form: Form = "sharded") -> tuple[Weights, Weights]:
         """Train without a break, saving on the way. Gives the weights at the save and the end."""
         model, optimizer = self.build(seed=0)
         saved = self.train(model, optimizer, range(STEPS_BEFORE))
-        dcp.save(_state(model, optimizer), checkpoint_id=folder)
+        save(model, optimizer, folder, form)
         return saved, self.finish(model, optimizer)
 
-    def resume(self, folder: Path) -> Weights:
+    def resume(self, folder: Path, form: Form = "sharded") -> Weights:
         """Load the checkpoint into another model and finish the run. Gives the last weights."""
         model, optimizer = self.build(seed=1)
-        state = _state(model, optimizer)
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+        self.train(model, optimizer, range(0))
+        load(model, optimizer, folder, form)
         return self.finish(model, optimizer)
 
     def build(self, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -73,14 +80,15 @@ class Trial:
         return model, self.make_optimizer(list(model.parameters()))
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, steps: range) -> Weights:
+        getattr(optimizer, "train", lambda: None)()  # as schedule-free ones need
         for step in steps:
             model(step).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return [_whole(param).flatten().tolist() for param in model.parameters()]
+        return [whole(param).flatten().tolist() for param in model.parameters()]
 
     def finish(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Weights:
-        return self.train(model, optimizer, range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER))
+        return self.train(model, optimizer, range(STEPS_BEFORE, STEPS))
 
 
 def update_error(start: Weights, expected: Weights, actual: Weights) -> float:
@@ -88,13 +96,6 @@ def update_error(start: Weights, expected: Weights, actual: Weights) -> float:
     errors = []
     for weights in zip(start, expected, actual, strict=True):
         before, wanted, got = torch.tensor(weights, dtype=torch.float64)
-        errors.append((got - wanted).norm() / (wanted - before).norm())
+        miss = (got - wanted).norm()
+        errors.append(miss / (wanted - before).norm() if miss else miss)
     return torch.stack(errors).max().item()
-
-
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
-def _whole(param: Any) -> Any:
-    return param.full_tensor() if hasattr(param, "full_tensor") else param

@@ -1,19 +1,19 @@
-"""Real flashoptim on real ranks, through torch's stock checkpoint calls."""
+"""NeMo's entry point, with real flashoptim on real ranks, through torch's stock calls."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
 from torch_optim_patch._trial.ranks import run_ranks
-from torch_optim_patch._trial.training import Probe, Trial, gradient, update_error
+from torch_optim_patch._trial.training import Probe, Trial, update_error
+
+from .meshes import OnTwoByTwo, train_without_backward
 
 # Off the block grid; one element a rank; empty shards.
 UNEVEN = [(13, 50), (12, 15), (101,), (2,), (1, 64)]
@@ -94,40 +94,10 @@ def test_uncompressed_state_of_mixed_dtypes_is_not_corrupted(tmp_path):
     assert max(resume_errors(trial, tmp_path, 2, [3])) <= 0.02
 
 
-def train_without_backward(trial, model, optimizer, steps):
-    for step in steps:
-        for p in model.parameters():
-            whole = gradient(p.shape, step).to(p.dtype)
-            p.grad = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
-        optimizer.step()
-        optimizer.zero_grad()
-    return Trial.train(trial, model, optimizer, range(0))
-
-
 def test_without_the_patch_uneven_shards_cannot_be_saved(tmp_path):
     trial = Trial(flash(patched=False, **UNQUANTIZED), UNEVEN)
     with pytest.raises(RankError, match="evenly-sharded"):
         run_ranks(2, trial.train_and_save, tmp_path)
-
-
-@dataclass(frozen=True)
-class OnTwoByTwo(Trial):
-    """Four ranks: HSDP, or FSDP over tensor parallelism on the dimension `tp_dim`."""
-
-    tp_dim: int | None = None
-
-    def build(self, seed):
-        model = Probe(self.shapes, self.dtype, seed)
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        if self.tp_dim is not None:
-            for i, weight in enumerate(model.weights):
-                sharded = distribute_tensor(weight.detach(), mesh["tp"], [Shard(self.tp_dim)])
-                model.weights[i] = nn.Parameter(sharded)
-        fully_shard(model, mesh=mesh if self.tp_dim is None else mesh["dp"])
-        return model, self.make_optimizer(list(model.parameters()))
-
-    def train(self, model, optimizer, steps):
-        return train_without_backward(self, model, optimizer, steps)
 
 
 @pytest.mark.parametrize("tp_dim", [None, 0, 1], ids=["hsdp", "rows", "columns"])

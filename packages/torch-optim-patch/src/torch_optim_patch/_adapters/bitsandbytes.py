@@ -1,0 +1,123 @@
+"""bitsandbytes' optimizers, whose kernels take plain tensors only."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_optim_patch._adapters.base import Adapter, State
+from torch_optim_patch._blocks import BlockFormat, Quantized
+from torch_optim_patch._errors import needs_gather
+from torch_optim_patch._private import BITSANDBYTES_NEST as NEST
+
+_BLOCK_SIZE = 256
+_TABLES = {"1": "dynamic", "2": "udynamic"}
+_HALVES = "state1_fast", "state1_slow"  # AdEMAMix stacks two averages in its first moment
+
+
+class Bitsandbytes(Adapter):
+    stepping = "local"
+    separately = True
+    starts_at_zero = True
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._positions: dict[Tensor, tuple[int, int]] = {}
+
+    def outline(self, param: Tensor, group: State) -> State:
+        from bitsandbytes.optim.optimizer import Optimizer2State
+
+        config, values = self._config(param), torch.empty(param.shape, device="meta")
+        stacked = self.optimizer.optimizer_name == "ademamix"
+        names = [*(_HALVES if stacked else ["state1"])]
+        names += ["state2"] * isinstance(self.optimizer, Optimizer2State)
+        tensors: State = dict.fromkeys(names, values)
+        if config["optim_bits"] == 8 and param.numel() >= config["min_8bit_size"]:
+            for name in names:
+                form = _format(self._table(name[5], torch.device("cpu")))
+                tensors[name] = Quantized(values.to(torch.uint8), values, form)
+        if config["max_unorm"] > 0:
+            tensors["unorm_vec"] = torch.empty(1, device="meta")
+        return {"step": 0, NEST: tensors}
+
+    def describe(self, state: State, param: Tensor) -> State:
+        tensors = dict(state.pop(NEST, {}))
+        for key in self.optimizer.non_castable_tensor_keys & set(state):
+            tensors[key] = state.pop(key)
+        for number in _TABLES:
+            name = f"state{number}"
+            table, scales = tensors.pop(f"qmap{number}", None), tensors.pop(f"absmax{number}", None)
+            parts = {name: (tensors.pop(name), scales)} if name in tensors else {}
+            if parts and self.optimizer.optimizer_name == "ademamix" and number == "1":
+                halves = zip(parts[name][0], [None] * 2 if scales is None else scales, strict=True)
+                parts = dict(zip(_HALVES, halves, strict=True))
+            for key, (values, scales) in parts.items():
+                tensors[key] = (
+                    values if table is None else Quantized(values, scales, _format(table))
+                )
+        return {**state, NEST: tensors}
+
+    def restore(self, described: State, param: Tensor, group: State) -> State:
+        state: State = {"step": int(described["step"]), **described[NEST]}
+        for number in _TABLES:
+            name = f"state{number}"
+            parts = [
+                state.pop(key) for key in (name, *_HALVES) if key in state and key[5] == number
+            ]
+            if not parts:
+                continue
+            if isinstance(parts[0], Quantized):
+                state[f"absmax{number}"] = _stack([part.scales for part in parts])
+                state[f"qmap{number}"] = self._table(number, param.device)
+                parts = [part.codes for part in parts]
+            state[name] = values = _stack(parts)
+            if self.optimizer.is_paged:
+                state[name] = self.optimizer.get_state_buffer(values, values.dtype).copy_(values)
+        return state
+
+    def padded_length(self, param: Tensor, elements: int) -> int:
+        return max(elements, 1)  # a kernel cannot be launched on nothing
+
+    @contextmanager
+    def around_step(self, params: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        # Users' overrides go by the real parameter's identity and position.
+        configs = {id(seen): self._config(real) for seen, real in params.items()}
+        if self.stepping == "local" and any(
+            configs[id(seen)]["max_unorm"] > 0 and hasattr(real, "to_local")
+            for seen, real in params.items()
+        ):
+            raise needs_gather(self.optimizer, "takes each tensor's norm")
+        self.optimizer.get_config = lambda _, index, group: configs[id(group["params"][index])]
+        try:
+            yield
+        finally:
+            del self.optimizer.get_config
+
+    def _config(self, param: Tensor) -> State:
+        if not self.optimizer.initialized:
+            self.optimizer.check_overrides()
+        groups = self.optimizer.param_groups
+        i, j = self._positions.get(param, (len(groups), 0))
+        if i >= len(groups) or groups[i]["params"][j] is not param:
+            self._positions = {
+                it: (i, j) for i, group in enumerate(groups) for j, it in enumerate(group["params"])
+            }
+            i, j = self._positions[param]
+        config: State = self.optimizer.get_config(i, j, groups[i])
+        return config
+
+    def _table(self, number: str, device: torch.device) -> Tensor:
+        if not self.optimizer.name2qmap:
+            self.optimizer.fill_qmap()
+        table: Tensor = self.optimizer.name2qmap[_TABLES[number]].to(device)
+        return table
+
+
+def _format(table: Tensor) -> BlockFormat:
+    return BlockFormat.from_table("dynamic8", _BLOCK_SIZE, table)
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.stack(parts)

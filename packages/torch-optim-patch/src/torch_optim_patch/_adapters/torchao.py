@@ -1,0 +1,86 @@
+"""torchao's 8-bit, 4-bit and fp8 Adam, whose moments are tensor subclasses.
+
+It quantizes only whole blocks, and decides by the shard's size. Here the parameter's size decides,
+as it does unsharded, and a shard off the block grid is padded for the step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_optim_patch import _private
+from torch_optim_patch._adapters.base import Adapter, State
+from torch_optim_patch._blocks import BlockFormat, Quantized
+from torch_optim_patch._shard import Shard, local
+
+_MIN_ELEMENTS = 4096
+_FP8 = torch.float8_e4m3fn
+
+
+class Torchao(Adapter):
+    stepping = "local"
+    separately = True
+    starts_at_zero = True
+
+    def outline(self, param: Tensor, group: State) -> State:
+        state: State = {"step": torch.tensor(0.0)}
+        values = torch.empty(param.shape, dtype=param.dtype, device="meta")
+        for name in ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]:
+            state[name] = values
+            if self._quantizes(param):
+                form = _format(self._zeros(name, torch.device("cpu")))
+                state[name] = Quantized(values.to(torch.uint8), values.float(), form)
+        return state
+
+    def describe(self, state: State, param: Tensor) -> State:
+        for name, value in state.items():
+            if hasattr(moment := local(value), "codes"):
+                state[name] = Quantized(
+                    moment.codes.view(torch.uint8), moment.scale, _format(moment)
+                )
+        return state
+
+    def restore(self, described: State, param: Tensor, group: State) -> State:
+        for name, value in described.items():
+            if isinstance(value, Quantized):
+                zeros, codes = self._zeros(name, param.device), value.codes
+                if not hasattr(zeros, "qmap"):
+                    described[name] = type(zeros)(codes.view(_FP8), value.scales, dtype=param.dtype)
+                    continue
+                shape = [_unpacked_shape(codes, param)] if value.format.bits == 4 else []
+                parts = codes, value.scales, zeros.qmap, zeros.signed, *shape
+                described[name] = type(zeros)(*parts, dtype=param.dtype)
+        return described
+
+    def padded_length(self, param: Tensor, elements: int) -> int:
+        if not self._quantizes(param):
+            return elements
+        block: int = self.optimizer.block_size
+        return max(elements + -elements % block, block)
+
+    def _quantizes(self, param: Tensor) -> bool:
+        return param.numel() >= _MIN_ELEMENTS and not param.numel() % self.optimizer.block_size
+
+    def _zeros(self, name: str, device: torch.device) -> Any:
+        return _private.torchao_zeros(self.optimizer, device, signed=name == "exp_avg")
+
+
+def _unpacked_shape(codes: Tensor, param: Tensor) -> tuple[int, ...]:
+    """That of what the step sees: the shard, the gathered parameter, or a padded vector."""
+    shapes = map(torch.Size, [Shard.of(param).shape, param.shape, [len(codes) * 2]])
+    return next(shape for shape in shapes if shape.numel() == len(codes) * 2)
+
+
+def _format(moment: Any) -> BlockFormat:
+    if hasattr(moment, "qmap"):
+        name = "dynamic4" if len(moment.qmap) == 16 else "dynamic8"
+        return BlockFormat.from_table(name, moment.block_size, moment.qmap)
+    # The codes are stored as bytes, since gloo cannot move fp8.
+    return BlockFormat(
+        "fp8",
+        moment.block_size,
+        decode=lambda codes: codes.view(_FP8).float(),
+        encode=lambda values: values.to(_FP8).view(torch.uint8),
+        peak=torch.finfo(_FP8).max,
+    )

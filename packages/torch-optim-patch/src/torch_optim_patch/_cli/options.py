@@ -1,0 +1,69 @@
+"""Reads what users type for `check`. Each function raises ValueError for a mistake."""
+
+import ast
+import re
+from math import lcm, prod
+from typing import Any
+
+Shape = tuple[int, ...]
+
+SHAPES = "101x256,67x130,101,1x64"
+MAX_ELEMENTS, MAX_RANKS = 1 << 22, 16
+
+_SHRINK_ABOVE, _BLOCK = 1 << 16, 256
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    """From "101x256, 7" or "(101, 256), (7,)"."""
+    text = re.sub(
+        r"[(\[]([\d\s,]*)[)\]]", lambda it: f" {'x'.join(re.findall('[0-9]+', it[1]))} ", text
+    )
+    shapes = []
+    for item in re.findall(r"[^\s,;()\[\]]+", re.sub(r"\s*[xX*\u00d7]\s*", "x", text)):
+        if not re.fullmatch(r"[1-9][0-9]{0,9}(x[1-9][0-9]{0,9}){0,7}", item):
+            raise ValueError(f"{item!r} is not a shape. Write shapes as in {SHAPES}")
+        shapes.append(tuple(map(int, item.split("x"))))
+    if not shapes:
+        raise ValueError(f"give at least one shape, as in {SHAPES}")
+    return shapes
+
+
+def parse_world_sizes(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[,;:\s]|to|->)\s*([0-9]{1,6})\s*", text)
+    if not found or not all(1 <= int(size) <= MAX_RANKS for size in found.groups()):
+        raise ValueError(f"give two world sizes from 1 to {MAX_RANKS}, as in 2,3, not {text!r}")
+    return int(found[1]), int(found[2])
+
+
+def parse_arguments(texts: list[str]) -> dict[str, Any]:
+    """From "lr=1e-3" and the like. A value that is no Python or JSON literal is a string."""
+    arguments = {}
+    for text in texts:
+        name, equals, value = map(str.strip, text.partition("="))
+        if not (equals and name.isidentifier()):
+            raise ValueError(f"{text!r} is not an argument. Write it as in --arg lr=1e-3")
+        words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+        try:
+            arguments[name] = (
+                words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+            )
+        except (ValueError, SyntaxError, MemoryError, RecursionError):
+            arguments[name] = value
+    return arguments
+
+
+def shrink(shapes: list[Shape], world_sizes: tuple[int, int]) -> list[Shape]:
+    """Make large shapes small, keeping how rows divide among ranks, and columns into blocks."""
+    periods = [8 * lcm(*world_sizes)] + [_BLOCK] * 7
+    small = [
+        shape
+        if prod(shape) <= _SHRINK_ABOVE
+        else tuple(min(n, period + n % period) for n, period in zip(shape, periods, strict=False))
+        for shape in shapes
+    ]
+    small = list(dict.fromkeys(small))
+    if sum(map(prod, small)) > MAX_ELEMENTS:
+        raise ValueError(
+            f"the shapes have over {MAX_ELEMENTS:,} elements. Give fewer, by --shapes."
+        )
+    return small

@@ -1,0 +1,191 @@
+"""The kinds of value in a parameter's state, and the stored form of each.
+
+A stored form has the same keys and global shapes at every world size. Its blank stands for state
+that does not exist yet: every float in it is -0.0, and every integer 0.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import copysign, prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._layout import ceil_div
+from torch_optim_patch._shard import Shard, local, whole
+
+Entry = dict[str, Any]
+BLANK = -0.0
+
+
+class Place(NamedTuple):
+    """Where and how this rank's optimizer holds a parameter's state."""
+
+    shard: Shard
+    device: torch.device
+    length: int | None
+    """The elements of each plain tensor, with any padding. None if the state is DTensors."""
+
+    def trim(self, values: Tensor) -> Tensor:
+        return values.reshape(-1)[: prod(self.shard.shape)].view(self.shard.shape)
+
+    def pad(self, values: Tensor, filler: Any = 0) -> Tensor:
+        if self.length is None or self.length == values.numel():
+            return values
+        return torch.cat(
+            [values.reshape(-1), values.new_full([self.length - values.numel()], filler)]
+        )
+
+    def blank(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.full(tuple(shape), BLANK, dtype=dtype, device=self.device)
+
+    def blank_vector(self, length: int, dtype: torch.dtype) -> Tensor:
+        return self.shard.vector(self.blank([len(self.shard.piece(length))], dtype), length)
+
+
+class Field(ABC):
+    @abstractmethod
+    def blank(self, name: str, place: Place) -> Entry: ...
+
+    @abstractmethod
+    def store(self, name: str, value: Any, place: Place) -> Entry:
+        """It shares the value's memory where it can."""
+
+    @abstractmethod
+    def load(self, name: str, entry: Entry, place: Place) -> Any:
+        """The value for this rank. It may be a collective, so call `check` first."""
+
+    def keys(self, name: str) -> list[str]:
+        return [name]
+
+    def zeros(self, place: Place) -> Any:
+        """What the optimizer holds when all is zero."""
+        value = self.load("", self.blank("", place), place)
+        return value.zero_() if isinstance(value, Tensor) else 0
+
+    def check(self, name: str, entry: Entry, place: Place) -> None:  # noqa: B027
+        """Raise if `load` cannot use the entry."""
+
+
+@dataclass(frozen=True)
+class Whole(Field):
+    """A value that is the same on every rank: a tensor like `example`, or any Python object."""
+
+    example: Tensor | None = None
+
+    def blank(self, name: str, place: Place) -> Entry:
+        if self.example is None:
+            return {name: BLANK}
+        return {name: torch.full_like(self.example, BLANK, device=self._device(place))}
+
+    def store(self, name: str, value: Any, place: Place) -> Entry:
+        return {name: value}
+
+    def load(self, name: str, entry: Entry, place: Place) -> Any:
+        if self.example is None or not isinstance(entry[name], Tensor):
+            return entry[name]
+        return whole(entry[name]).to(self._device(place), self.example.dtype)
+
+    def _device(self, place: Place) -> torch.device:
+        return place.device if self.example is None or self.example.is_meta else self.example.device
+
+
+@dataclass(frozen=True)
+class Elementwise(Field):
+    """A value for each of the parameter's elements."""
+
+    dtype: torch.dtype
+
+    def blank(self, name: str, place: Place) -> Entry:
+        return {name: place.shard.distribute(place.blank(place.shard.shape, self.dtype))}
+
+    def store(self, name: str, value: Any, place: Place) -> Entry:
+        if place.length is None or isinstance(value, DTensor):
+            return {name: value}
+        return {name: place.shard.distribute(place.trim(value))}
+
+    def check(self, name: str, entry: Entry, place: Place) -> None:
+        check_shape(name, entry[name], place.shard.layout.shape)
+
+    def load(self, name: str, entry: Entry, place: Place) -> Tensor:
+        values = place.shard.take(entry[name]).to(place.device, self.dtype)
+        return place.shard.distribute(values) if place.length is None else place.pad(values)
+
+
+@dataclass(frozen=True)
+class Sampled(Field):
+    """A vector with a value for every `step`-th element of the flattened parameter.
+
+    A rank holds the values of its own elements, and a 0-D tensor stands for all of them.
+    """
+
+    dtype: torch.dtype
+    step: int
+
+    def blank(self, name: str, place: Place) -> Entry:
+        return {name: place.blank_vector(self._length(place), self.dtype)}
+
+    def store(self, name: str, value: Any, place: Place) -> Entry:
+        shard, length = place.shard, self._length(place)
+        if self._is_own_piece(place):
+            piece = value.expand(len(shard.piece(length))).contiguous()
+            return {name: shard.vector(piece, length)}
+        term = value.new_zeros(length)
+        term[self._slots(place)] = value
+        return {name: shard.scatter(shard.sum_over_shards(term))}
+
+    def check(self, name: str, entry: Entry, place: Place) -> None:
+        if getattr(entry[name], "ndim", None) != 0:
+            check_shape(name, entry[name], (self._length(place),))
+
+    def load(self, name: str, entry: Entry, place: Place) -> Tensor:
+        vector = entry[name].to(place.device, self.dtype)
+        if vector.ndim == 0:
+            vector = whole(vector).repeat(self._length(place))
+        if self._is_own_piece(place):
+            return place.shard.own_piece(vector)
+        values: Tensor = whole(vector)[self._slots(place)]
+        return values
+
+    def _length(self, place: Place) -> int:
+        return ceil_div(prod(place.shard.layout.shape), self.step)
+
+    def _is_own_piece(self, place: Place) -> bool:
+        return not place.shard.layout.cuts or place.shard.layout.is_flat(self.step)
+
+    def _slots(self, place: Place) -> Tensor:
+        positions = place.shard.positions(place.device)
+        return positions[positions % self.step == 0] // self.step
+
+
+def is_blank(value: Any) -> bool:
+    """Whether this rank's part of a stored value is blank."""
+    if not isinstance(value, Tensor):
+        return isinstance(value, float) and value == 0 and copysign(1, value) < 0
+    flat = local(value).detach()
+    if flat.is_meta or flat.numel() == 0:
+        return True
+    if type(flat) is not Tensor or flat.is_sparse or flat.is_complex():
+        return flat.is_complex() and is_blank(flat.real) and not flat.imag.any()
+    # Real state nearly always shows in its first element.
+    first = flat[(0,) * flat.ndim]
+    return all(
+        not part.any() and (not part.is_floating_point() or bool(part.signbit().all()))
+        for part in (first.double() if first.is_floating_point() else first, flat)
+    )
+
+
+def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise OptimizerStateError(f"its {name!r} is a {type(value).__name__}, not a tensor.")
+    if value.shape != shape:
+        raise OptimizerStateError(f"its {name!r} has shape {tuple(value.shape)}, not {shape}.")
+
+
+def stored_under(name: str, entry: Mapping[str, Any]) -> list[str]:
+    """The keys that hold the field `name`."""
+    return [key for key in entry if key == name or key.startswith(f"{name}::")]

@@ -1,0 +1,199 @@
+"""Steps an optimizer on plain stand-ins for its DTensors: their shards, or their gathered values."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from torch_optim_patch import _private
+from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._fields import Place
+from torch_optim_patch._shard import Shard, local, whole
+from torch_optim_patch._tree import map_tensors
+
+
+def params_of(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def place_of(param: Tensor, adapter: Adapter) -> Place:
+    if not adapter.local_state:
+        return Place(Shard.of(param), param.device, None)
+    shard = Shard.of(
+        param if adapter.stepping != "whole" else torch.empty(param.shape, device="meta")
+    )
+    return Place(shard, param.device, adapter.padded_length(param, prod(shard.shape)))
+
+
+class Lender:
+    """Between steps, the optimizer holds its real parameters again.
+
+    Args:
+        replicate: After a "whole" step, keep all of the state, and not just this rank's shard.
+    """
+
+    def __init__(self, adapter: Adapter, *, replicate: bool = False) -> None:
+        self._adapter, self._optimizer = adapter, adapter.optimizer
+        self._replicate = replicate
+        self._loans: dict[Tensor, _Loan] = {}
+
+    def step(self, step: Callable[..., Any], closure: Callable[[], Any] | None = None) -> Any:
+        """Run `step()`, or `step(closure)`. A collective."""
+        # The stand-ins last, since an optimizer may know them by identity.
+        old = self._loans
+        self._loans = {p: old.get(p) or _Loan(p, self._adapter) for p in params_of(self._optimizer)}
+        loans = list(self._loans.values())
+        loss = None
+        if closure is not None and (self._adapter.separately or self._adapter.stepping == "local"):
+            with torch.enable_grad():
+                loss, closure = closure(), None
+
+        pairs = {loan.stand_in: loan.param for loan in loans}
+        with self._adapter.around_step(pairs), _swapped(self._optimizer, pairs):
+            if self._adapter.separately:
+                with closing(_one_at_a_time(self._optimizer, loans)) as turns:
+                    for loan in turns:
+                        with self._lent([loan]):
+                            step()
+                return loss
+            with self._lent(loans):
+                if closure is not None:
+                    return step(lambda: _evaluate(closure, self._optimizer, loans))
+                result = step()
+        return result if loss is None else loss
+
+    @contextmanager
+    def _lent(self, loans: list["_Loan"]) -> Iterator[None]:
+        state, gathers = self._optimizer.state, self._adapter.stepping == "whole"
+        with torch.no_grad():
+            for loan in loans:
+                loan.borrow()
+                map_tensors(whole if gathers else local, state.get(loan.stand_in))
+        try:
+            yield
+            for loan in loans:
+                loan.write_back()
+        finally:
+            with torch.no_grad():
+                for loan in loans:
+                    loan.release()
+                    if not self._adapter.local_state:
+                        keep = loan.replicate if self._replicate else loan.shard
+                        map_tensors(keep, state.get(loan.stand_in))
+
+
+class _Loan:
+    def __init__(self, param: Any, adapter: Adapter) -> None:
+        self.param, self._shard = param, Shard.of(param)
+        self._gathers = adapter.stepping == "whole"
+        self._place = place_of(param, adapter)
+        self.stand_in = nn.Parameter(local(param).detach().new_empty(0), param.requires_grad)
+        if hasattr(param, "grad_dtype"):
+            self.stand_in.grad_dtype = None  # type: ignore[attr-defined]
+
+    def borrow(self) -> None:
+        vars(self.stand_in).update(vars(self.param))
+        self.stand_in.requires_grad = self.param.requires_grad
+        self.stand_in.data = self._view(self.param.detach())
+        self.borrow_gradient()
+
+    def borrow_gradient(self) -> None:
+        self.stand_in.grad = None if self.param.grad is None else self._view(self.param.grad)
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        values, target = self.stand_in.data, local(self.param)
+        values = self._shard.cut(values) if self._gathers else self._place.trim(values)
+        if values.data_ptr() != target.data_ptr():
+            target.copy_(values.reshape(target.shape))
+        torch.autograd.graph.increment_version(self.param)
+
+    def release(self) -> None:
+        self.stand_in.grad = None
+        self.stand_in.data = self.stand_in.new_empty(0)
+
+    def shard(self, value: Tensor) -> Tensor:
+        return self._shard.distribute(self._shard.take(value)) if self._is_like(value) else value
+
+    def replicate(self, value: Tensor) -> Tensor:
+        """As a DTensor, so that the optimizer's other methods can combine it with the parameter."""
+        mesh = self._shard.mesh
+        if not self._is_like(value) or value.device.type != mesh.device_type:
+            return value
+        return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+
+    def _is_like(self, value: Tensor) -> bool:
+        is_plain = type(value) is Tensor and value.ndim > 0
+        return self._shard.mesh is not None and is_plain and value.shape == self.param.shape
+
+    def _view(self, tensor: Tensor) -> Any:
+        return whole(tensor) if self._gathers else self._place.pad(self._shard.take(tensor))
+
+
+def _evaluate(closure: Callable[[], Any], optimizer: Any, loans: list[_Loan]) -> Any:
+    """For an optimizer that moves the weights between evaluations, as L-BFGS does."""
+    for loan in loans:
+        loan.write_back()
+    with _swapped(optimizer, {loan.param: loan.stand_in for loan in loans}):  # for `zero_grad`
+        loss = closure()
+    with torch.no_grad():
+        for loan in loans:
+            loan.borrow_gradient()
+    return loss
+
+
+def _one_at_a_time(optimizer: Any, loans: list[_Loan]) -> Generator[_Loan]:
+    """Leave only one parameter in the groups, for each that has a gradient."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    members = [list(group) for group in groups]
+    by_stand_in = {loan.stand_in: loan for loan in loans}
+    try:
+        for group in groups:
+            group.clear()
+        for group, stand_ins in zip(groups, members, strict=True):
+            for stand_in in stand_ins:
+                if by_stand_in[stand_in].param.grad is not None:
+                    group[:] = [stand_in]
+                    yield by_stand_in[stand_in]
+            group.clear()
+    finally:
+        for group, stand_ins in zip(groups, members, strict=True):
+            group[:] = stand_ins
+
+
+@contextmanager
+def _swapped(optimizer: Any, pairs: dict[Any, Any]) -> Iterator[None]:
+    _substitute(optimizer, {id(real): stand_in for stand_in, real in pairs.items()}, set())
+    try:
+        yield
+    finally:
+        _substitute(optimizer, {id(stand_in): real for stand_in, real in pairs.items()}, set())
+
+
+def _substitute(holder: Any, replacements: dict[int, Any], seen: set[int]) -> Any:
+    """Replace parameters wherever an optimizer, or one inside it, refers to them."""
+    if id(holder) in replacements:
+        return replacements[id(holder)]
+    if type(holder) is tuple:
+        return tuple(_substitute(item, replacements, seen) for item in holder)
+    if not isinstance(holder, dict | list | set | Optimizer) or id(holder) in seen:
+        return holder
+    seen.add(id(holder))
+    if isinstance(holder, Optimizer):
+        for name, value in list(vars(holder).items()):
+            if not name.startswith(_private.HOOK_TABLES):
+                vars(holder)[name] = _substitute(value, replacements, seen)
+    elif isinstance(holder, dict):
+        items = [_substitute(item, replacements, seen) for item in holder.items()]
+        holder.clear()
+        holder.update(items)
+    else:
+        members = [_substitute(item, replacements, seen) for item in holder]
+        holder.clear()
+        (holder.extend if isinstance(holder, list) else holder.update)(members)
+    return holder

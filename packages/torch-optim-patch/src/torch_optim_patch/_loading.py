@@ -1,0 +1,272 @@
+"""Checks a whole state dict on every rank, and only then replaces the optimizer's state."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from torch_optim_patch import _shared, _storage
+from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._blocks import Quantized
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._fields import Entry, Field, Place, is_blank, stored_under
+from torch_optim_patch._lending import params_of, place_of
+from torch_optim_patch._quantized import Blocks
+from torch_optim_patch._saving import ANCHOR, IRREGULAR, SHARED, Form, Slot, carrier, slots
+from torch_optim_patch._schema import UNKNOWN, Schema, Schemas, field_of
+from torch_optim_patch._shard import first_complaint, gather_bytes, local
+from torch_optim_patch._storage import LAYOUT
+from torch_optim_patch._tree import leaves, map_tensors, rebuild
+
+
+@dataclass
+class _Part:
+    """One parameter's entry, or the shared state."""
+
+    slot: Slot
+    schema: Schema
+    place: Place
+    entry: Entry
+    is_shared: bool = False
+
+    def signature(self) -> bytes:
+        """A checksum of the keys, and for each field whether this rank has any of it."""
+        keys = zlib.crc32(repr(sorted(self.entry)).encode()).to_bytes(4)
+        values = (
+            [self.entry[key] for key in stored_under(it, self.entry)] for it in self.schema.fields
+        )
+        return keys + bytes(not all(map(is_blank, it)) for it in values)
+
+    def choose_fields(self, signatures: list[bytes], *, closed: bool) -> dict[str, Field]:
+        """The fields to load, given every rank's signature. A closed schema takes no others."""
+        known = self.schema.fields
+        if len({it[:4] for it in signatures}) > 1:
+            raise OptimizerStateError(
+                f"the ranks were given different keys for it. It needs {sorted(known)}."
+            )
+        filled = {name for i, name in enumerate(known, 4) if any(it[i] for it in signatures)}
+        taken = {LAYOUT, *(key for name in known for key in stored_under(name, self.entry))}
+        extra = [key for key in self.entry if key not in taken]
+        stage = self.schema.stage_for(filled)
+        if extra and (closed or (known.keys() - {UNKNOWN} and not filled)):
+            raise OptimizerStateError(
+                f"it has {extra}, and this optimizer keeps {sorted(known)}. Check that the same "
+                "optimizer, with the same settings, saved it."
+            )
+        if missing := [name for name in sorted(stage) if not stored_under(name, self.entry)]:
+            if not filled:
+                return {}
+            raise OptimizerStateError(
+                f"it has no {', '.join(map(repr, missing))}. Check that the same optimizer, with "
+                "the same settings, saved it."
+            )
+        param = None if self.is_shared else self.slot.param
+        fields = {name: field for name, field in known.items() if name in stage}
+        fields |= {key: field_of(key, self.entry[key], param) for key in extra}
+        for name, field in fields.items():
+            field.check(name, self.entry, self.place)
+        return fields
+
+    def load(self, fields: dict[str, Field], *, reuse: bool) -> Entry:
+        values = {name: field.load(name, self.entry, self.place) for name, field in fields.items()}
+        blocks = {name: field for name, field in fields.items() if isinstance(field, Blocks)}
+        if reuse and self._has_other_layout(blocks):
+            # Convert the state dict's own tensors, or both sets of codes would stay in memory.
+            stored: Entry = {}
+            for name, field in blocks.items():
+                stored |= field.store(name, values[name], self.place)
+            for key, tensor in stored.items():
+                local(self.entry[key]).copy_(local(tensor))
+            values |= {name: it.load(name, self.entry, self.place) for name, it in blocks.items()}
+        state: Entry = rebuild(values, self.schema.nesting)
+        return state
+
+    def _has_other_layout(self, blocks: dict[str, Blocks]) -> bool:
+        layout = self.place.shard.layout
+        stored = [self.entry.get(name + _storage.SCALES) for name in blocks]
+        if not (layout.cuts and stored and all(isinstance(it, DTensor) for it in stored)):
+            return False
+        return _storage.load_layout(self.entry[LAYOUT], layout.shape) != layout
+
+
+@torch.no_grad()
+def load(adapter: Adapter, schemas: Schemas, state_dict: dict[str, Any], form: Form | None) -> None:
+    """A collective. `form` is what torch has filled in, if it was given a full state dict."""
+    optimizer = adapter.optimizer
+    parts: list[_Part] = []
+    with _on_every_rank(optimizer):
+        groups = _groups(optimizer, state_dict)
+        for slot in slots(optimizer, state_dict):
+            with _naming(slot, optimizer):
+                parts += _parts(adapter, schemas, slot, state_dict, groups[slot.group], form)
+
+    signatures, chosen = _exchange(parts), []
+    with _on_every_rank(optimizer):
+        for part, theirs in zip(parts, signatures, strict=True):
+            with _naming(part.slot, optimizer):
+                chosen.append(part.choose_fields(theirs, closed=adapter.local_state))
+
+    states: dict[Slot, Entry] = {}
+    shared = {"extras": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}}
+    for part, fields in zip(parts, chosen, strict=True):
+        if not fields:
+            continue
+        slot, state = part.slot, part.load(fields, reuse=form is None)
+        if part.is_shared:
+            shared |= state
+        else:
+            states[slot] = adapter.restore(state, slot.param, groups[slot.group])
+    _commit(adapter, groups, states, shared)
+
+
+def _groups(optimizer: Any, state_dict: dict[str, Any]) -> list[Entry]:
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise OptimizerStateError(
+            "an optimizer's state dict has 'state' and 'param_groups', and this has "
+            f"{list(state_dict)[:3]}. Load a flattened one through set_optimizer_state_dict."
+        )
+    ours, theirs = optimizer.param_groups, state_dict["param_groups"]
+    sizes = [[len(group["params"]) for group in it] for it in (theirs, ours)]
+    if sizes[0] != sizes[1]:
+        raise OptimizerStateError(
+            f"the state dict has groups of {sizes[0]} parameters, and the optimizer of {sizes[1]}."
+        )
+    # An option that the state dict lacks keeps its value, and a blank one is still to come.
+    return [
+        {key: value for key, value in (own | saved).items() if key in own or not is_blank(value)}
+        for own, saved in zip(ours, theirs, strict=True)
+    ]
+
+
+def _parts(
+    adapter: Adapter,
+    schemas: Schemas,
+    slot: Slot,
+    state_dict: dict[str, Any],
+    group: Entry,
+    form: Form | None,
+) -> list[_Part]:
+    optimizer, param = adapter.optimizer, slot.param
+    given = leaves(state_dict["state"].get(slot.key) or {})
+    given = {
+        key.removesuffix(IRREGULAR): value
+        for key, value in given.items()
+        if key != ANCHOR and not (form and form.is_unfilled(value))
+    }
+    if not (given or param.requires_grad):
+        if optimizer.state.get(param) and isinstance(slot.key, str):
+            raise OptimizerStateError(
+                "it is frozen and has state, which set_optimizer_state_dict leaves out. Set its "
+                "requires_grad while loading, or delete its entry of optimizer.state."
+            )
+        return []
+    schema, place = schemas.of(slot.group, slot.index, group), place_of(param, adapter)
+    shared = {key: given.pop(key) for key in list(given) if key.startswith(SHARED)}
+    if adapter.local_state and given:
+        given = leaves(adapter.describe(rebuild(given, schema.nesting), param))
+        for name, value in given.items():
+            if isinstance(value, Quantized) and not isinstance(schema.fields.get(name), Blocks):
+                given[name] = Blocks.dequantize(value, place)
+    parts = [_Part(slot, schema, place, given)]
+    if param is carrier(optimizer) and schema.shared is not None:
+        if lost := _shared.left_behind(optimizer, schema.attributes):
+            raise OptimizerStateError(
+                f"{type(optimizer).__name__} keeps state in its attributes {lost}, which no state "
+                "dict holds. Keep it in `state`, or define state_dict and load_state_dict."
+            )
+        entry = {key.removeprefix(SHARED): value for key, value in shared.items()}
+        parts.append(_Part(slot, schema.shared, place, entry, is_shared=True))
+    return parts
+
+
+def _exchange(parts: list[_Part]) -> list[list[bytes]]:
+    """Each part's signatures from the ranks of its mesh, by one collective for each mesh."""
+    signatures = [[part.signature()] for part in parts]
+    meshes: dict[Any, list[int]] = {}
+    for i, part in enumerate(parts):
+        if isinstance(part.slot.param, DTensor):
+            meshes.setdefault(part.slot.param.device_mesh, []).append(i)
+    for mesh, members in meshes.items():
+        rows, start = gather_bytes(b"".join(signatures[i][0] for i in members), mesh), 0
+        rows = list(set(rows))
+        for i in members:
+            stop = start + len(signatures[i][0])
+            signatures[i], start = [row[start:stop] for row in rows], stop
+    return signatures
+
+
+def _commit(
+    adapter: Adapter, groups: list[Entry], states: dict[Slot, Entry], shared: Entry
+) -> None:
+    """torch casts state to the parameter's dtype and garbles strings, so put ours back after it."""
+    optimizer, base = (
+        adapter.optimizer,
+        Optimizer if adapter.local_state else type(adapter.optimizer),
+    )
+    is_stock = base.load_state_dict is Optimizer.load_state_dict
+    passed = dict(shared.get("state", {}))
+    for slot, state in {} if adapter.local_state else states.items():
+        passed[slot.key] = _for_torch(state, slot.param) if is_stock else dict(state)
+
+    def put_back(_: object = None) -> None:
+        for slot, state in states.items():
+            live = optimizer.state[slot.param]
+            for key, value in state.items():
+                if adapter.local_state or (
+                    key != "step" if is_stock else _was_cast(live.get(key), value)
+                ):
+                    live[key] = value
+        vars(optimizer).update(shared.get("attributes", {}))
+
+    with optimizer.register_load_state_dict_post_hook(put_back, prepend=True):
+        base.load_state_dict(
+            optimizer, {**shared["extras"], "state": passed, "param_groups": groups}
+        )
+    if not is_stock:
+        put_back()
+
+
+def _for_torch(state: Entry, param: Tensor) -> Entry:
+    """The state without what torch would copy only for us to replace."""
+
+    def stub(tensor: Tensor) -> Tensor:
+        if tensor.dtype == param.dtype:
+            return tensor
+        return torch.zeros((0,) * bool(tensor.ndim), dtype=param.dtype)
+
+    flat = {k: v for k, v in state.items() if isinstance(v, Tensor | int | float)}
+    return {
+        key: value if key == "step" else map_tensors(stub, value) for key, value in flat.items()
+    }
+
+
+def _was_cast(live: Any, loaded: Any) -> bool:
+    return isinstance(live, Tensor) and isinstance(loaded, Tensor) and live.dtype != loaded.dtype
+
+
+@contextmanager
+def _naming(slot: Slot, optimizer: Any) -> Iterator[None]:
+    try:
+        yield
+    except OptimizerStateError as error:
+        names = optimizer.param_groups[slot.group].get("param_names")
+        name = names[slot.index] if names and not isinstance(slot.key, str) else slot.key
+        raise OptimizerStateError(f"cannot load parameter {name!r}: {error}") from None
+
+
+@contextmanager
+def _on_every_rank(optimizer: Any) -> Iterator[None]:
+    """A refusal on one rank is one on all, where the others would wait in vain."""
+    complaint = ""
+    try:
+        yield
+    except OptimizerStateError as error:
+        complaint = str(error)
+    if complaint := first_complaint(complaint, params_of(optimizer)):
+        raise OptimizerStateError(complaint)

@@ -1,0 +1,168 @@
+"""The stored form of block-quantized state, for every library: its own codes and scales."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
+
+from torch_optim_patch import _blocks, _storage
+from torch_optim_patch._blocks import BlockFormat, Quantized, SavedScales
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._fields import Entry, Field, Place, check_shape, stored_under
+from torch_optim_patch._layout import Layout, ceil_div
+from torch_optim_patch._shard import Shard, local, whole
+from torch_optim_patch._storage import LAYOUT, SCALES
+
+
+@dataclass(frozen=True)
+class Blocks(Field):
+    """It also loads full-precision values, and a `Quantized` that is whole or is this shard."""
+
+    format: BlockFormat
+    code_dtype: torch.dtype
+    scale_dtype: torch.dtype
+
+    def blank(self, name: str, place: Place) -> Entry:
+        shard = place.shard
+        if self.format.bits == 4:
+            codes = place.blank_vector(self._codes_shape(shard)[0], self.code_dtype)
+        else:
+            codes = shard.distribute(place.blank(shard.shape, self.code_dtype))
+        length = _storage.stored_length(shard.layout, self.format.block_size)
+        return {
+            self._codes_key(name): codes,
+            name + SCALES: place.blank_vector(length, self.scale_dtype),
+            LAYOUT: _storage.store_layout(shard.layout, place.device),
+        }
+
+    def keys(self, name: str) -> list[str]:
+        return [self._codes_key(name), name + SCALES, LAYOUT]
+
+    def zeros(self, place: Place) -> Quantized:
+        codes = place.blank(place.shard.shape, self.code_dtype)
+        scales = codes.new_zeros(self.format.count(codes.numel()), dtype=self.scale_dtype)
+        return self._for_optimizer(codes, scales, place)
+
+    def store(self, name: str, value: Any, place: Place) -> Entry:
+        shard, form = place.shard, self.format
+        if not isinstance(value, Quantized):  # made before the optimizer was patched
+            value = self.load(name, {name: value}, place)
+        if form.bits == 8:
+            codes = shard.distribute(place.trim(value.codes))
+        elif _pairs_are_local(shard):
+            (length,) = self._codes_shape(shard)
+            codes = shard.vector(value.codes[: len(shard.piece(length))], length)
+        else:
+            unpacked = shard.distribute(_blocks.unpack(value.codes, shard.shape))
+            codes = shard.scatter(_blocks.pack(whole(unpacked)))
+        scales = value.scales[: form.count(prod(shard.shape))]
+        return {
+            self._codes_key(name): codes,
+            name + SCALES: _storage.store_scales(scales, shard, form.block_size),
+            LAYOUT: _storage.store_layout(shard.layout, place.device),
+        }
+
+    def check(self, name: str, entry: Entry, place: Place) -> None:
+        shard, value, keys = place.shard, entry.get(name), stored_under(name, entry)
+        if isinstance(value, Quantized) and keys == [name]:
+            return self._check_native(name, value, shard)
+        if keys == [name]:
+            return check_shape(name, value, shard.layout.shape)
+        wanted = [self._codes_key(name), name + SCALES]
+        if set(keys) != set(wanted) or LAYOUT not in entry:
+            raise OptimizerStateError(f"it has {keys}, and needs {[*wanted, LAYOUT]}.")
+        saved = _storage.load_layout(entry[LAYOUT], shard.layout.shape)
+        length = _storage.stored_length(saved, self.format.block_size)
+        check_shape(wanted[0], entry[wanted[0]], self._codes_shape(shard))
+        return check_shape(wanted[1], entry[wanted[1]], (length,))
+
+    def load(self, name: str, entry: Entry, place: Place) -> Quantized:
+        shard, form, value = place.shard, self.format, entry.get(name)
+        if isinstance(value, Tensor):
+            values = shard.take(value).to(place.device)
+            return self._for_optimizer(*_blocks.quantize(values, form, self.scale_dtype), place)
+
+        codes, saved = self._read(name, entry, place)
+        if shard.box not in saved.boxes:
+            codes = self._unpack(codes, shard)
+            blocks = _blocks.reblock(codes, shard.box, saved, form, self.scale_dtype)
+            return self._for_optimizer(*blocks, place)
+        scales = saved.scales[saved.boxes.index(shard.box)]
+        scales = scales.to(place.device, self.scale_dtype, copy=True)
+        if place.length == prod(shard.shape):
+            return Quantized(codes, scales, form)
+        return self._for_optimizer(self._unpack(codes, shard), scales, place)
+
+    @classmethod
+    def dequantize(cls, value: Quantized, place: Place) -> Tensor:
+        field, shard = cls(value.format, value.codes.dtype, torch.float32), place.shard
+        field._check_native("state", value, shard)
+        codes, saved = field._read("", {"": value}, place)
+        values = _blocks.dequantize(field._unpack(codes, shard), shard.box, saved, value.format)
+        return shard.distribute(values)
+
+    def _read(self, name: str, entry: Entry, place: Place) -> tuple[Tensor, SavedScales]:
+        """This shard's codes, which may be packed, and the scales that they were made with."""
+        shard, value = place.shard, entry.get(name)
+        if value is None:
+            codes = entry[self._codes_key(name)]
+            layout = _storage.load_layout(entry[LAYOUT], shard.layout.shape)
+            saved = _storage.load_scales(
+                entry[name + SCALES], layout, shard, self.format.block_size
+            )
+        elif self._is_shard(value, shard):
+            return value.codes.to(place.device, self.code_dtype), SavedScales(
+                [shard.box], [value.scales]
+            )
+        else:
+            codes, saved = value.codes, value.scales
+            if isinstance(saved, Tensor):
+                saved = SavedScales(Layout(shard.layout.shape).boxes, [saved])
+        if self.format.bits == 8:
+            codes = shard.take(codes)
+        elif _pairs_are_local(shard):
+            codes = shard.own_piece(codes)
+        else:
+            codes = _blocks.pack(shard.cut(_blocks.unpack(whole(codes), shard.layout.shape)))
+        return codes.to(place.device, self.code_dtype), saved
+
+    def _for_optimizer(self, codes: Tensor, scales: Tensor, place: Place) -> Quantized:
+        """Pad, and pack 4-bit codes."""
+        form = self.format
+        codes = place.pad(codes, form.encode(torch.zeros(1)).item())
+        scales = pad(scales, (0, form.count(codes.numel()) - len(scales)))
+        return Quantized(_blocks.pack(codes) if form.bits == 4 else codes, scales, form)
+
+    def _unpack(self, codes: Tensor, shard: Shard) -> Tensor:
+        return _blocks.unpack(codes, shard.shape) if self.format.bits == 4 else codes
+
+    def _check_native(self, name: str, value: Quantized, shard: Shard) -> None:
+        theirs, ours = ((it.name, it.block_size) for it in (value.format, self.format))
+        if theirs != ours:
+            raise OptimizerStateError(f"its {name!r} has the format {theirs}, and needs {ours}.")
+        elements = prod(shard.shape if self._is_shard(value, shard) else shard.layout.shape)
+        if not self._is_shard(value, shard):
+            check_shape(name, value.codes, self._codes_shape(shard))
+        if isinstance(value.scales, Tensor):
+            check_shape(f"{name}'s scales", value.scales, (self.format.count(elements),))
+
+    def _is_shard(self, value: Quantized, shard: Shard) -> bool:
+        elements = local(value.codes).numel() * 8 // self.format.bits
+        is_plain = isinstance(value.scales, Tensor) and not isinstance(value.codes, DTensor)
+        return is_plain and elements == prod(shard.shape)
+
+    def _codes_key(self, name: str) -> str:
+        return f"{name}::{self.format.name}"
+
+    def _codes_shape(self, shard: Shard) -> tuple[int, ...]:
+        shape = shard.layout.shape
+        return shape if self.format.bits == 8 else (ceil_div(prod(shape), 2),)
+
+
+def _pairs_are_local(shard: Shard) -> bool:
+    """4-bit codes are stored as the whole tensor's, so no pair may straddle two shards."""
+    return not shard.layout.cuts or shard.layout.is_flat(2)

@@ -1,0 +1,181 @@
+"""Decides how to step an optimizer that has no adapter, by stepping twins on small tensors."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+
+from torch_optim_patch import _private, _twin
+from torch_optim_patch._adapters import PerTensor
+from torch_optim_patch._errors import needs_gather
+from torch_optim_patch._lending import Lender, params_of
+from torch_optim_patch._ops import Watch
+from torch_optim_patch._schema import Schemas
+from torch_optim_patch._shard import Shard, first_complaint, local, whole
+from torch_optim_patch._tree import leaves
+
+_SCALES = (1.0, 1e3, 1e-3)  # of the gradients, so that a threshold on a norm is crossed
+
+
+def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
+    """Whether the optimizer's own step is right on DTensors. A collective.
+
+    Raises:
+        OptimizerStateError: It is not element-wise.
+    """
+    optimizer, watch = twins.optimizer, Watch()
+    try:
+        expected = _Run(twins, watch=watch)
+    except Exception as error:
+        raise needs_gather(optimizer, f"cannot be tried on small tensors ({error!r})") from error
+    positions = [(i, j) for i, j, _ in _trainable(optimizer)]  # the real shapes may differ
+    if op := watch.across or next(filter(None, (schemas.of(*it).across for it in positions)), None):
+        raise needs_gather(optimizer, f"looks across a tensor (it calls {op})")
+
+    try:
+        with WholeScalars():
+            run = _Run(twins, distributed=True)
+        is_right = run.has_plain_state() and (watch.is_random or run.matches(expected, exact=False))
+        complaint = "" if is_right else "its results or its state differ"
+    except Exception as error:
+        complaint = repr(error)[:200]
+    if complaint := first_complaint(complaint, params_of(optimizer)):
+        warnings.warn(
+            f"{type(optimizer).__name__} does not work on DTensors ({complaint}), so it will step "
+            "on gathered tensors, which is slower.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return not complaint
+
+
+def steps_separately(twins: _twin.Twins) -> bool:
+    """Whether one step for each parameter gives the bits of one step for all. A collective."""
+    try:
+        together = _Run(twins)
+        is_same = _Run(twins, separately=True).matches(together, exact=True)
+    except Exception:
+        is_same = False
+    return not first_complaint("" if is_same else "no", params_of(twins.optimizer))
+
+
+class WholeScalars(TorchFunctionMode):
+    """Reading a number from a DTensor gives this rank's part of it. Within this, it gives all."""
+
+    _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "is_nonzero"})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in self._READS and isinstance(args[0], DTensor):
+            return func(whole(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+class _Run:
+    """Some steps of a twin, with up to three parameters of each kind."""
+
+    def __init__(
+        self,
+        twins: _twin.Twins,
+        *,
+        distributed: bool = False,
+        separately: bool = False,
+        watch: Watch | None = None,
+    ) -> None:
+        kinds: dict[Any, list[tuple[int, int, Any]]] = {}
+        for i, j, param in _trainable(twins.optimizer):
+            kind = twins.kind(i, j, twins.optimizer.param_groups[i])
+            kinds.setdefault((kind, param.ndim, getattr(param, "placements", ())), []).append(
+                (i, j, param)
+            )
+        chosen = sorted(
+            (it for members in kinds.values() for it in members[:3]), key=lambda it: it[:2]
+        )
+        self._real = [param for *_, param in chosen]
+        self._distributed = distributed
+        self._generator = torch.Generator().manual_seed(0)
+        with _twin.isolated():
+            torch.default_generator.manual_seed(0)
+            self._starts = [self._draw(param, 0.1) for param in self._real]
+            roles = [
+                _twin.Role(i, j, self._place(start.clone(), param))
+                for (i, j, param), start in zip(chosen, self._starts, strict=True)
+            ]
+            self._twin = twins.make(roles)
+            own = partial(_private.step_without_hooks(self._twin), self._twin)
+            lent = partial(Lender(PerTensor(self._twin)).step, own)
+            self._train(lent if separately else None, watch)
+
+    def matches(self, expected: "_Run", *, exact: bool) -> bool:
+        pairs = zip(params_of(self._twin), params_of(expected._twin), self._starts, strict=True)
+        for ours, theirs, start in pairs:
+            cut = Shard.of(ours).cut
+            got, wanted = local(ours.detach()).flatten(), cut(theirs.detach()).flatten()
+            allowed = (wanted - cut(start).flatten()).norm() * (
+                0.05 if got.element_size() < 4 else 1e-4
+            )
+            if not (torch.equal(got, wanted) if exact else (got - wanted).norm() <= allowed):
+                return False
+        return True
+
+    def has_plain_state(self) -> bool:
+        """Whether each value is a number, or a tensor that is placed as its shape implies."""
+        for param in params_of(self._twin):
+            for value in leaves(self._twin.state.get(param, {})).values():
+                if isinstance(value, Tensor):
+                    is_like = value.shape == param.shape and isinstance(param, DTensor)
+                    if isinstance(value, DTensor) != is_like and value.ndim:
+                        return False
+                elif not (value is None or isinstance(value, int | float | str | list | tuple)):
+                    return False
+        return True
+
+    def _train(self, run: Callable[..., Any] | None, watch: Watch | None) -> None:
+        params = params_of(self._twin)
+        for step in range(_twin.STEPS):
+            gradients = [
+                self._place(self._draw(real, _SCALES[(step // 2 + i * (step % 2)) % 3]), real)
+                for i, real in enumerate(self._real)
+            ]
+
+            def set_gradients(gradients: list[Tensor] = gradients) -> None:
+                for param, gradient in zip(params, gradients, strict=True):
+                    param.grad = gradient.clone()
+
+            with watch or torch.no_grad():
+                _twin.step(self._twin, set_gradients, run)
+
+    def _draw(self, real: Tensor, scale: float) -> Tensor:
+        values = torch.randn(_small_shape(real), generator=self._generator) * scale
+        return values.to(real.device, real.dtype)
+
+    def _place(self, values: Tensor, real: Any) -> Tensor:
+        if not (self._distributed and isinstance(real, DTensor)):
+            return values
+        shard = Shard.of(real)
+        shard = replace(shard, layout=replace(shard.layout, shape=tuple(values.shape)))
+        return shard.distribute(shard.take(values))
+
+
+def _trainable(optimizer: Any) -> list[tuple[int, int, Any]]:
+    return [
+        (i, j, param)
+        for i, group in enumerate(optimizer.param_groups)
+        for j, param in enumerate(group["params"])
+        if param.requires_grad
+    ]
+
+
+def _small_shape(param: Tensor) -> list[int]:
+    """Uneven where one mesh dimension cuts it, and even where several do."""
+    cuts = Shard.of(param).layout.cuts
+    parts = [[cut.parts for cut in cuts if cut.dim == dim] for dim in range(param.ndim)]
+    return [
+        2 * prod(it) + (len(it) < 2) + 2 * (dim == 1) * (not it) for dim, it in enumerate(parts)
+    ]

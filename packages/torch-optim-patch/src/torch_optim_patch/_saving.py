@@ -1,0 +1,113 @@
+"""State dicts whose keys and shapes depend on neither the world size nor the steps so far."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torch_optim_patch import _private, _shared
+from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._fields import Entry, Place
+from torch_optim_patch._lending import params_of, place_of
+from torch_optim_patch._schema import Schema, Schemas, field_of
+from torch_optim_patch._shard import local
+from torch_optim_patch._tree import leaves
+
+SHARED = "optimizer::"
+"""Starts the keys of what belongs to no one parameter. They are in the first trainable one's entry."""
+
+IRREGULAR = "::irregular"
+"""Ends one key of an entry that has more than a fresh optimizer asks for, to make that load fail."""
+
+ANCHOR = "sharded::device"
+
+
+class Slot(NamedTuple):
+    """A parameter, and where it is among the groups and in a state dict."""
+
+    group: int
+    index: int
+    key: Any
+    param: Any
+
+
+def slots(optimizer: Any, state_dict: dict[str, Any]) -> Iterator[Slot]:
+    pairs = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
+    for number, (group, saved) in enumerate(pairs):
+        for index, pair in enumerate(zip(saved["params"], group["params"], strict=True)):
+            yield Slot(number, index, *pair)
+
+
+def carrier(optimizer: Any) -> Tensor | None:
+    """The parameter whose entry holds the shared state."""
+    return next((param for param in params_of(optimizer) if param.requires_grad), None)
+
+
+@torch.no_grad()
+def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[str, Any]:
+    """The state dict, with blanks for state that is still to come, or with `blank` for all."""
+    optimizer, own = adapter.optimizer, _shared.own_state_dict(adapter)
+    entries, groups, first = {}, own["param_groups"], carrier(optimizer)
+    for slot in slots(optimizer, own):
+        param, state = slot.param, {} if blank else dict(own["state"].get(slot.key) or {})
+        if not (state or param.requires_grad):
+            continue
+        schema, place = schemas.of(slot.group, slot.index), place_of(param, adapter)
+        entry = _entry(adapter.describe(state, param) if state else {}, schema, place, param)
+        if param is first and schema.shared is not None:
+            shared = {} if blank else _shared.collect(optimizer, own, schema.attributes)
+            entry |= {SHARED + k: v for k, v in _entry(shared, schema.shared, place, None).items()}
+        for key, field in schema.lazy_options.items():
+            if key not in groups[slot.group]:
+                groups[slot.group] |= field.blank(key, place)
+        entries[slot.key] = entry
+    return {"state": entries, "param_groups": groups}
+
+
+def _entry(state: Entry, schema: Schema, place: Place, param: Tensor | None) -> Entry:
+    flat, entry = leaves(state), {}
+    for key, value in flat.items():
+        entry |= (schema.fields.get(key) or field_of(key, value, param)).store(key, value, place)
+    if extra := sorted(flat.keys() - schema.fields.keys()):
+        warnings.warn(
+            f"the optimizer's state has {extra[:3]}, which a new optimizer would not ask a "
+            "checkpoint for. Load it with planner=torch_optim_patch.LoadPlanner(optimizer).",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        if (asked := next((key for key in schema.fields if key in entry), None)) is not None:
+            entry[asked + IRREGULAR] = entry.pop(asked)
+        return entry
+    for key, field in schema.fields.items():
+        if key not in flat:
+            entry = field.blank(key, place) | entry
+    return entry
+
+
+class Form:
+    """The state dict that torch fills from a full one. It keeps quiet about what that lacks."""
+
+    def __init__(self, adapter: Adapter, schemas: Schemas) -> None:
+        with torch.inference_mode(False):  # where tensors count their writes
+            self.state_dict = export(adapter, schemas, blank=True)
+        self._unfilled = float("nan")
+        self._writes: dict[int, int] = {}
+        for entry in self.state_dict["state"].values():
+            for key, value in entry.items():
+                if isinstance(value, DTensor):
+                    self._writes[id(value)] = _private.writes_to(local(value))
+                else:
+                    entry[key] = self._unfilled
+        # Keep them alive, so that no other tensor gets their ids.
+        self._tensors = [list(entry.values()) for entry in self.state_dict["state"].values()]
+        # torch needs a tensor from which to learn the device.
+        if entries := list(self.state_dict["state"].values()):
+            entries[0][ANCHOR] = torch.zeros(1, device=params_of(adapter.optimizer)[0].device)
+
+    def is_unfilled(self, value: Any) -> bool:
+        if id(value) in self._writes:
+            return self._writes[id(value)] == _private.writes_to(local(value))
+        return value is self._unfilled

@@ -1,0 +1,75 @@
+"""What an optimizer keeps for no one parameter, all of which torch's checkpoint calls drop.
+
+That is its attributes, keys of `state` that are not parameters, and extra keys of its state dict.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torch_optim_patch import _private
+from torch_optim_patch._adapters.base import Adapter
+
+_STANDARD = ("state", "param_groups")
+
+
+def own_state_dict(adapter: Adapter) -> dict[str, Any]:
+    """The unpatched state dict. An adapter of local state does the conversion of its class."""
+    optimizer = adapter.optimizer
+    result: dict[str, Any] = (Optimizer if adapter.local_state else type(optimizer)).state_dict(
+        optimizer
+    )
+    return result
+
+
+def collect(optimizer: Any, state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`names` are the attributes that steps change."""
+    found = {name: vars(optimizer)[name] for name in sorted(names) if name in vars(optimizer)}
+    return {
+        "attributes": {name: value for name, value in found.items() if _is_portable(value)},
+        "state": {key: value for key, value in state_dict["state"].items() if type(key) is str},
+        "extras": {key: value for key, value in state_dict.items() if key not in _STANDARD},
+    }
+
+
+def left_behind(optimizer: Any, names: Iterable[str]) -> list[str]:
+    """Those of the changing attributes that no state dict can hold."""
+    if type(optimizer).state_dict is not Optimizer.state_dict:
+        return []
+    return [name for name in sorted(names) if not _is_portable(vars(optimizer).get(name))]
+
+
+def fingerprints(optimizer: Any) -> dict[str, Any]:
+    """For each attribute, a value that changes when it does."""
+    seen = {id(optimizer), id(optimizer.state), *map(id, optimizer.param_groups)}
+    seen |= {id(param) for group in optimizer.param_groups for param in group["params"]}
+    return {
+        name: _fingerprint(value, seen, depth=6)
+        for name, value in vars(optimizer).items()
+        if name not in _STANDARD and not name.startswith(_private.HOOK_TABLES)
+    }
+
+
+def _fingerprint(value: Any, skipped: set[int], depth: int) -> Any:
+    if id(value) in skipped or depth == 0:
+        return None
+    if isinstance(value, Tensor):
+        return id(value), _private.writes_to(value)
+    if isinstance(value, Optimizer):
+        value = value.state
+        return _fingerprint(value, skipped, depth - 1)
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return [_fingerprint(item, skipped, depth - 1) for item in value]
+    return repr(value) if isinstance(value, int | float | str) else type(value)
+
+
+def _is_portable(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, int | float | str) for item in value)
+    if isinstance(value, Tensor):
+        return value.ndim == 0
+    return value is None or isinstance(value, int | float | str)

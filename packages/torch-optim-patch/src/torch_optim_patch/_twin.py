@@ -1,0 +1,180 @@
+"""Copies of an optimizer on other parameters, which can be stepped without a trace on training."""
+
+import copy
+import inspect
+import random
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torch_optim_patch import _private
+from torch_optim_patch._lending import params_of
+from torch_optim_patch._shard import local
+from torch_optim_patch._tree import map_tensors
+
+STEPS = 12
+"""Enough to reach what optimizers do only every few steps, or after a short warm-up."""
+
+_NOT_COPIED = {"step", "state_dict", "load_state_dict", "grad_scale", "found_inf"}
+
+
+class Role(NamedTuple):
+    """A twin's parameter, which plays the real one with that group and index."""
+
+    group: int
+    index: int
+    values: Tensor
+
+
+class Twins:
+    """Remembers how the optimizer began, since a twin starts with no steps behind it."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self._attributes = {name: _if_simple(value) for name, value in vars(optimizer).items()}
+        self._groups: list[dict[str, Any]] = []
+        self._seeds: dict[tuple[int, int], Any] = {}
+        self._shared_seeds = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
+        self._shared_seeds = _outline(self._shared_seeds)
+        self.notice_new_groups()
+
+    def notice_new_groups(self) -> None:
+        for number in range(len(self._groups), len(self.optimizer.param_groups)):
+            group = self.optimizer.param_groups[number]
+            self._groups.append({key: _if_simple(value) for key, value in group.items()})
+            for index, param in enumerate(group["params"]):
+                if state := self.optimizer.state.get(param):
+                    self._seeds[number, index] = _outline(state)
+
+    def kind(self, number: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Parameters of one kind and shape get the same keys in their state."""
+        param = self.optimizer.param_groups[number]["params"][index]
+        settings = [
+            (key, bool(value) if isinstance(value, float) else repr(value))
+            for key, value in self._options(number, options).items()
+            if key not in ("lr", "param_names") and not isinstance(value, Tensor)
+        ]
+        marks = [(k, v) for k, v in vars(param).items() if isinstance(v, bool | int | str)]
+        seed = repr(self._seeds.get((number, index)))
+        return number, param.dtype, param.device, *settings, *marks, seed
+
+    def make(self, roles: Sequence[Role], options: Mapping[str, Any] | None = None) -> Any:
+        """A fresh optimizer of the same class. `options` replace those of its groups."""
+        real, twin = self.optimizer, object.__new__(type(self.optimizer))
+        state: dict[Any, Any] = defaultdict(dict)
+        groups: dict[int, dict[str, Any]] = {}
+        memo: dict[int, Any] = {id(p): nn.Parameter(torch.empty(0)) for p in params_of(real)}
+        for number, index, values in roles:
+            group = real.param_groups[number]
+            if number not in groups:
+                groups[number] = copy.deepcopy(self._options(number, options or group))
+                groups[number]["params"] = memo[id(group["params"])] = []
+                memo[id(group)] = groups[number]
+            original, param = group["params"][index], nn.Parameter(values)
+            vars(param).update(vars(original))
+            memo[id(original)] = param
+            groups[number]["params"].append(param)
+            if seed := self._seeds.get((number, index)):
+                state[param] = _fill(seed, original.shape, param)
+        state.update(_fill(self._shared_seeds, None, roles[0].values))
+
+        memo |= {id(real): twin, id(real.state): state, id(real.param_groups): [*groups.values()]}
+        for inner in vars(real).values():
+            if isinstance(inner, Optimizer):
+                memo.setdefault(id(inner.state), defaultdict(dict))
+        for name, first in self._attributes.items():
+            if name.startswith(_private.HOOK_TABLES):
+                vars(twin)[name] = OrderedDict()
+            elif name not in _NOT_COPIED and name in vars(real):
+                vars(twin)[name] = value = vars(real)[name] if first is _COMPLEX else first
+                with suppress(Exception):  # a process group, say, is shared
+                    vars(twin)[name] = copy.deepcopy(value, memo)
+        if callable(train := getattr(twin, "train", None)):  # as schedule-free ones need
+            train()
+        return twin
+
+    def _options(self, number: int, current: Mapping[str, Any]) -> dict[str, Any]:
+        """Today's options, without what steps have added, and with counters at their start."""
+        options = {
+            key: first if type(first) is int else current.get(key, first)
+            for key, first in self._groups[number].items()
+            if key != "params" and (key in current or first is not _COMPLEX)
+        }
+        if (rate := options.get("lr")) is not None and rate < 0.01:  # or no change would show
+            options["lr"] = rate * 0 + 0.01
+        return options
+
+
+def step(
+    twin: Any, set_gradients: Callable[[], None], run: Callable[..., Any] | None = None
+) -> None:
+    """Step once, with a closure if the optimizer requires one. `run` replaces the class's step."""
+    set_gradients()
+    own = _private.step_without_hooks(twin)
+    closure = inspect.signature(own).parameters.get("closure")
+    run = run or (lambda *closure: own(twin, *closure))
+    if closure is None or closure.default is not inspect.Parameter.empty:
+        run()
+    else:
+        run(lambda: set_gradients() or torch.ones(()))  # type: ignore[func-returns-value]
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Leave every random generator as it was, and keep a twin's warnings to itself."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with (
+            torch.random.fork_rng(devices),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+_COMPLEX = object()
+
+
+def _if_simple(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim == 0:
+        return local(value).detach().clone()
+    return value if value is None or isinstance(value, int | float | str) else _COMPLEX
+
+
+def _outline(state: Mapping[Any, Any]) -> Any:
+    """A copy that holds no large tensor."""
+
+    def copied(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {key: copied(value) for key, value in tree.items()}
+        return [*map(copied, tree)] if isinstance(tree, list) else tree
+
+    def outline(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 0:
+            return local(tensor).detach().clone()  # type: ignore[no-any-return]
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    return map_tensors(outline, copied(dict(state)))
+
+
+def _fill(outline: Any, real_shape: torch.Size | None, param: Tensor) -> Any:
+    def fill(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 0:
+            return tensor
+        if tensor.shape == real_shape:
+            return torch.zeros_like(param, dtype=tensor.dtype)
+        return torch.zeros_like(tensor, device=param.device)
+
+    return map_tensors(fill, copy.deepcopy(outline))

@@ -1,0 +1,160 @@
+"""Optimizers that the patch has never seen, written in the ways that people write them."""
+
+import torch
+
+from torch_optim_patch import Adapter, BlockFormat, Quantized, register_adapter
+
+
+class Stranger(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.begin()
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    self.update(p, self.state[p], group)
+
+    def begin(self):
+        pass
+
+    def update(self, p, state, group):
+        p.sub_(self.direction(p, state, group), alpha=group["lr"])
+
+    def direction(self, p, state, group):
+        if "momentum" not in state:
+            state["momentum"] = torch.zeros_like(p)
+        return state["momentum"].mul_(0.9).add_(p.grad)
+
+
+class Lion(Stranger):
+    def direction(self, p, state, group):
+        return super().direction(p, state, group).sign()
+
+
+class AssignsData(Stranger):
+    def update(self, p, state, group):
+        p.data = p.data - group["lr"] * self.direction(p, state, group)
+
+
+class PlainState(Stranger):
+    def direction(self, p, state, group):
+        state["momentum"] = 0.9 * state.get("momentum", torch.zeros(p.shape)) + p.grad
+        return state["momentum"]
+
+
+class CountsEverywhere(Stranger):
+    """Its counters are in every place that torch's checkpoint calls do not look."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.steps = 0
+
+    def begin(self):
+        self.steps += 1
+        self.state["total"] = self.state.get("total", 0) + 1
+        for group in self.param_groups:
+            group["ticks"] = group.get("ticks", 0) + 1
+
+    def direction(self, p, state, group):
+        counts = self.steps * self.state["total"] * group["ticks"]
+        return super().direction(p, state, group) / counts
+
+
+class Nested(Stranger):
+    """Its state is in containers, one key appears late, and one is float64."""
+
+    def direction(self, p, state, group):
+        if not state:
+            pair = torch.zeros_like(p), torch.zeros_like(p, dtype=torch.float64)
+            state.update(step=0, moments={1: pair})
+        state["step"] += 1
+        fast, slow = state["moments"][1]
+        fast.lerp_(p.grad, 0.5), slow.lerp_(p.grad.double(), 0.1)
+        if state["step"] == 4:
+            state["anchor"] = p.grad.clone()
+        return fast + slow.to(p.dtype) + state.get("anchor", 0)
+
+
+class Lamb(Stranger):
+    def direction(self, p, state, group):
+        update = super().direction(p, state, group)
+        return update * (p.norm().item() / update.norm().item())
+
+
+class ClipsRarely(Stranger):
+    """Takes the norm of all gradients, and acts on it only when it is large."""
+
+    def begin(self):
+        grads = [p.grad for it in self.param_groups for p in it["params"] if p.grad is not None]
+        if (norm := sum(grad.square().sum().item() for grad in grads) ** 0.5) > 100:
+            for grad in grads:
+                grad.mul_(100 / norm)
+
+
+class NormsWhenLarge(Stranger):
+    def direction(self, p, state, group):
+        update = super().direction(p, state, group)
+        return update / update.std() if p.numel() > 5000 else update
+
+
+class NormsMuchLater(Stranger):
+    def direction(self, p, state, group):
+        update, state["step"] = super().direction(p, state, group), state.get("step", 0) + 1
+        return update / update.abs().sum().item() if state["step"] > 30 else update
+
+
+class NormalizedAdam(torch.optim.Adam):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.grad -= p.grad.mean().item()
+        super().step(closure)
+
+
+class KeepsLists(Stranger):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.params = list(self.param_groups[0]["params"])
+        self.momenta = [torch.zeros_like(p) for p in self.params]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p, momentum in zip(self.params, self.momenta, strict=True):
+            p.sub_(momentum.mul_(0.9).add_(p.grad), alpha=0.01)
+
+
+class Int8Momentum(Stranger):
+    """Quantizes whatever tensor it is given, in blocks of 64."""
+
+    def direction(self, p, state, group):
+        count = p.numel()
+        momentum = p.grad.flatten()
+        if state:
+            scales = state["scales"].repeat_interleave(64)[:count]
+            momentum = momentum + 0.9 * state["codes"].flatten() / 127 * scales
+        blocks = torch.nn.functional.pad(momentum, (0, -count % 64)).view(-1, 64)
+        state["scales"] = blocks.abs().amax(dim=1)
+        codes = (blocks / state["scales"][:, None] * 127).round().to(torch.int8)
+        state["codes"] = codes.flatten()[:count].view(p.shape)
+        return momentum.view(p.shape)
+
+
+INT8 = BlockFormat("int8", 64, lambda codes: codes / 127, lambda unit: (unit * 127).round().char())
+
+
+class Int8Adapter(Adapter):
+    stepping = "local"
+
+    def describe(self, state, param):
+        if "codes" in state:
+            state["momentum"] = Quantized(state.pop("codes"), state.pop("scales"), INT8)
+        return state
+
+    def restore(self, described, param, group):
+        return {"codes": described["momentum"].codes, "scales": described["momentum"].scales}
+
+
+register_adapter(Int8Momentum, Int8Adapter)
