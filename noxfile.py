@@ -60,6 +60,18 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
 
 
 @nox.session
+def oldest_torch(session: nox.Session) -> None:
+    """Run torch-optim-patch's tests on torch 2.7. Arguments after `--` go to pytest."""
+    package = "packages/torch-optim-patch"
+    # torchao's releases each need a recent torch, and 2.7 has no Muon.
+    session.install(
+        "torch==2.7.*", f"--editable={package}", f"--group={package}/pyproject.toml:test"
+    )
+    session.chdir(package)
+    session.run("pytest", "-k", "not Muon", *session.posargs)
+
+
+@nox.session
 @nox.parametrize(
     "kinds", [nox.param("thread", id="thread"), nox.param("address,undefined", id="address")]
 )

@@ -1,8 +1,20 @@
 import json
+import pickle
+import shutil
 
+import pytest
+import torch
 from typer.testing import CliRunner
 
-from torch_optim_patch._cli import app, demo
+from torch_optim_patch._cli import app, demo, options
+from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.ranks import run_ranks
+
+from .test_stock_calls import UsesOneLate
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def test_without_flashoptim_the_demo_patches_a_stand_in(monkeypatch):
@@ -14,3 +26,98 @@ def test_without_flashoptim_the_demo_patches_a_stand_in(monkeypatch):
     assert unpatched["failure"] or unpatched["error_by_ranks"]["3"] > 0.1
     assert patched["error_by_ranks"] == {"2": 0, "3": 0}
     assert "stand-in" in list(demo.render(result))[-1]
+
+
+def large_model():
+    return torch.nn.Sequential(torch.nn.Embedding(50257, 768), torch.nn.Linear(768, 1))
+
+
+def test_check_shrinks_a_model_and_shows_what_the_patch_mends():
+    model = ["--model", f"{__name__}:large_model"]
+    done = invoke("check", "tests.strangers:CountsEverywhere", *model, "-a", "lr=0.1", "--json")
+    assert done.exit_code == 0, done.output
+    result = json.loads(done.stdout)
+    assert result["shapes"] == [[49, 256], [1, 768], [1]]
+    assert [cell["ok"] for cell in result["unpatched"].values()] == [True] + [False] * 4
+    assert [cell["error"] for cell in result["patched"].values()] == [0, None, 0, 0, 0]
+
+
+def test_check_shows_a_silent_error_and_the_refusal():
+    done = invoke(
+        "check", "tests.strangers:NormalizedAdam", "--shapes", "8x5", "--world-sizes", "2 1"
+    )
+    assert done.exit_code == 1
+    assert "refused" in done.stdout
+    assert "gather=True" in done.stdout
+
+
+@pytest.mark.parametrize("text", ["3x4,7", " 3 X 4 ; 7,", "(3, 4), (7,)", "[[3,4],[7]]", "3*4 7"])
+def test_shapes_as_people_type_them(text):
+    assert options.parse_shapes(text) == [(3, 4), (7,)]
+
+
+def test_arguments_as_people_type_them():
+    typed = ["lr = 1e-3", "betas=0.9,0.95", "fused=true", "beta3=None", "kind=match_rms", "s='1'"]
+    values = [1e-3, (0.9, 0.95), True, None, "match_rms", "1"]
+    assert list(options.parse_arguments(typed).values()) == values
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shapes", "3x0"], "'3x0' is not a shape"),
+        (["--shapes", "400x400x400x400"], "over 4,194,304 elements"),
+        (["--world-sizes", "2"], "two world sizes"),
+        (["--world-sizes", "2,512"], "from 1 to 16"),
+        (["--arg", "0.1"], "not an argument"),
+        (["--arg", "speed=1"], "unexpected keyword argument 'speed'"),
+        (["--model", "no_such_module:f"], "cannot build no_such_module:f"),
+        (["--model", "builtins:dict"], "not a torch.nn.Module"),
+    ],
+)
+def test_check_refuses_bad_input(arguments, message):
+    done = invoke("check", "torch.optim:SGD", *arguments)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my run") / "step [3]"
+    trial = UsesOneLate(Recipe("bitsandbytes.optim:AdamW8bit"), [(5,), (33, 256), (7,)])
+    run_ranks(2, trial.train_and_save, folder)
+    return folder
+
+
+def test_inspect_summarizes_the_state(checkpoint):
+    done = invoke("inspect", checkpoint / ".metadata", "--json")
+    (found,) = json.loads(done.stdout)["optimizers"]
+    assert (done.exit_code, found["parameters"], found["shards"]) == (0, 3, 2)
+    assert (found["steps"], found["format_versions"]) == (["3"], [1])
+    assert found["never_stepped"] == ["weights.0"]
+    codes = [row for row in found["state"] if row["dtype"] == "uint8"]
+    assert [33 * 256 < row["bytes"] < 33 * 256 + 5000 for row in codes] == [True, True]
+    assert "3 parameters in 2 shards, at step 3" in invoke("inspect", checkpoint).stdout
+
+
+def test_inspect_notices_damage(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    (folder / "__1_0.distcp").write_bytes(b"short")
+    done = invoke("inspect", folder)
+    assert done.exit_code == 1
+    assert "__1_0.distcp is missing or cut short" in done.stdout
+    assert f"Try {folder}" in invoke("inspect", tmp_path).stderr
+    (folder / ".metadata").write_bytes((checkpoint / ".metadata").read_bytes()[:500])
+    assert "damaged" in invoke("inspect", folder).stderr
+
+
+def test_inspect_runs_nothing_that_a_pickle_names(tmp_path):
+    class Creates:
+        def __reduce__(self):
+            return open, (str(tmp_path / "created"), "w")
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Creates()))
+    done = invoke("inspect", tmp_path)
+    assert done.exit_code == 2
+    assert "which no checkpoint needs" in done.stderr
+    assert not (tmp_path / "created").exists()

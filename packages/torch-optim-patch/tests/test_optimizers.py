@@ -64,7 +64,7 @@ CASES = {
     "FlashSGDW, no momentum": flash("FlashSGDW", EXACT),
     "FlashAdamW, unquantized": flash("FlashAdamW", EXACT, quantize=False),
     "FlashAdamW, gathered": flash("FlashAdamW", EXACT, gather=True),
-    "torchao 8-bit": case("torchao.optim:AdamW8bit", BYTE, OFF_GRID, amsgrad=True),
+    "torchao 8-bit": case("torchao.optim:AdamW8bit", BYTE, OFF_GRID),
     "torchao 4-bit": case("torchao.optim:AdamW4bit", NIBBLE, (*OFF_GRID, (128, 33))),
     "torchao fp8": case("torchao.optim:AdamWFp8", BYTE, OFF_GRID),
     "torchao 4-bit, gathered": case("torchao.optim:AdamW4bit", EXACT, OFF_GRID, gather=True),
@@ -90,9 +90,8 @@ RUNS += [
 
 
 def unsharded(trial):
-    return replace(
-        trial, make_optimizer=replace(trial.make_optimizer, patched=False)
-    ).run_unsharded()
+    stock = replace(trial.make_optimizer, patched=False)
+    return Trial(stock, trial.shapes, trial.dtype).run_unsharded()
 
 
 def save_all(world_size, trials, root):

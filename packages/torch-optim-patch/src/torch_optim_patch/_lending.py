@@ -1,4 +1,4 @@
-"""Steps an optimizer on plain stand-ins for its DTensors: their shards, or their gathered values."""
+"""Steps an optimizer on plain stand-ins for its DTensors: their shards, or their whole values."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -53,8 +53,10 @@ class Lender:
             with torch.enable_grad():
                 loss, closure = closure(), None
 
-        pairs = {loan.stand_in: loan.param for loan in loans}
+        pairs: dict[Tensor, Tensor] = {loan.stand_in: loan.param for loan in loans}
         with self._adapter.around_step(pairs), _swapped(self._optimizer, pairs):
+            if self._adapter.stepping == "whole":
+                _gather_attributes(self._optimizer)
             if self._adapter.separately:
                 with closing(_one_at_a_time(self._optimizer, loans)) as turns:
                     for loan in turns:
@@ -94,7 +96,7 @@ class _Loan:
         self._place = place_of(param, adapter)
         self.stand_in = nn.Parameter(local(param).detach().new_empty(0), param.requires_grad)
         if hasattr(param, "grad_dtype"):
-            self.stand_in.grad_dtype = None  # type: ignore[attr-defined]
+            self.stand_in.grad_dtype = None
 
     def borrow(self) -> None:
         vars(self.stand_in).update(vars(self.param))
@@ -145,6 +147,16 @@ def _evaluate(closure: Callable[[], Any], optimizer: Any, loans: list[_Loan]) ->
         for loan in loans:
             loan.borrow_gradient()
     return loss
+
+
+@torch.no_grad()
+def _gather_attributes(optimizer: Any) -> None:
+    """Make whole, for good, any DTensor that the optimizer keeps outside its state."""
+    for name, value in list(vars(optimizer).items()):
+        if isinstance(value, Optimizer) and value.state is not optimizer.state:
+            map_tensors(whole, value.state)
+        elif value is not optimizer.state:
+            vars(optimizer)[name] = map_tensors(whole, value)
 
 
 def _one_at_a_time(optimizer: Any, loans: list[_Loan]) -> Generator[_Loan]:

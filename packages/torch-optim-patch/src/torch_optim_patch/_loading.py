@@ -153,7 +153,9 @@ def _parts(
     form: Form | None,
 ) -> list[_Part]:
     optimizer, param = adapter.optimizer, slot.param
+    # `dcp.load` puts Python values under the key's string, also where the key is a number.
     given = leaves(state_dict["state"].get(slot.key) or {})
+    given |= leaves(state_dict["state"].get(str(slot.key)) or {})
     given = {
         key.removesuffix(IRREGULAR): value
         for key, value in given.items()
@@ -166,7 +168,7 @@ def _parts(
                 "requires_grad while loading, or delete its entry of optimizer.state."
             )
         return []
-    schema, place = schemas.of(slot.group, slot.index, group), place_of(param, adapter)
+    schema, place = schemas.of(slot.group, slot.position, group), place_of(param, adapter)
     shared = {key: given.pop(key) for key in list(given) if key.startswith(SHARED)}
     if adapter.local_state and given:
         given = leaves(adapter.describe(rebuild(given, schema.nesting), param))
@@ -256,7 +258,7 @@ def _naming(slot: Slot, optimizer: Any) -> Iterator[None]:
         yield
     except OptimizerStateError as error:
         names = optimizer.param_groups[slot.group].get("param_names")
-        name = names[slot.index] if names and not isinstance(slot.key, str) else slot.key
+        name = names[slot.position] if names and not isinstance(slot.key, str) else slot.key
         raise OptimizerStateError(f"cannot load parameter {name!r}: {error}") from None
 
 

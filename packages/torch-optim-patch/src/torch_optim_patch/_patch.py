@@ -101,7 +101,7 @@ class _Patch:
         # Hooks run once, and see the real parameters.
         hooked = Optimizer.profile_hook_step(lambda _, *args, **kwargs: self._step(*args, **kwargs))
 
-        @wraps(earlier if has_scheduler else type(optimizer).step)  # type: ignore[arg-type]
+        @wraps(earlier if has_scheduler else type(optimizer).step)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             if has_scheduler:
                 _private.tell_scheduler_of_step(optimizer)

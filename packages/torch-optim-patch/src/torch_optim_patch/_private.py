@@ -93,7 +93,7 @@ class OpHook(TorchDispatchMode):
     """Within this, `run(op, args, kwargs)` stands for each of ATen's ops."""
 
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._run = run
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

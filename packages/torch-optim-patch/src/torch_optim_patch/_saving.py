@@ -17,10 +17,10 @@ from torch_optim_patch._shard import local
 from torch_optim_patch._tree import leaves
 
 SHARED = "optimizer::"
-"""Starts the keys of what belongs to no one parameter. They are in the first trainable one's entry."""
+"""Starts the keys of what belongs to no one parameter, in the first trainable one's entry."""
 
 IRREGULAR = "::irregular"
-"""Ends one key of an entry that has more than a fresh optimizer asks for, to make that load fail."""
+"""Ends one key of an entry with more than a new optimizer asks for, to make that load fail."""
 
 ANCHOR = "sharded::device"
 
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
     """A parameter, and where it is among the groups and in a state dict."""
 
     group: int
-    index: int
+    position: int
     key: Any
     param: Any
 
@@ -55,7 +55,7 @@ def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[s
         param, state = slot.param, {} if blank else dict(own["state"].get(slot.key) or {})
         if not (state or param.requires_grad):
             continue
-        schema, place = schemas.of(slot.group, slot.index), place_of(param, adapter)
+        schema, place = schemas.of(slot.group, slot.position), place_of(param, adapter)
         entry = _entry(adapter.describe(state, param) if state else {}, schema, place, param)
         if param is first and schema.shared is not None:
             shared = {} if blank else _shared.collect(optimizer, own, schema.attributes)
@@ -68,7 +68,8 @@ def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[s
 
 
 def _entry(state: Entry, schema: Schema, place: Place, param: Tensor | None) -> Entry:
-    flat, entry = leaves(state), {}
+    flat = leaves(state)
+    entry: Entry = {}
     for key, value in flat.items():
         entry |= (schema.fields.get(key) or field_of(key, value, param)).store(key, value, place)
     if extra := sorted(flat.keys() - schema.fields.keys()):

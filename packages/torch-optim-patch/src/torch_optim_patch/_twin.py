@@ -26,10 +26,10 @@ _NOT_COPIED = {"step", "state_dict", "load_state_dict", "grad_scale", "found_inf
 
 
 class Role(NamedTuple):
-    """A twin's parameter, which plays the real one with that group and index."""
+    """A twin's parameter, which plays the real one with that group and position."""
 
     group: int
-    index: int
+    position: int
     values: Tensor
 
 

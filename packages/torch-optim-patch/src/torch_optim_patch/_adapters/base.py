@@ -13,7 +13,7 @@ State = dict[str, Any]
 class Adapter:
     """Describes an optimizer. Subclass it, and pass the subclass to `register_adapter`.
 
-    The defaults describe one whose own step is right on DTensors, and whose state is full precision.
+    The defaults describe one whose step is right on DTensors, and whose state is not quantized.
     """
 
     stepping: Literal["distributed", "local", "whole"] = "distributed"

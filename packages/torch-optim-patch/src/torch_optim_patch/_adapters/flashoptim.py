@@ -41,7 +41,7 @@ class Flashoptim(Adapter):
 
     def describe(self, state: State, param: Tensor) -> State:
         for name, spec in self.optimizer.quantized_state_spec.items():
-            if hasattr(moment := state.get(name), "is_quantized"):
+            if hasattr(moment := state.get(name), "materialize"):
                 compress = _private.flashoptim_compresses(self.optimizer)
                 state |= state.pop(name).state_dict(name, allow_quantized=compress)
             if name + CODES in state and name + SCALES in state:

@@ -25,7 +25,7 @@ class Prodigy(Adapter):
 
     @contextmanager
     def around_step(self, params: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        if self.stepping == "whole":
+        if self.stepping != "local":
             yield
             return
         shards = {id(seen): Shard.of(real) for seen, real in params.items()}

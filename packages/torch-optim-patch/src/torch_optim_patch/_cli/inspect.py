@@ -42,7 +42,8 @@ def _summarize(
 ) -> dict[str, Any]:
     entries = _entries(checkpoint, f"{prefix}state.", names)
     rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    steps, shards, versions, unstepped, problems = set(), 1, set(), [], {}
+    steps, shards, versions, unstepped = set(), 1, set(), []
+    problems: dict[str, str] = {}
     for name, entry in entries.items():
         for key, path in entry.items():
             item = checkpoint.items[path]

@@ -1,0 +1,36 @@
+"""Steps under `torch.compile`, which the other tests turn off."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.ranks import run_ranks
+from torch_optim_patch._trial.training import Trial, update_error
+
+
+def with_a_compiled_step(params):
+    optimizer = Recipe("torch.optim:AdamW")(params)
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    return optimizer
+
+
+def resume_errors(trial, folder):
+    _, expected = trial.train_and_save(folder)
+    return update_error(*trial.run_unsharded(), expected), trial.resume(folder) == expected
+
+
+def test_compiled_steps_resume(tmp_path):
+    program = [sys.executable, "-m", "tests.test_compiled", str(tmp_path)]
+    subprocess.run(program, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "0"})
+
+
+if __name__ == "__main__":
+    torchao = Trial(Recipe("torchao.optim:AdamW8bit"), [(2, 2176)])  # both shards are padded
+    for trial, limit in (torchao, 0.035), (Trial(with_a_compiled_step, [(5, 7)]), 1e-4):
+        step, is_exact = run_ranks(2, resume_errors, trial, Path(sys.argv[1]))
+        assert step <= limit
+        assert is_exact

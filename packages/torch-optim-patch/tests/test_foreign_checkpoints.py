@@ -1,0 +1,150 @@
+"""Checkpoints that `patch` did not write: saved on two ranks, and loaded with it on three."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.tensor import DTensor
+
+from torch_optim_patch import LoadPlanner
+from torch_optim_patch._cli import inspect
+from torch_optim_patch._trial.checkpoints import load, save
+from torch_optim_patch._trial.optimizers import Recipe, flashoptim_on_cpu
+from torch_optim_patch._trial.training import Probe, Trial, update_error
+
+from .batch import Batch
+from .test_stock_calls import UsesOneLate
+
+UNEVEN, EVEN, LARGE = [(13, 50), (101,), (1, 64)], [(12, 15), (6, 64)], [(34, 256), (66, 130), (6,)]
+
+
+def stock(name, **arguments):
+    return Recipe(name, {"lr": 0.01, **arguments}, patched=False)
+
+
+def patched(recipe):
+    return replace(recipe, patched=True)
+
+
+def with_nemos_patch(params):
+    """It gives every tensor of the state the parameter's shape."""
+
+    def wrap(state, param):
+        for key, value in state.items():
+            if value.ndim:
+                place = param.device_mesh, param.placements
+                state[key] = DTensor.from_local(
+                    value, *place, shape=param.shape, stride=param.stride()
+                )
+
+    optimizer = FLASH(params)
+    optimizer._wrap_state_as_dtensor = wrap
+    return optimizer
+
+
+def with_our_class_patch(params):
+    from torch_optim_patch import patch_flashoptim_uneven_shard_support
+
+    optimizer = flashoptim_on_cpu(params, patched=False)
+    optimizer.__class__ = type("Patched", (type(optimizer),), {})
+    patch_flashoptim_uneven_shard_support(optimizer)
+    return optimizer
+
+
+class Unsharded(Trial):
+    def build(self, seed):
+        model = Probe(self.shapes, self.dtype, seed)
+        model.weights[-1].data.zero_()  # for which Prodigy keeps a 0-D `p0`
+        return model, self.make_optimizer(list(model.parameters()))
+
+
+ADAMW, FLASH = stock("torch.optim:AdamW"), stock("flashoptim:FlashAdamW")
+UNCOMPRESSED = stock("flashoptim:FlashAdamW", compress_state_dict=False)
+BNB, BNB8 = stock("bitsandbytes.optim:AdamW"), stock("bitsandbytes.optim:AdamW8bit")
+AO, PRODIGY = stock("torchao.optim:AdamW8bit"), stock("prodigyopt:Prodigy", lr=1.0, d0=1e-3)
+FREE, FACTOR = stock("schedulefree:AdamWScheduleFree"), stock("torch.optim:Adafactor")
+BF16 = torch.bfloat16
+
+# What saves, what loads, whether that needs the planner, and the largest error.
+CASES = {
+    "AdamW": (Trial(ADAMW, UNEVEN), ADAMW, False, 0),
+    "schedulefree": (Trial(FREE, UNEVEN), FREE, False, 0),
+    "Adafactor": (Unsharded(FACTOR, UNEVEN), FACTOR, False, 0),
+    "32-bit bitsandbytes": (Unsharded(BNB, UNEVEN), BNB, False, 1e-4),
+    "uncompressed flashoptim": (Trial(UNCOMPRESSED, EVEN, BF16), UNCOMPRESSED, False, 0.02),
+    "the class patch": (Trial(with_our_class_patch, UNEVEN, BF16), FLASH, False, 0.02),
+    "a never-used parameter": (UsesOneLate(ADAMW, UNEVEN), ADAMW, True, 0),
+    "Prodigy": (Unsharded(PRODIGY, UNEVEN), PRODIGY, True, 1e-4),
+    "into compressed": (Trial(UNCOMPRESSED, EVEN, BF16), FLASH, True, 0.02),
+    "into uncompressed": (Trial(FLASH, EVEN, BF16), UNCOMPRESSED, True, 0.02),
+    "32 bits into 8": (Unsharded(BNB, LARGE), BNB8, True, 0.035),
+    "native bitsandbytes": (Unsharded(BNB8, LARGE), BNB8, True, 0.02),
+    "native torchao": (Trial(AO, LARGE), AO, True, 0.02),
+    "native flashoptim": (Trial(FLASH, EVEN, BF16), FLASH, True, 0.02),
+    "unsharded flashoptim": (Unsharded(FLASH, UNEVEN, BF16), FLASH, True, 0.02),
+    "NeMo, even": (Trial(with_nemos_patch, EVEN, BF16), FLASH, True, 0.02),
+    "NeMo, uneven": (Trial(with_nemos_patch, UNEVEN, BF16), FLASH, True, 0.02),
+}
+
+
+def resume(folder, source, recipe, needs_planner):
+    kind = UsesOneLate if isinstance(source, UsesOneLate) else Trial
+    trial = kind(patched(recipe), source.shapes, source.dtype)
+    if not needs_planner:
+        return trial.resume(folder)
+    with pytest.raises(CheckpointException, match=r"weights\.\d"):
+        trial.resume(folder)
+    model, optimizer = trial.build(seed=1)
+    load(model, optimizer, folder, planner=LoadPlanner(optimizer))
+    return trial.finish(model, optimizer)
+
+
+def refuse_frozen_and_renamed(folder):
+    trial = Trial(patched(ADAMW), UNEVEN)
+    model, optimizer = trial.build(seed=0)
+    trial.train(model, optimizer, range(1))
+    save(model, optimizer, folder)
+    model, optimizer = trial.build(seed=0)
+    optimizer.param_groups[0]["params"][1].requires_grad = False
+    with pytest.raises(CheckpointException, match=r"'weights\.1': it is frozen"):
+        load(model, optimizer, folder, planner=LoadPlanner(optimizer))
+    model, optimizer = Trial(patched(ADAMW), UNEVEN[:2]).build(seed=0)
+    with pytest.raises(CheckpointException, match=r"'weights\.2': only one of"):
+        load(model, optimizer, folder, planner=LoadPlanner(optimizer))
+    return True
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("checkpoints")
+    saves = Batch(2, {name: (it[0].train_and_save, root / name) for name, it in CASES.items()})
+    loads = {name: (resume, root / name, *it[:3]) for name, it in CASES.items()}
+    same = {name: loads[name] for name in ["NeMo, uneven", "native flashoptim"]}
+    same["refusals"] = refuse_frozen_and_renamed, root / "refusals"
+    return root, saves, Batch(3, loads), Batch(2, same)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_loads(runs, name):
+    _, saves, loads, _ = runs
+    assert update_error(*saves[name], loads[name]) <= CASES[name][-1]
+
+
+@pytest.mark.parametrize("name", ["NeMo, uneven", "native flashoptim"])
+def test_on_the_same_shards_it_is_exact(runs, name):
+    _, saves, _, same = runs
+    assert same[name] == saves[name][1]
+
+
+def test_the_planner_refuses_what_it_cannot_restore(runs):
+    assert runs[-1]["refusals"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("NeMo, even", "NeMo's patch"), ("native flashoptim", "unpatched")]
+)
+def test_inspect_says_that_it_needs_the_planner(runs, name, words):
+    (finding,) = inspect.run(runs[0] / name)["findings"]
+    assert words in finding
+    assert "LoadPlanner" in finding

@@ -1,0 +1,72 @@
+"""State that format version 1 stored must keep loading.
+
+Each entry of `state-v1.npz` is a full state dict's, saved on two ranks after three steps. Beside it
+is the first moment, as the library itself decoded it there.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from torch_optim_patch._trial.optimizers import Recipe
+
+from .batch import Batch
+
+FIXTURES = Path(__file__).with_name("fixtures")
+SHAPE = (2, 2176)  # whose shards end in half a block
+NAMES = [
+    "bitsandbytes.optim:Lion8bit",
+    *(f"torchao.optim:AdamW{it}" for it in ["8bit", "4bit", "Fp8"]),
+]
+
+
+def first_moment(state):
+    if "state1" not in state:
+        return state["exp_avg"].dequantize().flatten()
+    from bitsandbytes.functional import dequantize_blockwise
+
+    codes, scales, table = (state[it] for it in ("state1", "absmax1", "qmap1"))
+    return dequantize_blockwise(codes.flatten(), absmax=scales, code=table, blocksize=256)
+
+
+def load(name, entry, param):
+    optimizer = Recipe(name)([param])
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
+    return optimizer.state[param]
+
+
+def distance(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def load_fixture(name):
+    with np.load(FIXTURES / "state-v1.npz") as stored:
+        keys = [key for key in stored if key.startswith(name)]
+        entry = {key.partition(" ")[2]: torch.tensor(stored[key]) for key in keys}
+    expected = entry.pop("first moment").float()
+    state = load(name, entry, torch.nn.Parameter(torch.zeros(SHAPE)))
+    return distance(first_moment(state)[::8], expected)
+
+
+def load_flashoptims():
+    stored = json.loads((FIXTURES / "scales-v1.json").read_text())
+    entry = {
+        k: torch.tensor(it, dtype=getattr(torch, dtype))
+        for k, (dtype, it) in stored["state"].items()
+    }
+    state = load("flashoptim:FlashLion", entry, torch.nn.Parameter(torch.zeros(5, 15).bfloat16()))
+    assert state["error_bits"].tolist() == stored["state"]["error_bits"][1]
+    return distance(state["exp_avg"].materialize(), torch.tensor(stored["exp_avg"]))
+
+
+@pytest.fixture(scope="module")
+def distances():
+    return Batch(1, {"flashoptim": (load_flashoptims,)} | {it: (load_fixture, it) for it in NAMES})
+
+
+@pytest.mark.parametrize("name", ["flashoptim", *NAMES])
+def test_version_1_loads(distances, name):
+    assert distances[name] < 0.025
