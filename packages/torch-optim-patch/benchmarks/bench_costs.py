@@ -111,13 +111,13 @@ def compare(subject, root):
     for turn in range(61 if subject in ("AdamW", "schedulefree") else 0):
         for side in sorted(sides, reverse=turn % 2):
             times["step"][side].append(step(sides[side][0], sides[side][2]))
-    for turn in range(9):
+    for turn in range(15):
         for side in sorted(sides, reverse=turn % 2):
             model, make, optimizer = sides[side]
             optimizer.zero_grad()
             times["save"][side].append(seconds(save, model, optimizer, root / side))
             times["load"][side].append(seconds(load, model, optimizer, root / side))
-            if subject in ("AdamW", "schedulefree"):
+            if subject == "AdamW":  # whose stock load does not lose the state
                 times["first load"][side].append(seconds(load, model, make(), root / side))
     stored = sum(file.stat().st_size for file in (root / "patched").iterdir())
     return times, stored, 2 * own_bytes(dict(sides["patched"][2].state))

@@ -194,6 +194,21 @@ def groups_and_frozen_parameters(folder):
         assert trial.resume(folder, form) == expected == trial.run_unsharded()[1]
 
 
+def adagrad_with_a_frozen_parameter(params):
+    params[1].requires_grad = False
+    return patch(torch.optim.Adagrad(params, initial_accumulator_value=0.5))
+
+
+@case
+def state_that_a_constructor_makes_for_a_frozen_parameter_stays(folder):
+    trial = Trial(adagrad_with_a_frozen_parameter, SHAPES)
+    _, expected = trial.train_and_save(folder)
+    model, optimizer = trial.build(seed=1)
+    load(model, optimizer, folder)
+    assert len(optimizer.state) == len(SHAPES)
+    assert trial.finish(model, optimizer) == expected
+
+
 @case
 def state_of_a_parameter_frozen_later_is_not_dropped_quietly(folder):
     model, optimizer = trained(ADAMW)

@@ -112,7 +112,14 @@ class Elementwise(Field):
         check_shape(name, entry[name], place.shard.layout.shape)
 
     def load(self, name: str, entry: Entry, place: Place) -> Tensor:
-        values = place.shard.take(entry[name]).to(place.device, self.dtype)
+        value = entry[name]
+        is_ready = place.shard.holds(value) and (value.device, value.dtype) == (
+            place.device,
+            self.dtype,
+        )
+        if place.length is None and is_ready:
+            return value  # type: ignore[no-any-return]
+        values = place.shard.take(value).to(place.device, self.dtype)
         return place.shard.distribute(values) if place.length is None else place.pad(values)
 
 
@@ -166,17 +173,14 @@ def is_blank(value: Any) -> bool:
     """Whether this rank's part of a stored value is blank."""
     if not isinstance(value, Tensor):
         return isinstance(value, float) and value == 0 and copysign(1, value) < 0
-    flat = local(value).detach()
-    if flat.is_meta or flat.numel() == 0:
+    part = local(value)
+    if part.is_meta or part.numel() == 0:
         return True
-    if type(flat) is not Tensor or flat.is_sparse or flat.is_complex():
-        return flat.is_complex() and is_blank(flat.real) and not flat.imag.any()
     # Real state nearly always shows in its first element.
-    first = flat[(0,) * flat.ndim]
-    return all(
-        not part.any() and (not part.is_floating_point() or bool(part.signbit().all()))
-        for part in (first.double() if first.is_floating_point() else first, flat)
-    )
+    if type(part) is not Tensor or part.is_sparse or part[(0,) * part.ndim].item() != 0:
+        return False
+    real = part.real if part.is_complex() else part
+    return not part.any() and (not real.is_floating_point() or bool(real.signbit().all()))
 
 
 def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:

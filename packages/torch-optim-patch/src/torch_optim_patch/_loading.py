@@ -1,5 +1,6 @@
 """Checks a whole state dict on every rank, and only then replaces the optimizer's state."""
 
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +12,23 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _shared, _storage
+from torch_optim_patch import _storage
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._blocks import Quantized
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._fields import Entry, Field, Place, is_blank, stored_under
-from torch_optim_patch._lending import params_of, place_of
+from torch_optim_patch._lending import params_of
 from torch_optim_patch._quantized import Blocks
 from torch_optim_patch._saving import ANCHOR, IRREGULAR, SHARED, Form, Slot, carrier, slots
 from torch_optim_patch._schema import UNKNOWN, Schema, Schemas, field_of
 from torch_optim_patch._shard import first_complaint, gather_bytes, local
 from torch_optim_patch._storage import LAYOUT
 from torch_optim_patch._tree import leaves, map_tensors, rebuild
+
+FROZEN = (
+    "it is frozen and has state, which set_optimizer_state_dict leaves out. Set its requires_grad "
+    "while loading."
+)
 
 
 @dataclass
@@ -60,7 +66,7 @@ class _Part:
                 "optimizer, with the same settings, saved it."
             )
         if missing := [name for name in sorted(stage) if not stored_under(name, self.entry)]:
-            if not filled:
+            if self.is_shared and not self.entry:
                 return {}
             raise OptimizerStateError(
                 f"it has no {', '.join(map(repr, missing))}. Check that the same optimizer, with "
@@ -99,18 +105,35 @@ class _Part:
 def load(adapter: Adapter, schemas: Schemas, state_dict: dict[str, Any], form: Form | None) -> None:
     """A collective. `form` is what torch has filled in, if it was given a full state dict."""
     optimizer = adapter.optimizer
-    parts: list[_Part] = []
-    with _on_every_rank(optimizer):
-        groups = _groups(optimizer, state_dict)
-        for slot in slots(optimizer, state_dict):
-            with _naming(slot, optimizer):
-                parts += _parts(adapter, schemas, slot, state_dict, groups[slot.group], form)
+    groups, complaints = _groups(optimizer, state_dict), []
 
-    signatures, chosen = _exchange(parts), []
-    with _on_every_rank(optimizer):
-        for part, theirs in zip(parts, signatures, strict=True):
-            with _naming(part.slot, optimizer):
-                chosen.append(part.choose_fields(theirs, closed=adapter.local_state))
+    @contextmanager
+    def noting(slot: Slot) -> Iterator[None]:
+        """Keep a refusal for later, since the other ranks are about to wait for this one."""
+        try:
+            yield
+        except OptimizerStateError as error:
+            complaints.append(f"cannot load parameter {slot.name(optimizer)!r}: {error}")
+
+    parts, kept = [], {}
+    for slot in slots(optimizer, state_dict):
+        given = _given(state_dict, slot, form)
+        if given or slot.param.requires_grad:
+            parts += (new := _parts(schemas, slot, groups[slot.group], given))
+            with noting(slot):
+                _describe(adapter, new[0])
+        elif isinstance(slot.key, str) and (state := optimizer.state.get(slot.param)):
+            kept[slot.param] = state  # such as Adagrad makes for every parameter
+            with noting(slot):
+                if not schemas.twins.began_frozen(slot.group, slot.position):
+                    raise OptimizerStateError(FROZEN)
+
+    chosen = []
+    for part, signatures in zip(parts, _exchange(parts), strict=True):
+        with noting(part.slot):
+            chosen.append(part.choose_fields(signatures, closed=adapter.local_state))
+    if complaint := first_complaint(next(iter(complaints), ""), params_of(optimizer)):
+        raise OptimizerStateError(complaint)
 
     states: dict[Slot, Entry] = {}
     shared = {"extras": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}}
@@ -122,7 +145,16 @@ def load(adapter: Adapter, schemas: Schemas, state_dict: dict[str, Any], form: F
             shared |= state
         else:
             states[slot] = adapter.restore(state, slot.param, groups[slot.group])
+    for part in parts if states else ():
+        if part.is_shared and part.schema.fields and not part.entry:
+            warnings.warn(
+                f"the state dict lacks the optimizer's {list(part.schema.fields)}, which only a "
+                "patched optimizer saves. Set them yourself.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
     _commit(adapter, groups, states, shared)
+    optimizer.state.update(kept)
 
 
 def _groups(optimizer: Any, state_dict: dict[str, Any]) -> list[Entry]:
@@ -144,47 +176,41 @@ def _groups(optimizer: Any, state_dict: dict[str, Any]) -> list[Entry]:
     ]
 
 
-def _parts(
-    adapter: Adapter,
-    schemas: Schemas,
-    slot: Slot,
-    state_dict: dict[str, Any],
-    group: Entry,
-    form: Form | None,
-) -> list[_Part]:
-    optimizer, param = adapter.optimizer, slot.param
-    # `dcp.load` puts Python values under the key's string, also where the key is a number.
+def _given(state_dict: dict[str, Any], slot: Slot, form: Form | None) -> Entry:
     given = leaves(state_dict["state"].get(slot.key) or {})
-    given |= leaves(state_dict["state"].get(str(slot.key)) or {})
-    given = {
+    if not isinstance(slot.key, str):  # `dcp.load` puts Python values under the key's string
+        given |= leaves(state_dict["state"].get(str(slot.key)) or {})
+    return {
         key.removesuffix(IRREGULAR): value
         for key, value in given.items()
         if key != ANCHOR and not (form and form.is_unfilled(value))
     }
-    if not (given or param.requires_grad):
-        if optimizer.state.get(param) and isinstance(slot.key, str):
-            raise OptimizerStateError(
-                "it is frozen and has state, which set_optimizer_state_dict leaves out. Set its "
-                "requires_grad while loading, or delete its entry of optimizer.state."
-            )
-        return []
-    schema, place = schemas.of(slot.group, slot.position, group), place_of(param, adapter)
-    shared = {key: given.pop(key) for key in list(given) if key.startswith(SHARED)}
-    if adapter.local_state and given:
-        given = leaves(adapter.describe(rebuild(given, schema.nesting), param))
-        for name, value in given.items():
-            if isinstance(value, Quantized) and not isinstance(schema.fields.get(name), Blocks):
-                given[name] = Blocks.dequantize(value, place)
+
+
+def _parts(schemas: Schemas, slot: Slot, group: Entry, given: Entry) -> list[_Part]:
+    schema, place = schemas.of(slot.group, slot.position, group), schemas.place(slot.param)
+    shared = {
+        key.removeprefix(SHARED): given.pop(key) for key in [*given] if key.startswith(SHARED)
+    }
     parts = [_Part(slot, schema, place, given)]
-    if param is carrier(optimizer) and schema.shared is not None:
-        if lost := _shared.left_behind(optimizer, schema.attributes):
-            raise OptimizerStateError(
-                f"{type(optimizer).__name__} keeps state in its attributes {lost}, which no state "
-                "dict holds. Keep it in `state`, or define state_dict and load_state_dict."
-            )
-        entry = {key.removeprefix(SHARED): value for key, value in shared.items()}
-        parts.append(_Part(slot, schema.shared, place, entry, is_shared=True))
+    if schema.shared is not None and slot.param is carrier(schemas.twins.optimizer):
+        parts.append(_Part(slot, schema.shared, place, shared, is_shared=True))
     return parts
+
+
+def _describe(adapter: Adapter, part: _Part) -> None:
+    """Bring an entry that is in the library's own form into the schema's."""
+    if part.schema.left_behind:
+        raise OptimizerStateError(
+            f"the optimizer keeps state in its attributes {part.schema.left_behind}, which no "
+            "state dict holds. Keep it in `state`, or define state_dict and load_state_dict."
+        )
+    if adapter.local_state and part.entry:
+        state = rebuild(part.entry, part.schema.nesting)
+        part.entry = leaves(adapter.describe(state, part.slot.param))
+    for name, value in part.entry.items():
+        if isinstance(value, Quantized) and not isinstance(part.schema.fields.get(name), Blocks):
+            part.entry[name] = Blocks.dequantize(value, part.place)
 
 
 def _exchange(parts: list[_Part]) -> list[list[bytes]]:
@@ -250,25 +276,3 @@ def _for_torch(state: Entry, param: Tensor) -> Entry:
 
 def _was_cast(live: Any, loaded: Any) -> bool:
     return isinstance(live, Tensor) and isinstance(loaded, Tensor) and live.dtype != loaded.dtype
-
-
-@contextmanager
-def _naming(slot: Slot, optimizer: Any) -> Iterator[None]:
-    try:
-        yield
-    except OptimizerStateError as error:
-        names = optimizer.param_groups[slot.group].get("param_names")
-        name = names[slot.position] if names and not isinstance(slot.key, str) else slot.key
-        raise OptimizerStateError(f"cannot load parameter {name!r}: {error}") from None
-
-
-@contextmanager
-def _on_every_rank(optimizer: Any) -> Iterator[None]:
-    """A refusal on one rank is one on all, where the others would wait in vain."""
-    complaint = ""
-    try:
-        yield
-    except OptimizerStateError as error:
-        complaint = str(error)
-    if complaint := first_complaint(complaint, params_of(optimizer)):
-        raise OptimizerStateError(complaint)

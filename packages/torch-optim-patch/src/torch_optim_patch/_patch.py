@@ -16,7 +16,7 @@ from torch_optim_patch._adapters import find_adapter
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import OptimizerStateError, needs_gather
 from torch_optim_patch._fields import BLANK
-from torch_optim_patch._lending import Lender, params_of, place_of
+from torch_optim_patch._lending import Lender, params_of
 from torch_optim_patch._schema import Schemas
 from torch_optim_patch._tree import rebuild
 from torch_optim_patch._twin import Twins
@@ -121,6 +121,7 @@ class _Patch:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         form = self._form if _private.dcp_action() else None
         self._tidy()
+        self.twins.notice_new_groups()
         _loading.load(self.adapter, self.schemas, state_dict, form)
         self.has_stepped |= bool(len(self.optimizer.state)) and self.adapter.local_state
         self._watch_state()
@@ -171,6 +172,7 @@ class _Patch:
         if (key := [(id(it), it.requires_grad) for it in params]) == self._planned:
             return
         self.twins.notice_new_groups()
+        self.schemas.forget_parameters()
         self._is_sharded = any(isinstance(param, DTensor) for param in params)
         if any(param.is_meta for param in params):
             return
@@ -187,7 +189,7 @@ class _Patch:
         for number, group in enumerate(self.optimizer.param_groups):
             for index, param in enumerate(group["params"]):
                 if param.grad is not None and not self.optimizer.state.get(param):
-                    schema, place = self.schemas.of(number, index), place_of(param, self.adapter)
+                    schema, place = self.schemas.of(number, index), self.schemas.place(param)
                     zeros = {name: field.zeros(place) for name, field in schema.fields.items()}
                     state = rebuild(zeros, schema.nesting)
                     self.optimizer.state[param] = self.adapter.restore(state, param, group)

@@ -18,6 +18,7 @@ from torch_optim_patch._blocks import SavedScales
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._fields import BLANK, Entry
 from torch_optim_patch._layout import Box, ceil_div, overlap, volume
+from torch_optim_patch._loading import FROZEN
 from torch_optim_patch._patch import patch_of, unwrap
 from torch_optim_patch._shard import Shard
 from torch_optim_patch._storage import SCALES as STORED_SCALES
@@ -67,11 +68,8 @@ class LoadPlanner(DefaultLoadPlanner):
             for name, param in zip(options["params"], group["params"], strict=True):
                 path = f"{prefix}state.{name}."
                 items = {key: saved[path + key] for key in below.get(path, ())}
-                if items and not param.requires_grad:
-                    raise OptimizerStateError(
-                        f"cannot load parameter {name!r}: it is frozen and has saved state, which "
-                        "set_optimizer_state_dict leaves out. Set its requires_grad while loading."
-                    )
+                if items and not param.requires_grad and name not in tree["state"]:
+                    raise OptimizerStateError(f"cannot load parameter {name!r}: {FROZEN}")
                 entry = tree["state"].get(name, {})
                 for key in [key for key in items if _is_native_scales(key)]:
                     codes = items[key.removesuffix(flashoptim.SCALES) + flashoptim.CODES]

@@ -39,6 +39,13 @@ def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
     if op := watch.across or next(filter(None, (schemas.of(*it).across for it in positions)), None):
         raise needs_gather(optimizer, f"looks across a tensor (it calls {op})")
 
+    if lost := schemas.of(*positions[0]).left_behind:
+        warnings.warn(
+            f"{type(optimizer).__name__} keeps state in its attributes {lost}, and cannot resume.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
     try:
         with WholeScalars():
             run = _Run(twins, distributed=True)

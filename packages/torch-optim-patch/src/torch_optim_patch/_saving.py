@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch_optim_patch import _private, _shared
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._fields import Entry, Place
-from torch_optim_patch._lending import params_of, place_of
+from torch_optim_patch._lending import params_of
 from torch_optim_patch._schema import Schema, Schemas, field_of
 from torch_optim_patch._shard import local
 from torch_optim_patch._tree import leaves
@@ -32,6 +32,10 @@ class Slot(NamedTuple):
     position: int
     key: Any
     param: Any
+
+    def name(self, optimizer: Any) -> Any:
+        names = optimizer.param_groups[self.group].get("param_names")
+        return names[self.position] if names and not isinstance(self.key, str) else self.key
 
 
 def slots(optimizer: Any, state_dict: dict[str, Any]) -> Iterator[Slot]:
@@ -55,7 +59,7 @@ def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[s
         param, state = slot.param, {} if blank else dict(own["state"].get(slot.key) or {})
         if not (state or param.requires_grad):
             continue
-        schema, place = schemas.of(slot.group, slot.position), place_of(param, adapter)
+        schema, place = schemas.of(slot.group, slot.position), schemas.place(param)
         entry = _entry(adapter.describe(state, param) if state else {}, schema, place, param)
         if param is first and schema.shared is not None:
             shared = {} if blank else _shared.collect(optimizer, own, schema.attributes)

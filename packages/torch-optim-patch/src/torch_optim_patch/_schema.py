@@ -12,7 +12,8 @@ from torch_optim_patch import _shared, _twin
 from torch_optim_patch._adapters import TorchElementwise
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._blocks import Quantized
-from torch_optim_patch._fields import Elementwise, Field, Whole
+from torch_optim_patch._fields import Elementwise, Field, Place, Whole
+from torch_optim_patch._lending import place_of
 from torch_optim_patch._ops import Watch
 from torch_optim_patch._quantized import Blocks
 from torch_optim_patch._tree import leaves
@@ -34,6 +35,8 @@ class Schema:
     """What the optimizer keeps for no one parameter."""
     attributes: set[str] = field(default_factory=set)
     """The attributes that steps change."""
+    left_behind: list[str] = field(default_factory=list)
+    """Those of them that no state dict can hold."""
     across: str | None = None
     """An op of the step that looks across a tensor."""
 
@@ -50,12 +53,22 @@ class Schema:
 
 class Schemas:
     def __init__(self, twins: _twin.Twins, adapter: Adapter) -> None:
-        self._twins, self._adapter = twins, adapter
+        self.twins, self._adapter = twins, adapter
         self._known: dict[Any, Schema] = {}
+        self._places: dict[Tensor, Place] = {}
+
+    def place(self, param: Tensor) -> Place:
+        place = self._places.get(param)
+        if not place or (place.device, place.shard.layout.shape) != (param.device, param.shape):
+            place = self._places[param] = place_of(param, self._adapter)
+        return place
+
+    def forget_parameters(self) -> None:
+        self._places.clear()
 
     def of(self, number: int, index: int, options: Mapping[str, Any] | None = None) -> Schema:
         """For the parameter with that group and index, if the group had these options."""
-        group = self._twins.optimizer.param_groups[number]
+        group = self.twins.optimizer.param_groups[number]
         param, options = group["params"][index], options or group
         if (outline := self._adapter.outline(param, dict(options))) is not None:
             schema = Schema(lazy_options=dict.fromkeys(self._adapter.lazy_options, Whole()))
@@ -63,10 +76,10 @@ class Schemas:
             schema.observe(outline, param)
             return schema
 
-        self._twins.notice_new_groups()
+        self.twins.notice_new_groups()
         is_small = type(self._adapter) is TorchElementwise
         shape = (2, 3) if is_small else param.shape
-        key = shape, self._twins.kind(number, index, options)
+        key = shape, self.twins.kind(number, index, options)
         if key not in self._known:
             self._known[key] = Schema({UNKNOWN: Whole()}, [frozenset()])
             # The meta device needs no memory, but not every step can run there.
@@ -82,10 +95,10 @@ class Schemas:
         return self._known[key]
 
     def _learn(self, role: _twin.Role, options: Mapping[str, Any], steps: int) -> Schema:
-        twin = self._twins.make([role], options)
+        twin = self.twins.make([role], options)
         adapter, (group,) = type(self._adapter)(twin), twin.param_groups
         (param,), first_options = group["params"], set(group)
-        shared, watch = Schema(), Watch()
+        shared, watch, found = Schema(), Watch(), []
         schema, before = Schema(shared=shared), _shared.fingerprints(twin)
 
         def set_gradient() -> None:
@@ -100,7 +113,11 @@ class Schemas:
             state_dict = _shared.own_state_dict(adapter)
             state = dict(state_dict["state"].get(0, {}))
             schema.observe(adapter.describe(state, param) if state else {}, param)
-            shared.observe(_shared.collect(twin, state_dict, schema.attributes), None)
+            found.append(_shared.collect(twin, state_dict, after))
+        for values in found:
+            changing = {k: v for k, v in values["attributes"].items() if k in schema.attributes}
+            shared.observe(values | {"attributes": changing}, None)
+        schema.left_behind = _shared.left_behind(twin, schema.attributes)
         added = group.keys() - first_options
         schema.lazy_options = {key: field_of(key, group[key], None) for key in sorted(added)}
         schema.across = watch.across

@@ -29,9 +29,12 @@ def whole(tensor: Any) -> Any:
 
 def gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
     """The data of every rank of the mesh, which is of one length. A collective."""
-    row = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
-    rows = distributed.DTensor.from_local(row[None], mesh, [distributed.Shard(0)] * mesh.ndim)
-    return [row.tobytes() for row in rows.full_tensor().cpu().numpy()]
+    rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
+    for group in mesh.get_all_groups():
+        parts = [torch.empty_like(rows) for _ in range(group.size())]
+        torch.distributed.all_gather(parts, rows, group)
+        rows = torch.cat(parts)
+    return [row.tobytes() for row in rows.view(-1, len(data)).cpu().numpy()]
 
 
 def first_complaint(complaint: str, params: Iterable[Any]) -> str:
@@ -100,13 +103,17 @@ class Shard:
         """A view of this shard in a whole tensor."""
         return tensor[tuple(slice(span.start, span.stop) for span in self.box)]
 
+    def holds(self, tensor: Any) -> bool:
+        """Whether it is a DTensor that is placed as the parameter is."""
+        return isinstance(tensor, distributed.DTensor) and (
+            (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
+        )
+
     def take(self, tensor: Any) -> torch.Tensor:
         """This shard of a tensor with the parameter's shape, however that is placed."""
         if self.mesh is None:
             result: torch.Tensor = whole(tensor)
-        elif getattr(tensor, "device_mesh", None) == self.mesh and (
-            tensor.placements == self.placements
-        ):
+        elif self.holds(tensor):
             result = tensor.to_local().reshape(self.shape)
         else:
             result = self.cut(whole(tensor)).clone(memory_format=torch.contiguous_format)

@@ -40,6 +40,7 @@ class Twins:
         self.optimizer = optimizer
         self._attributes = {name: _if_simple(value) for name, value in vars(optimizer).items()}
         self._groups: list[dict[str, Any]] = []
+        self._frozen: set[tuple[int, int]] = set()
         self._seeds: dict[tuple[int, int], Any] = {}
         self._shared_seeds = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
         self._shared_seeds = _outline(self._shared_seeds)
@@ -50,8 +51,13 @@ class Twins:
             group = self.optimizer.param_groups[number]
             self._groups.append({key: _if_simple(value) for key, value in group.items()})
             for index, param in enumerate(group["params"]):
+                if not param.requires_grad:
+                    self._frozen.add((number, index))
                 if state := self.optimizer.state.get(param):
                     self._seeds[number, index] = _outline(state)
+
+    def began_frozen(self, number: int, index: int) -> bool:
+        return (number, index) in self._frozen
 
     def kind(self, number: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
         """Parameters of one kind and shape get the same keys in their state."""

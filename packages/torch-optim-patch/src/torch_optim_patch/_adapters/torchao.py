@@ -15,6 +15,7 @@ from torch_optim_patch._blocks import BlockFormat, Quantized
 from torch_optim_patch._shard import Shard, local
 
 _MIN_ELEMENTS = 4096
+_CODES, _SCALES = (torch.empty(0, dtype=it, device="meta") for it in (torch.uint8, torch.float32))
 _FP8 = torch.float8_e4m3fn
 
 
@@ -23,6 +24,10 @@ class Torchao(Adapter):
     separately = True
     starts_at_zero = True
 
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._samples: dict[tuple[str, torch.device], Any] = {}
+
     def outline(self, param: Tensor, group: State) -> State:
         state: State = {"step": torch.tensor(0.0)}
         values = torch.empty(param.shape, dtype=param.dtype, device="meta")
@@ -30,7 +35,7 @@ class Torchao(Adapter):
             state[name] = values
             if self._quantizes(param):
                 form = _format(self._zeros(name, torch.device("cpu")))
-                state[name] = Quantized(values.to(torch.uint8), values.float(), form)
+                state[name] = Quantized(_CODES, _SCALES, form)
         return state
 
     def describe(self, state: State, param: Tensor) -> State:
@@ -63,7 +68,10 @@ class Torchao(Adapter):
         return param.numel() >= _MIN_ELEMENTS and not param.numel() % self.optimizer.block_size
 
     def _zeros(self, name: str, device: torch.device) -> Any:
-        return _private.torchao_zeros(self.optimizer, device, signed=name == "exp_avg")
+        if (name, device) not in self._samples:
+            signed = name == "exp_avg"
+            self._samples[name, device] = _private.torchao_zeros(self.optimizer, device, signed)
+        return self._samples[name, device]
 
 
 def _unpacked_shape(codes: Tensor, param: Tensor) -> tuple[int, ...]:
