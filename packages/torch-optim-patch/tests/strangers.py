@@ -126,6 +126,88 @@ class KeepsLists(Stranger):
             p.sub_(momentum.mul_(0.9).add_(p.grad), alpha=0.01)
 
 
+class NoisyAssignsData(Stranger):
+    def update(self, p, state, group):
+        p.data = p.data - group["lr"] * p.grad + 0 * torch.randn_like(p)
+
+
+class Noisy(Stranger):
+    def update(self, p, state, group):
+        p.data -= group["lr"] * p.grad + 0 * torch.randn_like(p)
+
+
+class AssignsDataMuchLater(Stranger):
+    def update(self, p, state, group):
+        state["step"] = state.get("step", 0) + 1
+        if state["step"] > 14:
+            p.data = p.data - p.grad
+
+
+class UsesTheLoss(Lamb):
+    """It gets the loss from a closure, or as an argument, or does without."""
+
+    def step(self, closure=None, loss=1.0):
+        self.param_groups[0]["lr"] = 0.01 * float(closure() if closure else loss)
+        super().step()
+
+
+class DecaysUnused(Lamb):
+    def begin(self):
+        for p in self.param_groups[0]["params"]:
+            p.mul_(0.9)
+
+
+class Masked(Stranger):
+    """Nothing moves without the state that its constructor made."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.steps = 0
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["mask"] = torch.ones_like(p)
+
+    def begin(self):
+        self.steps += 1
+
+    def direction(self, p, state, group):
+        return p.grad * state["mask"] / self.steps
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Forwards all but its step, and passes over Optimizer's constructor."""
+
+    state = property(lambda self: self.optimizer.state)
+    param_groups = property(lambda self: self.optimizer.param_groups)
+
+    def __init__(self, params, lr=0.01, inner=torch.optim.AdamW):
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        self.optimizer = inner(params, lr=lr)
+
+    def step(self, closure=None):
+        self.optimizer.step(closure)
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.optimizer.load_state_dict(state_dict)
+
+
+class CenteringWrapper(Wrapper):
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            p.grad -= p.grad.mean().item()
+        super().step(closure)
+
+
+class NestsItsStateDict(Wrapper):
+    def state_dict(self):
+        return {"base": super().state_dict()}
+
+
 class Int8Momentum(Stranger):
     """Quantizes whatever tensor it is given, in blocks of 64."""
 

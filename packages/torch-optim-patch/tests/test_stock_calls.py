@@ -278,7 +278,7 @@ def large_state_stays_sharded(folder):
 
 @case
 def an_optimizer_that_looks_across_a_tensor_is_refused(folder):
-    for name in "Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam":
+    for name in "Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam", "CenteringWrapper":
         trial = Trial(Recipe(f"tests.strangers:{name}"), SHAPES)
         assert "patch(optimizer, gather=True)" in refusal(trial.build, seed=0)
     model, optimizer = Trial(Recipe("bitsandbytes.optim:LAMB"), SHAPES).build(seed=0)
@@ -294,6 +294,79 @@ def a_norm_that_starts_after_the_rehearsal_is_still_right(folder):
     runs = [(model, strangers.NormsMuchLater(model.parameters())), trial.build(seed=0)]
     start, _ = (trial.train(*run, range(30)) for run in runs)
     assert update_error(start, *(trial.train(*run, range(3)) for run in runs)) < 1e-2
+
+
+def beside_unsharded(name, **options):
+    trial = Trial(Recipe(f"tests.strangers:{name}", **options), SHAPES)
+    model = Probe(trial.shapes, trial.dtype, seed=0)
+    return (model, getattr(strangers, name)(model.parameters())), trial.build(seed=0)
+
+
+@case
+def assigning_data_is_never_silently_ignored(folder):
+    with pytest.warns(RuntimeWarning, match="gathered tensors"):
+        runs = beside_unsharded("NoisyAssignsData")
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        runs += beside_unsharded("Noisy")
+    first, *others = (ADAMW.train(*run, range(3)) for run in runs)
+    assert others == [first] * 3
+    _, late = beside_unsharded("AssignsDataMuchLater")
+    assert "assigns to a tensor's data" in refusal(ADAMW.train, *late, range(15))
+
+
+@case
+def a_gathered_step_is_split_only_where_that_changes_nothing(folder):
+    def train(model, optimizer, *arguments):
+        for step in range(3):
+            model(step).backward()
+            model.weights[1].grad = None
+            optimizer.step(*arguments)
+            optimizer.zero_grad()
+        return ADAMW.train(model, optimizer, range(0))
+
+    calls = [("UsesTheLoss", lambda: 3.0), ("UsesTheLoss", None, 3.0), ["DecaysUnused"], ["Masked"]]
+    for name, *arguments in calls:
+        expected, got = (train(*run, *arguments) for run in beside_unsharded(name, gather=True))
+        assert got == expected, name
+
+
+@case
+def a_wrapper_is_patched_as_a_whole(folder):
+    for name, gather in ("Wrapper", False), ("CenteringWrapper", True):
+        trial = Trial(Recipe(f"tests.strangers:{name}", gather=gather), SHAPES)
+        expected = ADAMW.train(*beside_unsharded(name, gather=gather)[0], range(5))
+        for form in "sharded", "flattened", "full":
+            assert trial.train_and_save(folder, form)[1] == trial.resume(folder, form) == expected
+    _, optimizer = trial.build(seed=0)
+    assert "only the wrapper" in refusal(patch, optimizer.optimizer)
+    params = optimizer.param_groups[0]["params"]
+    twice = strangers.Wrapper(params, inner=lambda it, lr: RECIPES["adamw"](it))
+    assert "only the wrapper" in refusal(patch, twice)
+    with pytest.warns(RuntimeWarning, match="saving may fail"):
+        optimizer = patch(strangers.NestsItsStateDict(params))
+    assert "has ['base']" in refusal(optimizer.state_dict)
+
+
+def with_momentum_from_a_scheduler(params):
+    optimizer = patch(torch.optim.SGD(params))
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=10)
+    return optimizer
+
+
+@case
+def a_setting_that_began_as_an_integer_can_change(folder):
+    trial = Trial(with_momentum_from_a_scheduler, SHAPES)
+    _, expected = trial.train_and_save(folder)
+    assert trial.resume(folder) == expected
+
+
+@case
+def patching_after_some_steps_is_right_or_refused(folder):
+    model, optimizer = trained(Trial(Recipe("torch.optim:AdamW", {"lr": 0.01}, False), SHAPES))
+    save(model, patch(optimizer), folder)
+    assert ADAMW.finish(model, optimizer) == ADAMW.resume(folder) == ADAMW.run()
+    optimizer = trained(Trial(Recipe("torchao.optim:AdamW8bit", patched=False), SHAPES))[1]
+    assert "before its first step" in refusal(patch, optimizer)
 
 
 @case

@@ -21,6 +21,16 @@ def params_of(optimizer: Any) -> list[Any]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def nested(optimizer: Any) -> list[Any]:
+    """The optimizer, and those that it wraps at any depth."""
+    found = [optimizer]
+    for outer in found:
+        found += [
+            it for it in vars(outer).values() if isinstance(it, Optimizer) and it not in found
+        ]
+    return found
+
+
 def place_of(param: Tensor, adapter: Adapter) -> Place:
     if not adapter.local_state:
         return Place(Shard.of(param), param.device, None)

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -252,7 +252,11 @@ def _commit(
                     live[key] = value
         vars(optimizer).update(shared.get("attributes", {}))
 
-    with optimizer.register_load_state_dict_post_hook(put_back, prepend=True):
+    with ExitStack() as hooks:
+        with suppress(AttributeError):  # a wrapper may have passed over Optimizer's constructor
+            hooks.enter_context(
+                optimizer.register_load_state_dict_post_hook(put_back, prepend=True)
+            )
         base.load_state_dict(
             optimizer, {**shared["extras"], "state": passed, "param_groups": groups}
         )

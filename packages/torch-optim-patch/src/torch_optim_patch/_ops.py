@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_optim_patch import _private
-from torch_optim_patch._tree import leaves
+from torch_optim_patch._tree import leaves, map_tensors
 
 # Ops that only make, move or pick elements, and that ATen does not tag as pointwise.
 _PLAIN = frozenset(
@@ -36,6 +36,17 @@ class Watch(_private.OpHook):
         if name in _READS and tensors[0].is_meta:
             return _READS[name] if tensors[0].is_floating_point() else True
         return op(*args, **kwargs)
+
+
+def without_randomness() -> _private.OpHook:
+    """Within this, every random number is one constant, so shards draw what the whole would."""
+
+    def run(op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        return map_tensors(lambda it: it.fill_(0.5), result) if is_random else result
+
+    return _private.OpHook(run)
 
 
 def _is_elementwise(op: Any, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Puts the patched `step`, `state_dict` and `load_state_dict` on one optimizer."""
 
+import warnings
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial, wraps
@@ -11,12 +12,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _loading, _private, _rehearsal, _saving
+from torch_optim_patch import _loading, _private, _rehearsal, _saving, _shared
 from torch_optim_patch._adapters import find_adapter
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import OptimizerStateError, needs_gather
 from torch_optim_patch._fields import BLANK
-from torch_optim_patch._lending import Lender, params_of
+from torch_optim_patch._lending import Lender, nested, params_of
 from torch_optim_patch._schema import Schemas
 from torch_optim_patch._tree import rebuild
 from torch_optim_patch._twin import Twins
@@ -37,6 +38,9 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
         OptimizerStateError: The optimizer could step wrongly on shards, and needs `gather=True`.
     """
     inner = unwrap(optimizer)
+    owner = getattr(inner.state, "patch", None)
+    if any(map(patch_of, nested(inner)[1:])) or (owner and owner.optimizer is not inner):
+        raise OptimizerStateError("patch only the wrapper, and not also the optimizer inside it.")
     if (current := patch_of(inner)) is None:
         _Patch(inner, gather).install()
     elif gather and not current.gather:
@@ -47,13 +51,11 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside a wrapper that only forwards to it, such as Accelerate's."""
+    """The optimizer inside Accelerate's wrapper. Any other wrapper may have a step of its own."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    while isinstance(getattr(type(optimizer), "state", None), property):
-        if not isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            break
-        optimizer = inner
+    while type(optimizer).__module__ == "accelerate.optimizer":
+        optimizer = vars(optimizer)["optimizer"]
     return optimizer
 
 
@@ -74,6 +76,12 @@ class _Patch:
                 raise OptimizerStateError(
                     f"{type(optimizer).__name__} has a {min(own)} of its own, which the patch "
                     "would pass over. Register an adapter for it."
+                )
+            is_sharded = any(isinstance(param, DTensor) for param in params_of(optimizer))
+            if is_sharded and (gather or adapter.starts_at_zero) and any(optimizer.state.values()):
+                raise OptimizerStateError(
+                    f"{type(optimizer).__name__} already has state, which is laid out for another "
+                    "kind of step. Call patch before its first step or load."
                 )
         self._is_known = adapter is not None and (adapter.local_state or not overridden & _STEPS)
         self.adapter = adapter if adapter is not None and self._is_known else Adapter(optimizer)
@@ -97,6 +105,7 @@ class _Patch:
                 "constructing it."
             )
         self._plan()
+        self._warn_unless_it_saves()
 
         # Hooks run once, and see the real parameters.
         hooked = Optimizer.profile_hook_step(lambda _, *args, **kwargs: self._step(*args, **kwargs))
@@ -151,20 +160,20 @@ class _Patch:
             if adapter.local_state:
                 _align_gradients(optimizer)
             with (
-                _rehearsal.WholeScalars()
+                _rehearsal.DTensorGuard(optimizer)
                 if self._is_sharded and not self._is_known
                 else nullcontext()
             ):
                 return own(*args, **kwargs)
 
-        closure = args[0] if args else kwargs.pop("closure", None)
+        closure, call = _without_closure(own, args, kwargs)
         if adapter.starts_at_zero:
             if closure is not None:  # it makes the gradients, which say who needs state
                 with torch.enable_grad():
                     loss = closure()
                 closure = lambda: loss  # noqa: E731
             self._start_state()
-        return self._lender.step(partial(own, **kwargs), closure)
+        return self._lender.step(call, closure)
 
     def _plan(self) -> None:
         """Decide how to step, again whenever the parameters are others."""
@@ -184,6 +193,14 @@ class _Patch:
             if adapter.stepping == "whole" and not self._may_separate:
                 adapter.separately = _rehearsal.steps_separately(self.twins)
         self._planned = key
+
+    def _warn_unless_it_saves(self) -> None:
+        """So that this is not found out at the first checkpoint."""
+        if type(self.optimizer).state_dict is not Optimizer.state_dict:
+            try:
+                _shared.own_state_dict(self.adapter)
+            except Exception as error:
+                warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
 
     def _start_state(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
@@ -207,9 +224,8 @@ class _Patch:
         if getattr(old, "patch", None) is not self:
             state = _State(dict, old)
             state.patch = self
-            for holder in self.optimizer, *vars(self.optimizer).copy().values():
-                if isinstance(holder, Optimizer) and holder.state is old:
-                    holder.state = state
+            for holder in nested(self.optimizer):
+                vars(holder).update({k: state for k, v in vars(holder).items() if v is old})
 
 
 _STEPS = {"step", "_init_group"}
@@ -229,6 +245,15 @@ class _State(defaultdict[Any, Any]):
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())
+
+
+def _without_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:
+    """The closure among a step's arguments, and the step with another or none in its place."""
+    if args and callable(args[0]):
+        return args[0], lambda closure=None: step(closure, *args[1:], **kwargs)
+    if kwargs.get("closure") is not None:
+        return kwargs["closure"], lambda closure=None: step(*args, **kwargs | {"closure": closure})
+    return None, partial(step, *args, **kwargs)
 
 
 def _align_gradients(optimizer: Any) -> None:

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -16,7 +18,7 @@ from torch_optim_patch import _private, _twin
 from torch_optim_patch._adapters import PerTensor
 from torch_optim_patch._errors import needs_gather
 from torch_optim_patch._lending import Lender, params_of
-from torch_optim_patch._ops import Watch
+from torch_optim_patch._ops import Watch, without_randomness
 from torch_optim_patch._schema import Schemas
 from torch_optim_patch._shard import Shard, first_complaint, local, whole
 from torch_optim_patch._tree import leaves
@@ -47,9 +49,11 @@ def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
         )
 
     try:
-        with WholeScalars():
-            run = _Run(twins, distributed=True)
-        is_right = run.has_plain_state() and (watch.is_random or run.matches(expected, exact=False))
+        with without_randomness() if watch.is_random else nullcontext():
+            expected = _Run(twins) if watch.is_random else expected
+            with DTensorGuard(optimizer):
+                run = _Run(twins, distributed=True)
+        is_right = run.has_plain_state() and run.matches(expected, exact=False)
         complaint = "" if is_right else "its results or its state differ"
     except Exception as error:
         complaint = repr(error)[:200]
@@ -66,26 +70,43 @@ def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
 def steps_separately(twins: _twin.Twins) -> bool:
     """Whether one step for each parameter gives the bits of one step for all. A collective."""
     try:
-        together = _Run(twins)
-        is_same = _Run(twins, separately=True).matches(together, exact=True)
+        together, apart = (_Run(twins, varied=True, separately=it) for it in (False, True))
+        is_same = together.has_moved() and apart.matches(together, exact=True)
     except Exception:
         is_same = False
     return not first_complaint("" if is_same else "no", params_of(twins.optimizer))
 
 
-class WholeScalars(TorchFunctionMode):
-    """Reading a number from a DTensor gives this rank's part of it. Within this, it gives all."""
+class DTensorGuard(TorchFunctionMode):
+    """Stops the two ways in which plain code is silently wrong on DTensors.
+
+    Reading a number gives only this rank's part of it, and assigning `data` does nothing.
+    """
 
     _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "is_nonzero"})
 
+    _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__()
+        self._optimizer = optimizer
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == self._SET_DATA and isinstance(args[0], DTensor):
+            old, new = (local(it).untyped_storage() for it in args)
+            if old is not new:  # `p.data -= update` keeps the storage
+                raise needs_gather(self._optimizer, "assigns to a tensor's data")
         if getattr(func, "__name__", None) in self._READS and isinstance(args[0], DTensor):
             return func(whole(args[0]))
         return func(*args, **(kwargs or {}))
 
 
 class _Run:
-    """Some steps of a twin, with up to three parameters of each kind."""
+    """Some steps of a twin, with up to three parameters of each kind.
+
+    Args:
+        varied: Some steps get a closure, and in some the last parameter has no gradient.
+    """
 
     def __init__(
         self,
@@ -93,6 +114,7 @@ class _Run:
         *,
         distributed: bool = False,
         separately: bool = False,
+        varied: bool = False,
         watch: Watch | None = None,
     ) -> None:
         kinds: dict[Any, list[tuple[int, int, Any]]] = {}
@@ -105,7 +127,7 @@ class _Run:
             (it for members in kinds.values() for it in members[:3]), key=lambda it: it[:2]
         )
         self._real = [param for *_, param in chosen]
-        self._distributed = distributed
+        self._distributed, self._varied = distributed, varied
         self._generator = torch.Generator().manual_seed(0)
         with _twin.isolated():
             torch.default_generator.manual_seed(0)
@@ -131,6 +153,9 @@ class _Run:
                 return False
         return True
 
+    def has_moved(self) -> bool:
+        return not all(map(torch.equal, params_of(self._twin), self._starts))
+
     def has_plain_state(self) -> bool:
         """Whether each value is a number, or a tensor that is placed as its shape implies."""
         for param in params_of(self._twin):
@@ -151,12 +176,15 @@ class _Run:
                 for i, real in enumerate(self._real)
             ]
 
+            if self._varied and step % 5 == 4 and len(params) > 1:
+                gradients.pop()
+
             def set_gradients(gradients: list[Tensor] = gradients) -> None:
-                for param, gradient in zip(params, gradients, strict=True):
-                    param.grad = gradient.clone()
+                for param, gradient in zip_longest(params, gradients):
+                    param.grad = None if gradient is None else gradient.clone()
 
             with watch or torch.no_grad():
-                _twin.step(self._twin, set_gradients, run)
+                _twin.step(self._twin, set_gradients, run, offer_closure=self._varied and step > 8)
 
     def _draw(self, real: Tensor, scale: float) -> Tensor:
         values = torch.randn(_small_shape(real), generator=self._generator) * scale

@@ -81,7 +81,6 @@ class Schemas:
         shape = (2, 3) if is_small else param.shape
         key = shape, self.twins.kind(number, index, options)
         if key not in self._known:
-            self._known[key] = Schema({UNKNOWN: Whole()}, [frozenset()])
             # The meta device needs no memory, but not every step can run there.
             is_known = type(self._adapter) is not Adapter
             attempts = [("meta", 2 if is_known else _twin.STEPS), (param.device, 2)][is_small:]
@@ -92,6 +91,10 @@ class Schemas:
                         _twin.Role(number, index, values), options, steps
                     )
                     break
+            else:  # nothing shows which attributes a step changes, so any tensor may be state
+                optimizer = self.twins.optimizer
+                lost = _shared.left_behind(optimizer, _shared.holding_tensors(optimizer))
+                self._known[key] = Schema({UNKNOWN: Whole()}, [frozenset()], left_behind=lost)
         return self._known[key]
 
     def _learn(self, role: _twin.Role, options: Mapping[str, Any], steps: int) -> Schema:

@@ -6,11 +6,13 @@ That is its attributes, keys of `state` that are not parameters, and extra keys 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._tree import leaves
 
 _STANDARD = ("state", "param_groups")
 
@@ -21,6 +23,12 @@ def own_state_dict(adapter: Adapter) -> dict[str, Any]:
     result: dict[str, Any] = (Optimizer if adapter.local_state else type(optimizer)).state_dict(
         optimizer
     )
+    if not set(_STANDARD) <= result.keys():
+        raise OptimizerStateError(
+            f"{type(optimizer).__name__}'s state dict has {list(result)[:3]}, and torch's "
+            "checkpoint calls need 'state' and 'param_groups'. Override its state_dict and "
+            "load_state_dict to use those."
+        )
     return result
 
 
@@ -39,6 +47,19 @@ def left_behind(optimizer: Any, names: Iterable[str]) -> list[str]:
     if type(optimizer).state_dict is not Optimizer.state_dict:
         return []
     return [name for name in sorted(names) if not _is_portable(vars(optimizer).get(name))]
+
+
+def holding_tensors(optimizer: Any) -> list[str]:
+    """The attributes that hold tensors other than parameters."""
+    return [
+        name
+        for name, value in vars(optimizer).items()
+        if name not in (*_STANDARD, "defaults")
+        and any(
+            isinstance(it, Tensor) and not isinstance(it, nn.Parameter)
+            for it in leaves({name: value}).values()
+        )
+    ]
 
 
 def fingerprints(optimizer: Any) -> dict[str, Any]:

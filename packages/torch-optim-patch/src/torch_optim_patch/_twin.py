@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from torch_optim_patch import _private
-from torch_optim_patch._lending import params_of
+from torch_optim_patch._lending import nested, params_of
 from torch_optim_patch._shard import local
 from torch_optim_patch._tree import map_tensors
 
@@ -38,7 +37,10 @@ class Twins:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self._attributes = {name: _if_simple(value) for name, value in vars(optimizer).items()}
+        self._attributes = [
+            (it, {name: _if_simple(value) for name, value in vars(it).items()})
+            for it in nested(optimizer)
+        ]
         self._groups: list[dict[str, Any]] = []
         self._frozen: set[tuple[int, int]] = set()
         self._seeds: dict[tuple[int, int], Any] = {}
@@ -92,24 +94,27 @@ class Twins:
         state.update(_fill(self._shared_seeds, None, roles[0].values))
 
         memo |= {id(real): twin, id(real.state): state, id(real.param_groups): [*groups.values()]}
-        for inner in vars(real).values():
-            if isinstance(inner, Optimizer):
-                memo.setdefault(id(inner.state), defaultdict(dict))
-        for name, first in self._attributes.items():
-            if name.startswith(_private.HOOK_TABLES):
-                vars(twin)[name] = OrderedDict()
-            elif name not in _NOT_COPIED and name in vars(real):
-                vars(twin)[name] = value = vars(real)[name] if first is _COMPLEX else first
-                with suppress(Exception):  # a process group, say, is shared
-                    vars(twin)[name] = copy.deepcopy(value, memo)
+        for source, _ in self._attributes:  # a deep copy would drop an inner one's attributes
+            memo.setdefault(id(source), object.__new__(type(source)))
+            memo.setdefault(id(source.state), defaultdict(dict))
+        for source, attributes in self._attributes:
+            copied = vars(memo[id(source)])
+            for name, first in attributes.items():
+                if name.startswith(_private.HOOK_TABLES):
+                    copied[name] = OrderedDict()
+                elif name not in _NOT_COPIED and name in vars(source):
+                    copied[name] = value = vars(source)[name] if first is _COMPLEX else first
+                    with suppress(Exception):  # a process group, say, is shared
+                        copied[name] = copy.deepcopy(value, memo)
         if callable(train := getattr(twin, "train", None)):  # as schedule-free ones need
             train()
         return twin
 
     def _options(self, number: int, current: Mapping[str, Any]) -> dict[str, Any]:
         """Today's options, without what steps have added, and with counters at their start."""
+        # An integer that has become a float is no counter, but a setting such as SGD's momentum.
         options = {
-            key: first if type(first) is int else current.get(key, first)
+            key: first if type(first) is type(current.get(key)) is int else current.get(key, first)
             for key, first in self._groups[number].items()
             if key != "params" and (key in current or first is not _COMPLEX)
         }
@@ -119,17 +124,21 @@ class Twins:
 
 
 def step(
-    twin: Any, set_gradients: Callable[[], None], run: Callable[..., Any] | None = None
+    twin: Any,
+    set_gradients: Callable[[], None],
+    run: Callable[..., Any] | None = None,
+    *,
+    offer_closure: bool = False,
 ) -> None:
     """Step once, with a closure if the optimizer requires one. `run` replaces the class's step."""
     set_gradients()
     own = _private.step_without_hooks(twin)
     closure = inspect.signature(own).parameters.get("closure")
     run = run or (lambda *closure: own(twin, *closure))
-    if closure is None or closure.default is not inspect.Parameter.empty:
+    if closure is None or not (offer_closure or closure.default is inspect.Parameter.empty):
         run()
     else:
-        run(lambda: set_gradients() or torch.ones(()))  # type: ignore[func-returns-value]
+        run(lambda: set_gradients() or torch.tensor(0.01))  # type: ignore[func-returns-value]
 
 
 @contextmanager
