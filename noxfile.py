@@ -1,8 +1,12 @@
 """Every check and job of the workspace. `scripts/nox --list` describes them."""
 
+import os
 from pathlib import Path
 
 import nox
+
+# Without cached bytecode, every rank that a test starts compiles its framework again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -63,12 +67,13 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
 def oldest_torch(session: nox.Session) -> None:
     """Run torch-optim-patch's tests on torch 2.7. Arguments after `--` go to pytest."""
     package = "packages/torch-optim-patch"
-    # torchao's releases each need a recent torch, and 2.7 has no Muon.
+    # The torchao of its day, and a NumPy that its Triton's interpreter can use.
     session.install(
-        "torch==2.7.*", f"--editable={package}", f"--group={package}/pyproject.toml:test"
+        f"--editable={package}", f"--group={package}/pyproject.toml:test", "torch==2.7.*"
     )
+    session.install("torch==2.7.*", "torchao==0.12.*", "numpy<2.3")
     session.chdir(package)
-    session.run("pytest", "-k", "not Muon", *session.posargs)
+    session.run("pytest", "-k", "not Muon", *session.posargs)  # which is newer
 
 
 @nox.session
