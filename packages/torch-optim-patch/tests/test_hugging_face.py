@@ -61,6 +61,7 @@ def through_accelerate(path, folder, resume):
         FullyShardedDataParallelPlugin,
         PartialState,
     )
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
@@ -71,7 +72,9 @@ def through_accelerate(path, folder, resume):
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
     )
-    model = pretrained(path)
+    torch.manual_seed(resume)
+    config = GPT2Config.from_pretrained(path, n_layer=2, n_embd=24, n_head=2)  # for speed
+    model = GPT2LMHeadModel(config).eval()
     model, optimizer = accelerator.prepare(model, RECIPE(model.parameters()))
     assert patch(optimizer) is optimizer
     start = train(model, optimizer, range(0 if resume else 2))

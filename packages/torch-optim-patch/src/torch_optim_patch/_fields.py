@@ -104,6 +104,9 @@ class Elementwise(Field):
         return {name: place.shard.distribute(place.blank(place.shard.shape, self.dtype))}
 
     def store(self, name: str, value: Any, place: Place) -> Entry:
+        if place.shard.holds(value) and any(cut.late for cut in place.shard.layout.cuts):
+            # torch 2.7's ops forget that a cut is late, which would save shards in other places.
+            return {name: place.shard.distribute(value.to_local())}
         if place.length is None or isinstance(value, DTensor):
             return {name: value}
         return {name: place.shard.distribute(place.trim(value))}

@@ -22,7 +22,7 @@ class PerTensor(Adapter):
     separately = True
 
 
-_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
+_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop SGD"  # old Rprop needs the rehearsal
 _BUILT_IN: dict[tuple[str, str], type[Adapter]] = {
     **{("torch", name): TorchElementwise for name in _ELEMENTWISE.split()},
     ("torch", "Adafactor"): PerTensor,

@@ -4,6 +4,8 @@ It quantizes only whole blocks, and decides by the shard's size. Here the parame
 as it does unsharded, and a shard off the block grid is padded for the step.
 """
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -50,12 +52,12 @@ class Torchao(Adapter):
         for name, value in described.items():
             if isinstance(value, Quantized):
                 zeros, codes = self._zeros(name, param.device), value.codes
-                if not hasattr(zeros, "qmap"):
-                    described[name] = type(zeros)(codes.view(_FP8), value.scales, dtype=param.dtype)
-                    continue
-                shape = [_unpacked_shape(codes, param)] if value.format.bits == 4 else []
-                parts = codes, value.scales, zeros.qmap, zeros.signed, *shape
-                described[name] = type(zeros)(*parts, dtype=param.dtype)
+                parts: list[Any] = [codes.view(zeros.codes.dtype), value.scales]
+                parts += [zeros.qmap, zeros.signed] if hasattr(zeros, "qmap") else []
+                parts += [_unpacked_shape(codes, param)] if value.format.bits == 4 else []
+                # Older releases take no dtype, and always pose as float32.
+                parts += [param.dtype] if "dtype" in _parameters(type(zeros)) else []
+                described[name] = type(zeros)(*parts)
         return described
 
     def padded_length(self, param: Tensor, elements: int) -> int:
@@ -72,6 +74,11 @@ class Torchao(Adapter):
             signed = name == "exp_avg"
             self._samples[name, device] = _private.torchao_zeros(self.optimizer, device, signed)
         return self._samples[name, device]
+
+
+@cache
+def _parameters(moment_class: type) -> set[str]:
+    return set(inspect.signature(moment_class.__new__).parameters)
 
 
 def _unpacked_shape(codes: Tensor, param: Tensor) -> tuple[int, ...]:
