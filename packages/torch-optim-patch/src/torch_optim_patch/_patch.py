@@ -2,24 +2,18 @@
 
 import warnings
 from collections import defaultdict
-from contextlib import nullcontext
-from functools import partial, wraps
+from functools import wraps
 from types import MethodType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _loading, _private, _rehearsal, _saving, _shared
-from torch_optim_patch._adapters import find_adapter
-from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._errors import OptimizerStateError, needs_gather
+from torch_optim_patch import _loading, _private, _saving, _shared
+from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._fields import BLANK
-from torch_optim_patch._lending import Lender, nested, params_of
-from torch_optim_patch._schema import Schemas
-from torch_optim_patch._tree import rebuild
+from torch_optim_patch._lending import nested
+from torch_optim_patch._stepping import Stepper
 from torch_optim_patch._twin import Twins
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -68,30 +62,8 @@ class _Patch:
         _private.require_known_dcp()
         self.optimizer, self.gather, self.has_stepped = optimizer, gather, False
         self.twins = twins or Twins(optimizer)
-        adapter, overridden = find_adapter(optimizer)
-        if adapter is not None and adapter.local_state:
-            if "step" in overridden and not gather:
-                raise needs_gather(optimizer, "has a step of its own")
-            if own := overridden & {"state_dict", "load_state_dict"}:
-                raise OptimizerStateError(
-                    f"{type(optimizer).__name__} has a {min(own)} of its own, which the patch "
-                    "would pass over. Register an adapter for it."
-                )
-            is_sharded = any(isinstance(param, DTensor) for param in params_of(optimizer))
-            if is_sharded and (gather or adapter.starts_at_zero) and any(optimizer.state.values()):
-                raise OptimizerStateError(
-                    f"{type(optimizer).__name__} already has state, which is laid out for another "
-                    "kind of step. Call patch before its first step or load."
-                )
-        self._is_known = adapter is not None and (adapter.local_state or not overridden & _STEPS)
-        self.adapter = adapter if adapter is not None and self._is_known else Adapter(optimizer)
-        self._may_separate = self._is_known and "step" not in overridden
-        if gather:
-            self.adapter.stepping = "whole"
-        self.schemas = Schemas(self.twins, self.adapter)
-        self._lender = Lender(self.adapter, replicate=gather)
-        self._planned: object = None
-        self._is_sharded = False
+        self._stepper = Stepper(self.twins, gather)
+        self.adapter, self.schemas = self._stepper.adapter, self._stepper.schemas
         self._form: _saving.Form | None = None
         self._positions: dict[Tensor, tuple[int, int]] | None = None
         self._borrowed_options: list[tuple[dict[str, Any], str]] = []
@@ -104,7 +76,7 @@ class _Patch:
                 "something has already replaced this optimizer's step. Call patch right after "
                 "constructing it."
             )
-        self._plan()
+        self._stepper.plan()
         self._warn_unless_it_saves()
 
         # Hooks run once, and see the real parameters.
@@ -152,47 +124,9 @@ class _Patch:
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         self._tidy()
-        self._plan()
+        result = self._stepper.step(*args, **kwargs)
         self.has_stepped = True
-        optimizer, adapter = self.optimizer, self.adapter
-        own = partial(_private.step_without_hooks(optimizer), optimizer)
-        if adapter.stepping == "distributed" or not self._is_sharded:
-            if adapter.local_state:
-                _align_gradients(optimizer)
-            with (
-                _rehearsal.DTensorGuard(optimizer)
-                if self._is_sharded and not self._is_known
-                else nullcontext()
-            ):
-                return own(*args, **kwargs)
-
-        closure, call = _without_closure(own, args, kwargs)
-        if adapter.starts_at_zero:
-            if closure is not None:  # it makes the gradients, which say who needs state
-                with torch.enable_grad():
-                    loss = closure()
-                closure = lambda: loss  # noqa: E731
-            self._start_state()
-        return self._lender.step(call, closure)
-
-    def _plan(self) -> None:
-        """Decide how to step, again whenever the parameters are others."""
-        params = params_of(self.optimizer)
-        if (key := [(id(it), it.requires_grad) for it in params]) == self._planned:
-            return
-        self.twins.notice_new_groups()
-        self.schemas.forget_parameters()
-        self._is_sharded = any(isinstance(param, DTensor) for param in params)
-        if any(param.is_meta for param in params):
-            return
-        if self._is_sharded and any(param.requires_grad for param in params):
-            adapter = self.adapter
-            if not self._is_known and not self.gather:
-                is_native = _rehearsal.runs_on_dtensors(self.twins, self.schemas)
-                adapter.stepping = "distributed" if is_native else "whole"
-            if adapter.stepping == "whole" and not self._may_separate:
-                adapter.separately = _rehearsal.steps_separately(self.twins)
-        self._planned = key
+        return result
 
     def _warn_unless_it_saves(self) -> None:
         """So that this is not found out at the first checkpoint."""
@@ -201,15 +135,6 @@ class _Patch:
                 _shared.own_state_dict(self.adapter)
             except Exception as error:
                 warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
-
-    def _start_state(self) -> None:
-        for number, group in enumerate(self.optimizer.param_groups):
-            for index, param in enumerate(group["params"]):
-                if param.grad is not None and not self.optimizer.state.get(param):
-                    schema, place = self.schemas.of(number, index), self.schemas.place(param)
-                    zeros = {name: field.zeros(place) for name, field in schema.fields.items()}
-                    state = rebuild(zeros, schema.nesting)
-                    self.optimizer.state[param] = self.adapter.restore(state, param, group)
 
     def _tidy(self) -> None:
         """Undo what a load has left, also one that torch gave up half way."""
@@ -228,9 +153,6 @@ class _Patch:
                 vars(holder).update({k: state for k, v in vars(holder).items() if v is old})
 
 
-_STEPS = {"step", "_init_group"}
-
-
 class _State(defaultdict[Any, Any]):
     """`optimizer.state`, which has other answers for torch's checkpoint functions alone."""
 
@@ -245,19 +167,3 @@ class _State(defaultdict[Any, Any]):
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())
-
-
-def _without_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:
-    """The closure among a step's arguments, and the step with another or none in its place."""
-    if args and callable(args[0]):
-        return args[0], lambda closure=None: step(closure, *args[1:], **kwargs)
-    if kwargs.get("closure") is not None:
-        return kwargs["closure"], lambda closure=None: step(*args, **kwargs | {"closure": closure})
-    return None, partial(step, *args, **kwargs)
-
-
-def _align_gradients(optimizer: Any) -> None:
-    """An optimizer that takes the shards by itself would also take a partial sum for one."""
-    for param in params_of(optimizer):
-        if isinstance(param.grad, DTensor) and param.grad.placements != param.placements:
-            param.grad = param.grad.redistribute(placements=param.placements)

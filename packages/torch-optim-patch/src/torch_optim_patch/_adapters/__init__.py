@@ -22,7 +22,8 @@ class PerTensor(Adapter):
     separately = True
 
 
-_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop SGD"  # old Rprop needs the rehearsal
+# Not Rprop, which cannot step on torch 2.7's DTensors: the rehearsal finds that out.
+_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop SGD"
 _BUILT_IN: dict[tuple[str, str], type[Adapter]] = {
     **{("torch", name): TorchElementwise for name in _ELEMENTWISE.split()},
     ("torch", "Adafactor"): PerTensor,

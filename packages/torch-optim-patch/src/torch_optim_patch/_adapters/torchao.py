@@ -56,7 +56,7 @@ class Torchao(Adapter):
                 parts += [zeros.qmap, zeros.signed] if hasattr(zeros, "qmap") else []
                 parts += [_unpacked_shape(codes, param)] if value.format.bits == 4 else []
                 # Older releases take no dtype, and always pose as float32.
-                parts += [param.dtype] if "dtype" in _parameters(type(zeros)) else []
+                parts += [param.dtype] if "dtype" in _parameters(zeros.__new__) else []
                 described[name] = type(zeros)(*parts)
         return described
 
@@ -77,8 +77,8 @@ class Torchao(Adapter):
 
 
 @cache
-def _parameters(moment_class: type) -> set[str]:
-    return set(inspect.signature(moment_class.__new__).parameters)
+def _parameters(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 def _unpacked_shape(codes: Tensor, param: Tensor) -> tuple[int, ...]:

@@ -1,0 +1,121 @@
+"""Chooses how an optimizer steps, from its adapter or a rehearsal, and steps it so."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from torch_optim_patch import _private, _rehearsal
+from torch_optim_patch._adapters import find_adapter
+from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._errors import OptimizerStateError, needs_gather
+from torch_optim_patch._lending import Lender, params_of
+from torch_optim_patch._schema import Schemas
+from torch_optim_patch._tree import rebuild
+from torch_optim_patch._twin import Twins
+
+_STEPS = {"step", "_init_group"}
+
+
+class Stepper:
+    def __init__(self, twins: Twins, gather: bool) -> None:
+        self.optimizer = optimizer = twins.optimizer
+        self.twins, self.gather = twins, gather
+        adapter, overridden = find_adapter(optimizer)
+        if adapter is not None and adapter.local_state:
+            _check_local_state(adapter, overridden, gather)
+        self._is_known = adapter is not None and (adapter.local_state or not overridden & _STEPS)
+        self.adapter = adapter if adapter is not None and self._is_known else Adapter(optimizer)
+        self._may_separate = self._is_known and "step" not in overridden
+        if gather:
+            self.adapter.stepping = "whole"
+        self.schemas = Schemas(self.twins, self.adapter)
+        self._lender = Lender(self.adapter, replicate=gather)
+        self._planned: object = None
+        self._is_sharded = False
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self.plan()
+        optimizer, adapter = self.optimizer, self.adapter
+        own = partial(_private.step_without_hooks(optimizer), optimizer)
+        if adapter.stepping == "distributed" or not self._is_sharded:
+            if adapter.local_state:
+                _align_gradients(optimizer)
+            with (
+                _rehearsal.DTensorGuard(optimizer)
+                if self._is_sharded and not self._is_known
+                else nullcontext()
+            ):
+                return own(*args, **kwargs)
+
+        closure, call = _without_closure(own, args, kwargs)
+        if adapter.starts_at_zero:
+            if closure is not None:  # it makes the gradients, which say who needs state
+                with torch.enable_grad():
+                    loss = closure()
+                closure = lambda: loss  # noqa: E731
+            self._start_state()
+        return self._lender.step(call, closure)
+
+    def plan(self) -> None:
+        """Decide how to step, again whenever the parameters are others."""
+        params = params_of(self.optimizer)
+        if (key := [(id(it), it.requires_grad) for it in params]) == self._planned:
+            return
+        self.twins.notice_new_groups()
+        self.schemas.forget_parameters()
+        self._is_sharded = any(isinstance(param, DTensor) for param in params)
+        if any(param.is_meta for param in params):
+            return
+        if self._is_sharded and any(param.requires_grad for param in params):
+            adapter = self.adapter
+            if not self._is_known and not self.gather:
+                is_native = _rehearsal.runs_on_dtensors(self.twins, self.schemas)
+                adapter.stepping = "distributed" if is_native else "whole"
+            if adapter.stepping == "whole" and not self._may_separate:
+                adapter.separately = _rehearsal.steps_separately(self.twins)
+        self._planned = key
+
+    def _start_state(self) -> None:
+        for number, group in enumerate(self.optimizer.param_groups):
+            for index, param in enumerate(group["params"]):
+                if param.grad is not None and not self.optimizer.state.get(param):
+                    schema, place = self.schemas.of(number, index), self.schemas.place(param)
+                    zeros = {name: field.zeros(place) for name, field in schema.fields.items()}
+                    state = rebuild(zeros, schema.nesting)
+                    self.optimizer.state[param] = self.adapter.restore(state, param, group)
+
+
+def _check_local_state(adapter: Adapter, overridden: set[str], gather: bool) -> None:
+    optimizer = adapter.optimizer
+    if "step" in overridden and not gather:
+        raise needs_gather(optimizer, "has a step of its own")
+    if own := overridden & {"state_dict", "load_state_dict"}:
+        raise OptimizerStateError(
+            f"{type(optimizer).__name__} has a {min(own)} of its own, which the patch "
+            "would pass over. Register an adapter for it."
+        )
+    is_sharded = any(isinstance(param, DTensor) for param in params_of(optimizer))
+    if is_sharded and (gather or adapter.starts_at_zero) and any(optimizer.state.values()):
+        raise OptimizerStateError(
+            f"{type(optimizer).__name__} already has state, which is laid out for another "
+            "kind of step. Call patch before its first step or load."
+        )
+
+
+def _without_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:
+    """The closure among a step's arguments, and the step with another or none in its place."""
+    if args and callable(args[0]):
+        return args[0], lambda closure=None: step(closure, *args[1:], **kwargs)
+    if kwargs.get("closure") is not None:
+        return kwargs["closure"], lambda closure=None: step(*args, **kwargs | {"closure": closure})
+    return None, partial(step, *args, **kwargs)
+
+
+def _align_gradients(optimizer: Any) -> None:
+    """An optimizer that takes the shards by itself would also take a partial sum for one."""
+    for param in params_of(optimizer):
+        if isinstance(param.grad, DTensor) and param.grad.placements != param.placements:
+            param.grad = param.grad.redistribute(placements=param.placements)
