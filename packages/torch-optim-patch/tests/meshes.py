@@ -8,7 +8,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from torch_optim_patch._shard import distribute_like
 from torch_optim_patch._trial.training import Probe, Trial, gradient
+
+
+def contiguous(tensor):
+    """torch 2.7 leaves gaps in a short shard of columns, which flashoptim refuses."""
+    return distribute_like(tensor.to_local().contiguous(), tensor)
 
 
 def train_without_backward(trial, model, optimizer, steps):
@@ -16,7 +22,9 @@ def train_without_backward(trial, model, optimizer, steps):
     for step in steps:
         for p in model.parameters():
             whole = gradient(p.shape, step).to(p.dtype)
-            p.grad = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+            p.grad = contiguous(
+                distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+            )
         optimizer.step()
         optimizer.zero_grad()
     return Trial.train(trial, model, optimizer, range(0))
@@ -51,7 +59,7 @@ class ByColumns(Trial):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for i, weight in enumerate(model.weights):
             sharded = distribute_tensor(weight.detach(), mesh, [Shard(weight.ndim - 1)])
-            model.weights[i] = nn.Parameter(sharded)
+            model.weights[i] = nn.Parameter(contiguous(sharded))
         return model, self.make_optimizer(list(model.parameters()))
 
     def train(self, model, optimizer, steps):
