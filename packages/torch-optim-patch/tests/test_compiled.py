@@ -30,7 +30,10 @@ def test_compiled_steps_resume(tmp_path):
 
 if __name__ == "__main__":
     torchao = Trial(Recipe("torchao.optim:AdamW8bit"), [(2, 2176)])  # both shards are padded
-    for trial, limit in (torchao, 0.035), (Trial(with_a_compiled_step, [(5, 7)]), 1e-4):
+    trials = [(torchao, 0.035)]
+    if torch.__version__ >= "2.8":  # 2.7 cannot compile even an unpatched step on these DTensors
+        trials.append((Trial(with_a_compiled_step, [(5, 7)]), 1e-4))
+    for trial, limit in trials:
         step, is_exact = run_ranks(2, resume_errors, trial, Path(sys.argv[1]))
         assert step <= limit
         assert is_exact
