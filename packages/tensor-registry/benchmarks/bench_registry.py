@@ -1,6 +1,7 @@
-"""`digest`, `scan` and `copy`, each beside its nearest peer, on one thread."""
+"""`digest`, `scan` and `copy`, each beside its nearest peer."""
 
 import time
+from functools import partial
 from statistics import median
 
 import torch
@@ -28,21 +29,27 @@ def encoder(width, layers):
 
 
 def main():
-    torch.set_num_threads(1)
     tensor = torch.randn(64 << 20)
     data = tensor.numpy()
     compare("digest, 256 MiB", lambda: digest(tensor), "bare CRC", lambda: crc64nvme(data))
 
-    deep = encoder(8, 100)
-    compare("scan, 1,200 tensors", lambda: scan(deep), "state_dict", deep.state_dict)
-
     source, target = encoder(768, 10), encoder(768, 10)
+    arrays = [parameter.detach().numpy() for parameter in source.parameters()]
+    compare(
+        "all digests, 284 MB", scan(source).digests, "bare CRC", lambda: [*map(crc64nvme, arrays)]
+    )
     compare(
         "verified copy, 284 MB",
         lambda: copy(source, target),
         "load_state_dict",
         lambda: target.load_state_dict(source.state_dict()),
     )
+
+    for layers in 100, 1_000, 8_334:
+        deep = encoder(8, layers)
+        compare(
+            f"scan, {12 * layers:,} tensors", partial(scan, deep), "state_dict", deep.state_dict
+        )
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
 """An exact, in-place copy of one model into another."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Mapping
 
 import torch
 
-from tensor_registry._aliasing import conflicts, write
-from tensor_registry._digest import crc
+from tensor_registry import _crc
+from tensor_registry._aliasing import conflicts
 from tensor_registry._errors import RegistryError
+from tensor_registry._exclusion import Exclusion, Patterns
 from tensor_registry._memory import has_data
-from tensor_registry._parts import describe
-from tensor_registry._registry import State, collect, compile_patterns, find_state
-from tensor_registry._walk import walk
+from tensor_registry._pieces import write
+from tensor_registry._snapshot import INTEGERS, describe
+from tensor_registry._state import State, find_state
+from tensor_registry._target import SHARED, WRONG_DIGEST, Target, refuse, writing
+from tensor_registry._walk import Node
 
 
-def copy(source: object, target: object, *, exclude: str | Iterable[str] = ()) -> None:
+def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
     """Make `target`'s tensors and floats equal to `source`'s, in place, and verify them by digest.
 
     The target keeps its addresses, strides and aliases. Integers, flags and strings are left alone.
@@ -28,114 +30,52 @@ def copy(source: object, target: object, *, exclude: str | Iterable[str] = ()) -
         RegistryError: With the paths that cannot be made equal. Nothing has then changed, unless
             the message says that the target is incomplete.
     """
-    patterns = compile_patterns(exclude)
-    theirs, ours = find_state(source, patterns), find_state(target, patterns)
-    assignments, unwritable = _plan_floats(theirs, ours)
-    _refuse({**dict(_mismatches(theirs, ours)), **unwritable})
-
+    exclusion = Exclusion(exclude)
+    theirs, ours = find_state(source, exclusion), Target(target, exclusion)
+    floats = ours.match(
+        describe(theirs),
+        {path: node.value for path, node in theirs.floats.items()},
+        lambda: {path: node.value for path, node in theirs.scalars(INTEGERS)},
+    )
+    problems = _floats_of_both(theirs, floats)
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    stuck = {}
-    for path, (place, frozen, _) in ours.entries.items():
+    for path, (place, frozen, _) in ours.state.entries.items():
         value, source_frozen, _ = theirs.entries[path]
         if not (place.numel() and has_data(place)):
             continue
         if not (frozen or source_frozen):
             pairs[path] = place, value
-        elif crc(place) != crc(value):
-            stuck[path] = f"differs and cannot be written: {frozen or source_frozen}"
-    shared = "shares memory in the target with elements that need other values"
-    _refuse({**stuck, **dict.fromkeys(conflicts(pairs | _excluded(ours)), shared)})
+        elif _crc.crc(place) != _crc.crc(value):
+            problems[path] = f"differs and cannot be written: {frozen or source_frozen}"
+    untouched = {path: (tensor, tensor) for path, tensor in ours.excluded().items()}
+    refuse(problems | dict.fromkeys(conflicts(pairs | untouched), SHARED))
 
-    _write_and_verify(pairs)
-    for assign in assignments:
-        assign()
-
-
-def _refuse(problems: dict[str, str]) -> None:
-    if problems:
-        raise RegistryError(
-            "the target cannot be made equal to the source, and was not changed. Build both in "
-            "the same way, or pass exclude= for scratch state.",
-            problems,
-        )
+    with writing("Stop whatever writes to either model, and copy again."):
+        _write_and_verify(pairs)
+        ours.settle()
 
 
-def _mismatches(theirs: State, ours: State) -> Iterator[tuple[str, str]]:
-    source, target = _outline(theirs), _outline(ours)
-    for path in source | target:
-        if source.get(path) != target.get(path):
-            there, here = source.get(path, "nothing"), target.get(path, "nothing")
-            yield path, f"{there} in the source, {here} in the target"
-    source, target = theirs.aliases(), ours.aliases()
-    for path in source.keys() & target.keys():
-        if source[path] != target[path]:
-            yield path, f"is {source[path]!r} in the source, and {target[path]!r} in the target"
-    for path in theirs.opaque + ours.opaque:
-        yield path, "keeps its state in C++, where it cannot be read"
-
-
-def _excluded(state: State) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """The excluded tensors, each paired with itself: they must keep their values."""
-    seen = set(state.first)
+def _floats_of_both(source: State, assigned: Mapping[str, Node]) -> dict[str, str]:
+    """The floats that cannot be assigned without changing the source."""
+    if not assigned:
+        return {}
+    holders = {id(edges.holder) for _, edges in source.references}
     return {
-        f"{root.path}.{path}".rstrip(".") + " (excluded)": (tensor, tensor)
-        for root in state.excluded
-        for path, (tensor, *_) in collect(walk(root.value, seen)).entries.items()
-        if tensor.numel() and has_data(tensor)
+        path: "differs, and the source holds that same float under another path"
+        for path, node in assigned.items()
+        if node.edges and id(node.edges.holder) in holders
     }
-
-
-def _outline(state: State) -> dict[str, str]:
-    tensors = {
-        path: describe(tensor) + ("" if has_data(tensor) else " with no data")
-        for path, (tensor, *_) in state.entries.items()
-    }
-    return tensors | state.forms
-
-
-def _plan_floats(theirs: State, ours: State) -> tuple[list[Callable[[], None]], dict[str, str]]:
-    """The assignments that would make the floats equal, and the floats that none can."""
-    source, target = theirs.floats, ours.floats
-    paths = source | target
-    if source.keys() != target.keys():  # one side may have written 1 where the other has 0.5
-        source = {node.path: node for node in theirs.integers} | source
-        target = {node.path: node for node in ours.integers} | target
-    assignments: list[Callable[[], None]] = []
-    problems = {}
-    source_slots = {
-        (id(node.edges.holder), node.position) for node in source.values() if node.edges
-    }
-    for path in paths:
-        new, old = source.get(path), target.get(path)
-        there, here = (repr(node.value) if node else "no number" for node in (new, old))
-        cause = f"{there} in the source, {here} in the target"
-        if new is None or old is None:
-            problems[path] = cause
-        elif repr(complex(new.value)) == repr(complex(old.value)):  # also for NaN, and not -0.0
-            continue
-        elif old.frozen or old.edges is None or old.edges.assign is None:
-            problems[path] = f"{cause}; {old.frozen or 'its holder is immutable'}"
-        elif (id(old.edges.holder), old.position) in source_slots:
-            problems[path] = f"{cause}; the source holds that same float under another path"
-        else:
-            assignments.append(partial(old.edges.assign, old.edges.holder, old.key, new.value))
-    return assignments, problems
 
 
 def _write_and_verify(pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
-    incomplete = "the copy failed, and the target is incomplete"
     # A tied tensor has several paths, and is written once.
     distinct = {(id(place), id(value)): path for path, (place, value) in pairs.items()}.values()
-    expected = {}
+    expected = _crc.digests({path: pairs[path][1] for path in distinct})
     for path in distinct:
-        place, value = pairs[path]
-        expected[path] = crc(value)
         try:
-            write(place, value)
+            write(*pairs[path])
         except RuntimeError as error:
-            raise RegistryError(f"{incomplete}.", {path: str(error)}) from error
-    if wrong := [path for path in distinct if crc(pairs[path][0]) != expected[path]]:
-        raise RegistryError(
-            f"{incomplete}. Stop whatever writes to either model, and copy again.",
-            dict.fromkeys(wrong, "its digest is not the source's"),
-        )
+            raise RegistryError("a write failed.", {path: str(error)}) from error
+    landed = _crc.digests({path: pairs[path][0] for path in distinct})
+    if wrong := [path for path in distinct if landed[path] != expected[path]]:
+        raise RegistryError("the copy failed.", dict.fromkeys(wrong, WRONG_DIGEST))

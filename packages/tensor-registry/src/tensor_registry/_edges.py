@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tensor_registry import _private
 from tensor_registry import _spelling as spell
+from tensor_registry._handlers import handler_for
 from tensor_registry._inert import is_a, is_global, is_native
 
 
@@ -40,6 +41,8 @@ class Edges(NamedTuple):
     """Takes the holder, a key and a new value."""
     frozen: str | None = None
     """Why nothing beyond these references may be written."""
+    commit: Callable[[], object] | None = None
+    """For a handler's state: gives it back to the object, once it has been written."""
 
 
 _PROCESS_WIDE = (
@@ -56,7 +59,8 @@ class Reader:
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
-        self.enters = not issubclass(cls, _PROCESS_WIDE)
+        self.handler = handler_for(cls)
+        self.enters = bool(self.handler) or not issubclass(cls, _PROCESS_WIDE)
         self.is_module = issubclass(cls, torch.nn.Module)
         self.is_set = issubclass(cls, set | frozenset)
         self.contents = next((_CONTENTS[base] for base in cls.__mro__ if base in _CONTENTS), None)
@@ -91,6 +95,19 @@ class Reader:
         if self.class_has_state:
             found.append(Edges([("__class__", self.cls)], spell.attribute))
         return found
+
+    def handled(self, obj: Any) -> list[Edges]:
+        assert self.handler is not None
+        read, write = self.handler
+        state = [read(obj)]
+        if handler_for(type(state[0])) is self.handler:
+            raise TypeError("it gave another object of the same type, and not that object's state")
+
+        def commit() -> None:
+            if write:
+                write(obj, state[0])
+
+        return [Edges([(0, state[0])], spell.nothing, state, list.__setitem__, commit=commit)]
 
     def _attributes(self, obj: Any) -> Iterator[Edges]:
         if self.instance_dict is not None:

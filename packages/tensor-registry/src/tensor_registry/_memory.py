@@ -1,10 +1,28 @@
 """Where a dense tensor's elements lie."""
 
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tensor_registry._errors import RegistryError
+
+_SOLVER_STEPS = 10_000
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    signs: tuple[bool, bool] = (False, False)
+    """Whether the values are read conjugated, and negated."""
+
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return (1 + sum((size - 1) * stride for size, stride in steps)) * self.dtype.itemsize
 
 
 class View(NamedTuple):
@@ -14,21 +32,50 @@ class View(NamedTuple):
     start: int
     end: int
     """One past the last byte. Bytes in between may belong to other tensors."""
-    pattern: tuple[object, ...]
+    layout: Layout
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "View":
-        start = tensor.data_ptr()
-        pattern = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return cls(str(tensor.device), start, start + extent(tensor), pattern)
+        if tensor.is_mkldnn:  # it hides its memory, which only its own aliases can share
+            return cls(f"mkldnn {id(tensor)}", 0, 1, Layout(tensor.dtype, (), ()))
+        start, signs = tensor.data_ptr(), (tensor.is_conj(), tensor.is_neg())
+        layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), signs)
+        return cls(str(tensor.device), start, start + extent(tensor), layout)
+
+    def may_overlap_itself(self) -> bool:
+        reach = 1
+        for stride, size in sorted(zip(self.layout.strides, self.layout.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+    def meets(self, other: "View") -> bool:
+        """Whether an element of each may share a byte. Interleaved columns do not."""
+        if self.start == other.start:
+            return True
+        try:
+            return np.shares_memory(self._outline(), other._outline(), _SOLVER_STEPS)  # type: ignore[arg-type]
+        except (np.exceptions.TooHardError, OverflowError, ValueError):
+            return True
+
+    def _outline(self) -> np.ndarray[Any, Any]:
+        """An array at these addresses, for NumPy to reason about. It must never be read."""
+        width = self.layout.dtype.itemsize
+        interface = {
+            "data": (self.start, True),
+            "shape": tuple(self.layout.shape),
+            "strides": tuple(stride * width for stride in self.layout.strides),
+            "typestr": f"|V{width}",
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """The bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+    return Layout(tensor.dtype, tensor.shape, tensor.stride()).extent
 
 
 def has_data(tensor: torch.Tensor) -> bool:
@@ -42,12 +89,3 @@ def has_data(tensor: torch.Tensor) -> bool:
 def require_data(tensor: torch.Tensor) -> None:
     if not has_data(tensor):
         raise RegistryError("this tensor has no data: it is on the meta device, or was freed.")
-
-
-def may_overlap_itself(tensor: torch.Tensor) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += (size - 1) * stride
-    return False

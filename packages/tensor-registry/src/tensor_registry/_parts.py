@@ -1,6 +1,7 @@
 """Takes any kind of tensor or array apart, into dense tensors that view its memory."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,14 +36,20 @@ def take_apart(value: Any) -> Parts:
         if not _is_wrapper(value):
             return _tensor_parts(torch.Tensor.detach(value))
         form = f"{type(value).__name__} of {describe(value)}"
-    if hasattr(type(value), "device_mesh"):
-        mesh = value.device_mesh
-        form += f", {value.placements} at {mesh.get_coordinate()} of mesh {tuple(mesh.shape)}"
-    return Parts({}, form)
+    return Parts({}, ", ".join([form, *_placements(value)]) if is_dtensor(value) else form)
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if it is one
+    return module is not None and is_a(tensor, module.DTensor)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def describe(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,6 +57,20 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_conj() or tensor.is_neg() or tensor.is_mkldnn:
         return tensor.detach()
     return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def _placements(tensor: Any) -> Iterator[str]:
+    """Which part this rank holds. Files store these words, so they are not torch's `repr`."""
+    mesh = tensor.device_mesh
+    ranks = mesh.get_coordinate() or [None] * mesh.ndim
+    for placement, rank, size in zip(tensor.placements, ranks, mesh.shape, strict=True):
+        if placement.is_replicate():
+            yield "Replicate"
+        elif placement.is_partial():
+            yield f"Partial({placement.reduce_op}) {rank} of {size}"
+        else:
+            dim, blocks = _private.sharding(placement)
+            yield f"Shard({dim}) {rank} of {size}" + f" in {blocks} blocks" * (blocks > 1)
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

@@ -48,6 +48,17 @@ def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"indices": tensor._indices(), "values": tensor._values()}
 
 
+def sharding(placement: Any) -> tuple[int, int]:
+    """The dimension that a placement cuts, and in how many blocks, each of which it cuts alike."""
+    name = type(placement).__name__
+    if name not in ("Shard", "_StridedShard"):
+        raise RegistryError(
+            f"torch {torch.__version__} has a placement {name} that is unknown here. Upgrade "
+            "tensor-registry."
+        )
+    return placement.dim, 1 if name == "Shard" else int(placement.split_factor)
+
+
 def script_state(script_object: Any) -> Any:
     """A copy of a C++ object's state, such as packed weights, or None if it offers none."""
     return script_object._get_method("__getstate__")() if _offers_state(script_object) else None

@@ -49,6 +49,10 @@ def referent(_: Any, __: int) -> str:
     return "()"
 
 
+def nothing(_: Any, __: int) -> str:
+    return ""
+
+
 def label(obj: Any) -> str:
     """What a set member looks like."""
     if is_a(obj, torch.Tensor):

@@ -3,13 +3,15 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensor_registry._edges import Edges, Reader
+from tensor_registry._errors import RegistryError
 
 # By id, since hashing a class runs its metaclass's code.
-_STATELESS = frozenset(map(id, [str, bytes, type(None), bool]))
-_NUMBERS = frozenset(map(id, [int, float, complex]))
+_STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))
+_NUMBERS = frozenset(map(id, [float, complex]))
 _CONTAINERS = frozenset(map(id, [dict, OrderedDict, list, tuple, set]))
 
 
@@ -24,6 +26,12 @@ class Node(NamedTuple):
     depth: int = 0
     frozen: str | None = None
     """Why the object may not be written."""
+    is_handled: bool = False
+    """Whether the way to it leads through a user's handler."""
+
+    def child(self, value: Any, edges: Edges, key: Any, position: int) -> "Node":
+        frozen, is_handled = self.frozen or edges.frozen, self.is_handled or bool(edges.commit)
+        return Node(value, self, edges, key, position, self.depth + 1, frozen, is_handled)
 
     @property
     def step(self) -> str:
@@ -37,6 +45,15 @@ class Node(NamedTuple):
             node = node.parent
         return "".join(reversed(steps)).removeprefix(".")
 
+    @contextmanager
+    def blamed_for(self, failure: str) -> Iterator[None]:
+        """Report what a user's handler raises, with this path."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{failure}: {type(error).__name__}: {error}"
+            raise RegistryError("a handler failed.", {self.path: cause}) from error
+
 
 def walk(
     root: object,
@@ -44,11 +61,14 @@ def walk(
     *,
     max_depth: float = math.inf,
     skip: Callable[[Node], bool] | None = None,
+    references: list[tuple[Node, Edges]] | None = None,
 ) -> Iterator[Node]:
     """Yield a node for each reference, and enter each object once, unless its id is in `seen`.
 
     Modules are entered first, so that they keep their registered names, and sets last, since their
     members have no names. Otherwise the nearest object comes first.
+
+    Integers, flags and strings get no node. They are among the edges added to `references`.
     """
     seen = set() if seen is None else seen
     readers: dict[int, Reader] = {}
@@ -75,13 +95,19 @@ def walk(
         schedule(start)
     while queue := modules or others or sets:
         parent, reader = queue.popleft()
-        for edges in reader.edges(parent.value, parent.key, seen):
-            depth, frozen = parent.depth + 1, parent.frozen or edges.frozen
+        if reader.handler:
+            with parent.blamed_for("its handler could not read it"):
+                found = reader.handled(parent.value)
+        else:
+            found = reader.edges(parent.value, parent.key, seen)
+        for edges in found:
+            if references is not None:
+                references.append((parent, edges))
             for position, (key, value) in enumerate(edges.items):
                 kind = id(type(value))
                 if kind in _STATELESS or (kind in _CONTAINERS and not value):
                     continue
-                node = Node(value, parent, edges, key, position, depth, frozen)
+                node = parent.child(value, edges, key, position)
                 if skip is None or not skip(node):
                     yield node
                     if kind not in _NUMBERS:

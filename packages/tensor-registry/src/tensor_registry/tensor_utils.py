@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensor_registry._digest import crc
+from tensor_registry._crc import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._inert import is_a
-from tensor_registry._memory import View, extent, has_data, may_overlap_itself, require_data
+from tensor_registry._memory import View, extent, has_data, require_data
 from tensor_registry._parts import take_apart
 from tensor_registry._registry import scan
 from tensor_registry._walk import Node, walk
@@ -200,6 +200,6 @@ class _Registered:
             return True
         if view.end <= self._reach.get(view[:2], 0):
             return False
-        if extent(dense) == dense.nbytes and not may_overlap_itself(dense):  # it has no gaps
+        if extent(dense) == dense.nbytes and not View.of(dense).may_overlap_itself():  # no gaps
             self._reach[view[:2]] = view.end
         return True

@@ -1,10 +1,88 @@
 """The `tensor-registry` command."""
 
-from tensor_registry._cli import demo, shell
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from tensor_registry._cli import audit, checkpoints, demo, models, shell
+from tensor_registry._errors import RegistryError
 
 app = shell.make_app(
     "tensor-registry", "Find every tensor of a PyTorch model; digest, compare and copy it exactly."
 )
+
+Stored = Annotated[
+    str, typer.Argument(help="A safetensors file, a folder of shards, their index, or a manifest.")
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Leave these paths out. * matches any text."),
+]
+
+
+@contextmanager
+def _working(stage: str) -> Iterator[None]:
+    try:
+        with shell.progress() as announce:
+            announce(stage)
+            yield
+    except RegistryError as error:
+        shell.refuse(error)
+
+
+@app.command("audit", epilog="Example: tensor-registry audit google-bert/bert-base-uncased")
+def run_audit(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or folder, or MODULE:FACTORY.")],
+    weights: Annotated[
+        bool,
+        typer.Option("--weights", help="Load a Hugging Face model's weights, not just its config."),
+    ] = False,
+    exclude: Exclude = None,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Show the state that state_dict misses, as a tree with bytes."""
+    with _working(f"Building {model}"):
+        result = audit.run(models.build(model, weights=weights), exclude or [])
+    shell.emit(result, audit.render, as_json=as_json)
+
+
+@app.command("diff", epilog="Example: tensor-registry diff step-100/ step-200/")
+def run_diff(
+    a: Stored, b: Stored, exclude: Exclude = None, as_json: shell.JsonFlag = False
+) -> None:
+    """Say which tensors differ, and by how much. Exits 1 if anything does."""
+    with _working("Comparing"):
+        result = checkpoints.compare(a, b, exclude or [])
+    shell.emit(result, checkpoints.render_comparison, as_json=as_json)
+    raise typer.Exit(0 if result["equal"] else 1)
+
+
+@app.command("verify", epilog="Example: tensor-registry verify model.safetensors")
+def run_verify(
+    path: Annotated[str, typer.Argument(help="A safetensors file, or a sharded checkpoint.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="MANIFEST", help="The digests that it should have.")
+    ] = None,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Read a whole checkpoint, and check its structure and digests. Exits 1 if it is damaged."""
+    with _working(f"Reading {path}"):
+        result = checkpoints.verify(path, against)
+    shell.emit(result, checkpoints.render_verdict, as_json=as_json)
+    raise typer.Exit(0 if result["ok"] else 1)
+
+
+@app.command("digest", epilog="Example: tensor-registry digest checkpoint/ --json > manifest.json")
+def run_digest(path: Stored, exclude: Exclude = None, as_json: shell.JsonFlag = False) -> None:
+    """List each tensor's digest. With --json, print the manifest."""
+    with _working(f"Reading {path}"):
+        result = checkpoints.digest(path, exclude or [])
+    if as_json:
+        shell.emit(result, lambda _: (), as_json=True)
+    else:
+        typer.echo("\n".join(checkpoints.digest_lines(result)))  # unwrapped, for grep and diff
 
 
 @app.command("demo", epilog="Example: tensor-registry demo --json")

@@ -1,0 +1,122 @@
+"""What `state_dict` misses of a model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from rich.filesize import decimal
+from rich.text import Text
+from rich.tree import Tree
+
+from tensor_registry._crc import crc
+from tensor_registry._exclusion import Exclusion
+from tensor_registry._memory import extent
+from tensor_registry._parts import describe
+from tensor_registry._state import State, find_state
+
+_INDEX = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)|^\d+(?=\.|$)")
+_STEP = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^.])+")
+
+
+def run(model: torch.nn.Module, exclude: list[str]) -> dict[str, Any]:
+    state = find_state(model, Exclusion(exclude))
+    saved = _Coverage(find_state(model.state_dict(), Exclusion()))
+    seen: set[object] = set()
+    missed, total = {}, 0
+    for path, (tensor, frozen, _) in state.entries.items():
+        if (identity := _identity(tensor)) in seen or not tensor.numel():
+            continue
+        seen.add(identity)
+        total += tensor.nbytes
+        if not saved.holds(tensor, is_copy=frozen is not None):
+            missed[path] = {"tensor": describe(tensor), "bytes": tensor.nbytes}
+    return {
+        "tensors": len(seen),
+        "bytes": total,
+        "missed": missed,
+        "missed_bytes": sum(row["bytes"] for row in missed.values()),
+        "floats": {path: str(node.value) for path, node in state.floats.items()},
+        "unreadable": state.opaque,
+    }
+
+
+def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """By storage and not by address, so that it works on the meta device."""
+    if tensor.is_mkldnn:
+        return (id(tensor),)
+    place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), *place
+
+
+class _Coverage:
+    def __init__(self, state: State) -> None:
+        self._views = {_identity(entry.tensor) for entry in state.entries.values()}
+        self._stretches: dict[object, list[range]] = defaultdict(list)
+        self._copies = set()
+        for tensor, frozen, _ in state.entries.values():
+            if frozen or tensor.is_mkldnn:
+                self._copies.add(crc(tensor))
+            elif extent(tensor) == tensor.nbytes:  # it has no gaps
+                self._stretches[tensor.untyped_storage()].append(_stretch(tensor))
+
+    def holds(self, tensor: torch.Tensor, *, is_copy: bool) -> bool:
+        if _identity(tensor) in self._views:
+            return True
+        if is_copy or tensor.is_mkldnn:
+            return not tensor.is_meta and crc(tensor) in self._copies
+        ours, stretches = _stretch(tensor), self._stretches[tensor.untyped_storage()]
+        reach = ours.start
+        for stretch in sorted(stretches, key=lambda stretch: stretch.start):
+            reach = max(reach, stretch.stop) if stretch.start <= reach else reach
+        return reach >= ours.stop
+
+
+def _stretch(tensor: torch.Tensor) -> range:
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + extent(tensor))
+
+
+def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    missed = result["missed"]
+    summary = f"{len(missed)} of {result['tensors']} tensors"
+    sizes = f"{decimal(result['missed_bytes'])} of {decimal(result['bytes'])}"
+    yield _tree(f"state_dict misses {summary}, {sizes}", missed)
+    if floats := result["floats"]:
+        names = dict.fromkeys(_STEP.findall(path)[-1] for path in floats if path)
+        shown = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
+        yield f"It also misses {len(floats)} Python floats ({shown}). --json lists them."
+    for path in result["unreadable"]:
+        yield f"Could not read {path}, which keeps its state in C++."
+
+
+def _tree(title: str, missed: Mapping[str, Any]) -> Tree:
+    """Repeated layers are folded into one branch, and the largest branch comes first."""
+    root = Tree(Text(title))
+    rows = [(_STEP.findall(_INDEX.sub("*", path)), row) for path, row in missed.items()]
+    pending = [(root, rows)]
+    while pending:
+        parent, rows = pending.pop()
+        branches = defaultdict(list)
+        for steps, row in rows:
+            if steps:
+                branches[steps[0]].append((steps, row))
+        for group in sorted(branches.values(), key=lambda group: -_bytes(group)):
+            columns = zip(*(steps for steps, _ in group), strict=False)
+            shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+            below = [(steps[shared:], row) for steps, row in group]
+            kinds = list(dict.fromkeys(row["tensor"] for steps, row in below if not steps))
+            count = sum(not steps for steps, _ in below)
+            what = f"  {count} x " if count > 1 else "  " * count
+            what += "".join(kinds) if len(kinds) < 2 else "various shapes"
+            name = ".".join(group[0][0][:shared])
+            label = Text.assemble((name, "bold"), what, (f"  {decimal(_bytes(group))}", "cyan"))
+            pending.append((parent.add(label), below))
+    return root
+
+
+def _bytes(rows: list[tuple[list[str], Any]]) -> int:
+    return sum(row["bytes"] for _, row in rows)

@@ -1,0 +1,112 @@
+"""The work of `diff`, `verify` and `digest`, and how their results are shown."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.filesize import decimal
+
+from tensor_registry import _crc
+from tensor_registry._cli import shell
+from tensor_registry._diff import diff
+from tensor_registry._errors import DamagedFileError, RegistryError
+from tensor_registry._exclusion import Exclusion
+from tensor_registry._files.checkpoint import Checkpoint, opened
+from tensor_registry._manifest import Manifest, distinct, without
+
+_SHOWN = 50
+
+
+def compare(a: str, b: str, exclude: list[str]) -> dict[str, Any]:
+    found = diff(a, b, exclude=exclude)
+    rows = {
+        path: {name: _finite(value) for name, value in dataclasses.asdict(row).items()}
+        | {"summary": str(row)}
+        for path, row in found.items()
+    }
+    return {"equal": not found, "differences": rows}
+
+
+def _finite(value: object) -> object:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def render_comparison(result: dict[str, Any]) -> Iterator[RenderableType]:
+    rows = result["differences"]
+    if not rows:
+        yield "No differences."
+        return
+    worst = sorted(rows, key=lambda path: _rank(rows[path]))[:_SHOWN]
+    yield shell.table(
+        f"Paths that differ: {len(rows)}",
+        ["path", "kind", "difference"],
+        ([path, rows[path]["kind"], rows[path]["summary"]] for path in worst),
+    )
+    if len(rows) > _SHOWN:
+        yield f"These are the first {_SHOWN}, the worst first. --json lists all."
+
+
+def _rank(row: dict[str, Any]) -> tuple[int, float]:
+    size = math.inf if isinstance(row["relative"], str) else row["relative"] or 0
+    return ["structure", "values", "float", "scalar"].index(row["kind"]), -size
+
+
+def verify(path: str, against: str | None) -> dict[str, Any]:
+    result: dict[str, Any] = {"path": path, "ok": False, "error": None, "problems": {}}
+    reference = None if against is None else read_manifest(against)
+    try:
+        with opened(path) as checkpoint:
+            if not isinstance(checkpoint, Checkpoint):
+                raise RegistryError(
+                    f"{path} is a manifest. Pass it as --against, with a checkpoint."
+                )
+            manifest = checkpoint.verified()
+    except DamagedFileError as error:
+        return result | {"error": error.summary, "problems": error.problems}
+    if reference and (found := diff(manifest, reference)):
+        problems = {name: str(difference) for name, difference in found.items()}
+        return result | {"error": f"{path} does not match {against}.", "problems": problems}
+    tensors = distinct(manifest)
+    return result | {
+        "ok": True,
+        "files": len(checkpoint.readers),
+        "tensors": len(tensors),
+        "bytes": sum(info.nbytes for info in tensors.values()),
+        "digests_checked": manifest.is_complete or reference is not None,
+    }
+
+
+def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
+    if not result["ok"]:
+        yield str(RegistryError(result["error"], result["problems"]))
+        return
+    held = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
+    if result["digests_checked"]:
+        yield f"{result['path']} is intact: {held}, and every digest matches."
+        return
+    yield f"{result['path']} is well formed: {held}."
+    yield "It stores no digests, so its values were not checked. To check them, record a good copy"
+    yield "with `tensor-registry digest GOOD --json > good.json`, and pass --against good.json."
+
+
+def read_manifest(path: str) -> Manifest:
+    with opened(path) as found:
+        return found.verified() if isinstance(found, Checkpoint) else found
+
+
+def digest(path: str, exclude: list[str]) -> dict[str, Any]:
+    result: dict[str, Any] = json.loads(without(read_manifest(path), Exclusion(exclude)).to_json())
+    return result
+
+
+def digest_lines(result: dict[str, Any]) -> Iterator[str]:
+    lines = [
+        f"{info.get('digest', 'no data'):16}  {path}  {info['dtype']}{info['shape']}"
+        for path, info in sorted(result["tensors"].items())
+    ]
+    whole = _crc.spell(_crc.crc_of(f"{line}\n".encode() for line in lines))
+    yield from lines
+    yield f"{whole}  all {len(lines)} tensors, with their names, dtypes and shapes"

@@ -1,0 +1,182 @@
+"""The safetensors container: an 8-byte length, a JSON header, then each tensor's bytes.
+
+The reference library reads and writes whole tensors, and we must stream them.
+"""
+
+import math
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from tensor_registry import _crc
+from tensor_registry._errors import DamagedFileError, RegistryError
+from tensor_registry._manifest import Count, Shape, TensorInfo
+from tensor_registry._pieces import PIECE_BYTES
+from tensor_registry._snapshot import row_major
+
+HEADER_LIMIT = 100_000_000  # the reference library's
+METADATA = "__metadata__"
+
+_WRITTEN = {
+    "BOOL": "bool",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+"""The codes that every reader in use knows. A tensor of another dtype is stored as its bytes."""
+
+_READ = _WRITTEN | {
+    "C64": "complex64",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+_CODES = {dtype: code for code, dtype in _WRITTEN.items()}
+
+
+class Slot(msgspec.Struct, frozen=True, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[Count, Count]
+
+    @property
+    def nbytes(self) -> int:
+        return self.data_offsets[1] - self.data_offsets[0]
+
+    def describe(self) -> TensorInfo:
+        if self.dtype not in _READ:
+            raise RegistryError(f"torch has no dtype for safetensors' {self.dtype[:20]!r}.")
+        shape = self.shape
+        if self.dtype == "F4" and shape:  # torch counts pairs
+            shape = (*shape[:-1], shape[-1] // 2)
+        return TensorInfo(_READ[self.dtype], shape, row_major(shape))
+
+
+def lay_out(tensors: Mapping[str, TensorInfo]) -> dict[str, Slot]:
+    """Slots in the order of the file. The widest dtypes come first, so that all are aligned."""
+    slots, start = {}, 0
+    for name, info in sorted(tensors.items(), key=lambda item: -item[1].torch_dtype.itemsize):
+        code, shape = _CODES.get(info.dtype, "U8"), info.shape
+        if info.dtype not in _CODES:
+            shape = (*shape, info.torch_dtype.itemsize)
+        slots[name] = Slot(code, shape, (start, start := start + info.nbytes))
+    return slots
+
+
+def header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
+    text = msgspec.json.encode({METADATA: metadata, **slots})
+    text += b" " * (-len(text) % 8)
+    if len(text) > HEADER_LIMIT:
+        raise RegistryError(
+            f"the file's header would take {len(text):,} bytes, and safetensors allows "
+            f"{HEADER_LIMIT:,}. Save the model in parts, or pass exclude=."
+        )
+    return len(text).to_bytes(8, "little") + text
+
+
+class Reader:
+    """An open file whose header agrees with its size. Several threads may read it at once."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self.path, self._file = path, file
+        size, start = os.fstat(file.fileno()).st_size, file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or length > HEADER_LIMIT:
+            raise self.damaged(f"is not a safetensors file{_looks_like(start)}")
+        self._data_start = 8 + length
+        if self._data_start > size:
+            raise self.damaged("is cut off in its header")
+        file.seek(8)
+        try:
+            table = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+            metadata = table.pop(METADATA, b"null")
+            self.metadata = msgspec.json.decode(metadata, type=dict[str, str] | None) or {}
+            self.slots = {name: msgspec.json.decode(raw, type=Slot) for name, raw in table.items()}
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise self.damaged(f"has a corrupt header ({error})") from None
+        self._check_slots(size - self._data_start)
+
+    def _check_slots(self, available: int) -> None:
+        end = 0
+        for name, slot in sorted(self.slots.items(), key=lambda item: item[1].data_offsets):
+            is_possible = math.prod(size or 1 for size in slot.shape) < 2**62
+            if slot.data_offsets[0] != end or not is_possible:
+                raise self.damaged(f"has a corrupt header (at {name})")
+            if slot.nbytes != slot.describe().nbytes:
+                raise self.damaged(f"has a corrupt header (the size of {name} is not its shape's)")
+            end = slot.data_offsets[1]
+        if end > available:
+            raise self.damaged(f"is truncated: its last {end - available:,} bytes are missing")
+        if end < available:
+            raise self.damaged(f"is corrupt: {available - end:,} bytes follow its last tensor")
+
+    def damaged(self, fault: str, problems: Mapping[str, str] | None = None) -> DamagedFileError:
+        return DamagedFileError(f"{self.path} {fault}. Save or download it again.", problems)
+
+    def cursor(self, name: str, skip: int = 0) -> "Cursor":
+        return Cursor(self, self._data_start + self.slots[name].data_offsets[0] + skip)
+
+    def read_at(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            with as_registry_error("read", self.path):
+                count = os.preadv(self._file.fileno(), [buffer], offset)
+            if not count:
+                raise self.damaged("was truncated while it was read")
+            buffer, offset = buffer[count:], offset + count
+
+    def digests(self) -> dict[str, str]:
+        """Of the bytes in the file, by name."""
+        spans = [
+            _crc.Span(name, size, partial(self._crc, name, skip, size))
+            for name, slot in self.slots.items()
+            for skip in range(0, slot.nbytes, _crc.SPAN_BYTES)
+            for size in [min(_crc.SPAN_BYTES, slot.nbytes - skip)]
+        ]
+        return _crc.join(self.slots, spans)
+
+    def _crc(self, name: str, skip: int, size: int) -> int:
+        buffer = memoryview(bytearray(min(size, PIECE_BYTES)))
+        buffers = (buffer[: size - start] for start in range(0, size, PIECE_BYTES))
+        return _crc.pump(buffers, self.cursor(name, skip).read_into)
+
+
+class Cursor:
+    def __init__(self, reader: Reader, offset: int) -> None:
+        self._reader, self._offset = reader, offset
+
+    def read_into(self, buffer: memoryview) -> None:
+        self._reader.read_at(self._offset, buffer)
+        self._offset += len(buffer)
+
+
+def open_file(path: Path) -> BinaryIO:
+    with as_registry_error("read", path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise RegistryError(f"{path} is not a file.")
+        return path.open("rb")
+
+
+@contextmanager
+def as_registry_error(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RegistryError(f"cannot {verb} {path}: {error.strerror or error}.") from error
+
+
+def _looks_like(start: bytes) -> str:
+    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
+        return " (it looks like torch.save's pickle, which is never read)"
+    return " (it looks like a Git LFS pointer)" if start.startswith(b"version h") else ""

@@ -1,0 +1,108 @@
+"""`save` and `load`."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tensor_registry import _crc
+from tensor_registry._errors import RegistryError
+from tensor_registry._exclusion import Exclusion, Patterns
+from tensor_registry._files import safetensors
+from tensor_registry._files.checkpoint import (
+    Checkpoint,
+    Location,
+    key_of,
+    metadata,
+    stored,
+    to_path,
+)
+from tensor_registry._manifest import distinct
+from tensor_registry._pieces import fill, read
+from tensor_registry._receiver import Receiver
+from tensor_registry._snapshot import SCALARS, Snapshot
+from tensor_registry._target import OPAQUE, Target, writing
+
+
+def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
+    """Write all of `model`'s state to one safetensors file, with its manifest inside.
+
+    The file appears whole or not at all. If `save` raises, what was at `path` is still there.
+
+    Raises:
+        RegistryError: The file cannot be written, or the model changed while it was saved.
+    """
+    path = to_path(path)
+    snapshot = Snapshot(model, Exclusion(exclude), SCALARS)
+    if opaque := snapshot.manifest.opaque:
+        raise RegistryError("the model cannot be saved whole.", dict.fromkeys(opaque, OPAQUE))
+    with safetensors.as_registry_error("write", path), _replacing(path) as file:
+        manifest = snapshot.digested()
+        slots = safetensors.lay_out(stored(manifest))
+        file.write(safetensors.header(slots, metadata(manifest)))
+        paths = {key_of(name): name for name in snapshot.tensors}
+        changed = {}
+        for name in map(paths.__getitem__, slots):
+            written = _crc.pump(read(snapshot.tensors[name]), file.write)
+            if _crc.spell(written) != manifest.tensors[name].digest:
+                changed[name] = "changed"
+        if changed := changed | snapshot.changes(snapshot.again()):
+            raise RegistryError(
+                "the model changed while it was saved, so no file was written. Stop whatever "
+                "writes to it, or pass exclude= for scratch state.",
+                changed,
+            )
+
+
+def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
+    """Make `model` equal to the one that `save` wrote, in place, as `copy` would.
+
+    Raises:
+        RegistryError: The file is damaged or foreign, or does not fit the model. Nothing has then
+            changed, unless the message says that the target is incomplete.
+    """
+    path = to_path(path)
+    with safetensors.open_file(path) as file:
+        checkpoint = Checkpoint([safetensors.Reader(file, path)])
+        if not checkpoint.manifest.is_complete:
+            raise RegistryError(
+                f"{path} has no manifest, so tensor_registry.save did not write it. Load an "
+                "ordinary checkpoint with safetensors.torch.load_model."
+            )
+        digests = {name: info.digest or "" for name, info in distinct(checkpoint.manifest).items()}
+        target = Target(model, Exclusion(exclude))
+        receiver = Receiver(target, checkpoint.manifest, lambda _: digests)
+        checkpoint.verified()
+        with writing("Load it again."):
+            arrived = {
+                name: _crc.spell(_crc.pump(fill(place), checkpoint.cursor(name).read_into))
+                for name, place in receiver.places.items()
+            }
+            receiver.finish(digests, arrived)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    path = Path(os.path.realpath(path))  # a link stays a link
+    if path.exists() and not path.is_file():
+        raise RegistryError(f"{path} is not a file. Name one, such as model.safetensors.")
+    draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    with suppress(OSError):  # some file systems cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,212 @@
+"""`pull`: fills a model from one that another process serves."""
+
+import hmac
+import ipaddress
+import secrets
+import socket
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from ssl import SSLContext
+from typing import Literal, TypeVar
+from urllib.parse import urlsplit
+
+import torch
+
+from tensor_registry import _crc
+from tensor_registry._errors import RegistryError
+from tensor_registry._exclusion import Exclusion, Patterns
+from tensor_registry._manifest import Manifest, distinct
+from tensor_registry._network import nixl, wire
+from tensor_registry._network.direct import read_directly
+from tensor_registry._network.progress import Progress, reporting
+from tensor_registry._pieces import fill
+from tensor_registry._receiver import Receiver
+from tensor_registry._target import Target, writing
+
+T = TypeVar("T")
+
+_DIGEST_BATCH_BYTES = 4 << 30
+"""Few enough that the server answers long before any timeout."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What a `pull` did. Tied tensors count once."""
+
+    tensors: int
+    bytes: int
+    skipped: int
+    """The tensors that matched already."""
+    seconds: float
+
+
+def pull(
+    model: object,
+    address: str,
+    *,
+    token: str | None = None,
+    ssl: SSLContext | None = None,
+    exclude: Patterns = (),
+    skip_matching: bool = False,
+    progress: Progress = None,
+    transport: Literal["tcp", "nixl"] = "tcp",
+    timeout: float = 60.0,
+) -> Transfer:
+    """Make `model` equal to the one that is served at `address`, in place, as `copy` would.
+
+    Args:
+        model: A model of the same structure.
+        address: The server's `address`.
+        token: The server's token, if it has one.
+        ssl: A client-side context, if the server has TLS.
+        exclude: Paths to leave alone, as for `scan`.
+        skip_matching: Compare digests first, and move only the tensors that differ.
+        progress: Whether to draw a bar, or a function of the bytes done and their total. By default
+            there is a bar when standard error is a terminal.
+        transport: "nixl" reads the source's memory directly, and needs NIXL on both sides.
+        timeout: The seconds for which the server may stall, or hold the pull off.
+
+    Raises:
+        RegistryError: Nothing has then changed, unless the message says that the target is
+            incomplete. Another pull repairs that.
+    """
+    started = time.perf_counter()
+    wire.check_settings(token, timeout)
+    if transport not in ("tcp", "nixl"):
+        raise RegistryError(f"transport is 'tcp' or 'nixl', not {transport!r}.")
+    exclusion = Exclusion(exclude)
+    with _connected(address, ssl, timeout) as channel:
+        agent = nixl.agent("client", is_local=_is_local(channel)) if transport == "nixl" else None
+        _log_in(channel, token)
+        target = Target(model, exclusion)  # while the server scans its own
+        source = _Source(channel)
+        receiver = Receiver(target, source.manifest, source.digests, skip_matching=skip_matching)
+        places = receiver.places
+        regions = source.regions(places) if agent else None
+        total = sum(place.nbytes for place in places.values())
+        with (
+            reporting(progress, total) as advance,
+            writing("Pull again to repair it. A source that trains should use server.updating()."),
+        ):
+            arrived: dict[str, str] = {}
+            if agent and regions:
+                arrived = read_directly(agent, channel, regions, places, advance)
+            arrived |= source.stream({p: t for p, t in places.items() if p not in arrived}, advance)
+            # Equal digests from a second reading show that the source stood still meanwhile.
+            channel.send(wire.Rescan())
+            channel.expect(wire.Alive)
+            expected = source.digests(receiver.origins)
+            channel.send(wire.Done())
+            receiver.finish(expected, arrived)
+    return Transfer(len(places), total, receiver.skipped, time.perf_counter() - started)
+
+
+@contextmanager
+def _connected(address: str, ssl: SSLContext | None, timeout: float) -> Iterator[wire.Channel]:
+    host, port = _parse(address)
+    if ssl is not None and not isinstance(ssl, SSLContext):
+        raise RegistryError(f"ssl takes an ssl.SSLContext, not {ssl!r}.")
+    try:
+        connection = socket.create_connection((host, port), timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if ssl:
+            connection = ssl.wrap_socket(connection, server_hostname=host)
+    except (OSError, ValueError) as error:
+        raise RegistryError(
+            f"cannot connect to {address}: {error}. Check that the server is running"
+            + (", with TLS and a certificate for that host." if ssl else ".")
+        ) from error
+    with connection:
+        yield wire.Channel(connection, f"the source at {address.strip()}", timeout)
+
+
+def _parse(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address.strip().removeprefix('tcp://')}")
+        if parts.hostname and parts.port and not (parts.path or parts.username):
+            return parts.hostname, parts.port
+    except (ValueError, AttributeError, TypeError):
+        pass
+    raise RegistryError(f"an address is 'HOST:PORT', as in server.address, not {address!r}.")
+
+
+def _is_local(channel: wire.Channel) -> bool:
+    return ipaddress.ip_address(channel.connection.getsockname()[0]).is_loopback
+
+
+def _log_in(channel: wire.Channel, token: str | None) -> None:
+    try:
+        hello = channel.expect(wire.Hello, wire.GREETING_LIMIT)
+    except RegistryError as error:
+        raise RegistryError(f"{error} If it was given ssl=, pull needs ssl= too.") from error
+    if (hello.protocol, hello.version) != (wire.PROTOCOL, wire.VERSION):
+        raise RegistryError(
+            f"{channel.peer} speaks version {hello.version} of the protocol, and this release "
+            f"speaks {wire.VERSION}. Install the same tensor-registry on both sides."
+        )
+    if hello.needs_token != (token is not None):
+        fault = "needs a token" if hello.needs_token else "has no token, so it cannot prove itself"
+        raise RegistryError(f"{channel.peer} {fault}. Pass the same token= to serve and pull.")
+    nonce = secrets.token_bytes(32)
+    channel.send(wire.Login(nonce, wire.proof(token, "client", hello.nonce, nonce)))
+    welcome = channel.expect(wire.Welcome, wire.GREETING_LIMIT)
+    if not hmac.compare_digest(welcome.proof, wire.proof(token, "server", hello.nonce, nonce)):
+        raise RegistryError(f"{channel.peer} does not know the token. Check the address.")
+
+
+class _Source:
+    """The served model, by path."""
+
+    def __init__(self, channel: wire.Channel) -> None:
+        self._channel = channel
+        deadline = time.monotonic() + channel.timeout
+        while isinstance(offer := channel.receive(wire.Offer | wire.Wait), wire.Wait):
+            if time.monotonic() > deadline:
+                raise RegistryError(
+                    f"{channel.peer} has been updating its model for {channel.timeout:g} s. Pull "
+                    "again later, or pass a longer timeout=."
+                )
+        self.manifest = Manifest.from_json(bytes(offer.manifest))
+        self._positions = {path: index for index, path in enumerate(distinct(self.manifest))}
+
+    def digests(self, paths: Collection[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        sizes = {path: self.manifest.tensors[path].nbytes for path in paths}
+        for batch in _crc.batches(list(sizes), sizes.__getitem__, _DIGEST_BATCH_BYTES):
+            self._channel.send(wire.AskDigests(self._numbered(batch)))
+            found |= self._paired(batch, self._channel.expect(wire.Digests).digests)
+        return found
+
+    def regions(self, paths: Collection[str]) -> tuple[bytes, dict[str, wire.Region | None]]:
+        self._channel.send(wire.AskRegions(self._numbered(paths)))
+        reply = self._channel.expect(wire.Regions)
+        return reply.agent, self._paired(paths, reply.regions)
+
+    def stream(
+        self, places: Mapping[str, torch.Tensor], advance: Callable[[int], None]
+    ) -> dict[str, str]:
+        """Fill the places, and give the digests of what arrived."""
+
+        def receive(buffer: memoryview) -> None:
+            self._channel.read_into(buffer)
+            advance(len(buffer))
+
+        self._channel.send(wire.AskBytes(self._numbered(places)))
+        arrived = {}
+        for path, place in places.items():
+            value = _crc.pump(fill(place), receive)
+            if value != int.from_bytes(self._channel.read(8), "little"):
+                cause = "changed in the source while it was sent, or was corrupted on the way"
+                raise RegistryError("a tensor arrived with the wrong digest.", {path: cause})
+            arrived[path] = _crc.spell(value)
+        return arrived
+
+    def _numbered(self, paths: Collection[str]) -> list[int]:
+        return [self._positions[path] for path in paths]
+
+    def _paired(self, paths: Collection[str], answers: list[T]) -> dict[str, T]:
+        if len(answers) != len(paths):
+            raise self._channel.garbled(f"{len(answers)} answers about {len(paths)} tensors")
+        return dict(zip(paths, answers, strict=True))

@@ -1,0 +1,65 @@
+"""The part of a pull that NIXL carries."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from tensor_registry import _crc
+from tensor_registry._network import nixl, wire
+from tensor_registry._pieces import as_bytes, mark_changed
+
+_READ_BYTES = 4 << 20
+
+
+class _Move(NamedTuple):
+    span: _crc.Span
+    to: wire.Region
+    origin: wire.Region
+
+
+def read_directly(
+    agent: nixl.Agent,
+    channel: wire.Channel,
+    offer: tuple[bytes, Mapping[str, wire.Region | None]],
+    places: Mapping[str, torch.Tensor],
+    advance: Callable[[int], None],
+) -> dict[str, str]:
+    """Fill the places that are packed on both sides, and give the digests of what arrived."""
+    metadata, regions = offer
+    moves = [move for path, place in places.items() for move in _moves(path, place, regions[path])]
+    filled = {move.span.name: places[move.span.name] for move in moves}
+    for place in filled.values():
+        mark_changed(place)
+    checks, spoke = [], time.monotonic()
+    with (
+        agent.exposing(filled.values()),
+        agent.reading_from(metadata, channel.timeout) as read,
+        ThreadPoolExecutor(1, "tensor-registry-digest") as checker,
+    ):
+        for _, alike in groupby(moves, lambda move: (move.to[1], move.origin[1])):
+            for batch in _crc.batches(list(alike), lambda move: move.span.size, _READ_BYTES):
+                read([(move.to, move.origin, move.span.size) for move in batch])
+                checks.append(checker.submit(_crc.crcs, [move.span for move in batch]))
+                advance(sum(move.span.size for move in batch))
+                if time.monotonic() - spoke > 0.1:  # the server sees nothing of these reads
+                    channel.send(wire.Alive())
+                    channel.expect(wire.Alive)
+                    spoke = time.monotonic()
+        values = [value for check in checks for value in check.result()]
+    return _crc.combine(filled, [move.span for move in moves], values)
+
+
+def _moves(path: str, place: torch.Tensor, origin: wire.Region | None) -> Iterator[_Move]:
+    to = nixl.region(place)
+    if to is None or origin is None:
+        return
+    data = as_bytes(place)
+    for start in range(0, len(data), _READ_BYTES):
+        piece = data[start : start + _READ_BYTES]
+        span = _crc.Span(path, len(piece), partial(_crc.crc, piece))
+        yield _Move(span, (to[0] + start, to[1]), (origin[0] + start, origin[1]))

@@ -1,0 +1,141 @@
+"""Reads another process's tensors with NIXL, over shared memory or RDMA."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from tensor_registry._errors import RegistryError
+from tensor_registry._network.wire import Region
+from tensor_registry._pieces import is_packed
+
+_starting = threading.Lock()
+
+
+def region(tensor: torch.Tensor) -> Region | None:
+    """Where NIXL can reach a tensor's values, if it can."""
+    if not (is_packed(tensor) and tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
+        return None
+    return tensor.data_ptr(), tensor.device.index if tensor.is_cuda else None
+
+
+def agent(role: str, *, is_local: bool) -> "Agent":
+    """One for each role in a process, since it takes half a second to start."""
+    with _starting:
+        return _agent(role, is_local, os.getpid())
+
+
+@cache
+def _agent(role: str, is_local: bool, _process: int) -> "Agent":
+    return Agent(f"{role}-{secrets.token_hex(8)}", is_local)
+
+
+class Agent:
+    def __init__(self, name: str, is_local: bool) -> None:
+        try:
+            import nixl
+        except ImportError as error:
+            raise RegistryError(
+                f"NIXL cannot be imported ({error}). Install tensor-registry's nixl extra."
+            ) from error
+        if "NIXL_LOG_LEVEL" not in os.environ:  # it would print each step on standard output
+            logging.getLogger("nixl").setLevel(logging.WARNING)
+        # NIXL's own progress thread spins on a core, even when idle. `poll` does its work.
+        locking = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[], sync_mode=locking)
+        with _failures():
+            self._agent = nixl.nixl_agent(name, config)
+            # UCX listens on every interface unless it is told otherwise.
+            self._agent.create_backend(
+                "UCX", {"engine_config": "NET_DEVICES=lo"} if is_local else {}
+            )
+        self._reading = threading.Lock()
+        self._lock = threading.Lock()
+        self._registered: dict[tuple[Region, int], tuple[Any, int]] = {}
+
+    def poll(self) -> None:
+        with _failures():
+            self._agent.get_new_notifs()
+
+    def metadata(self) -> bytes:
+        with _failures():
+            return bytes(self._agent.get_agent_metadata())
+
+    @contextmanager
+    def exposing(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Register the tensors that have a region. Several pulls may expose the same one."""
+        with ExitStack() as stack:
+            for tensor in tensors:
+                if where := region(tensor):
+                    if tensor.is_cuda:
+                        torch.cuda.synchronize(tensor.device)  # NIXL knows nothing of streams
+                    self._count((where, tensor.nbytes), 1)
+                    stack.callback(self._count, (where, tensor.nbytes), -1)
+            yield
+
+    def _count(self, key: tuple[Region, int], change: int) -> None:
+        with self._lock, _failures():
+            (address, device), size = key
+            if key not in self._registered:
+                block = address, size, device or 0, ""
+                self._registered[key] = self._agent.register_memory([block], _kind(device)), 0
+            handle, users = self._registered.pop(key)
+            if users + change:
+                self._registered[key] = handle, users + change
+            else:
+                self._agent.deregister_memory(handle)
+
+    @contextmanager
+    def reading_from(
+        self, metadata: bytes, timeout: float
+    ) -> Iterator[Callable[[Sequence[tuple[Region, Region, int]]], None]]:
+        """Gives a function that makes (to, from, size) moves, all between the same two devices."""
+
+        def read(moves: Sequence[tuple[Region, Region, int]]) -> None:
+            deadline = time.monotonic() + timeout
+            ours = self._descriptors([(to, size) for to, _, size in moves])
+            theirs = self._descriptors([(origin, size) for _, origin, size in moves])
+            with _failures():
+                handle = self._agent.initialize_xfer("READ", ours, theirs, peer)
+                try:
+                    status = self._agent.transfer(handle)
+                    while status == "PROC" and time.monotonic() < deadline:
+                        status = self._agent.check_xfer_state(handle)
+                finally:
+                    handle.release()
+            if status != "DONE":
+                fault = f"stalled for {timeout:g} s" if status == "PROC" else "failed"
+                raise RegistryError(f"a NIXL read {fault}.")
+
+        # An agent knows one version of a peer's regions, so its pulls take turns.
+        with self._reading:
+            with _failures():
+                peer = self._agent.add_remote_agent(metadata)
+            try:
+                yield read
+            finally:
+                with suppress(RegistryError), _failures():  # NIXL forgets a dead peer by itself
+                    self._agent.remove_remote_agent(peer)
+
+    def _descriptors(self, blocks: Sequence[tuple[Region, int]]) -> Any:
+        listed = [(address, size, device or 0) for (address, device), size in blocks]
+        return self._agent.get_xfer_descs(listed, _kind(blocks[0][0][1]))
+
+
+def _kind(device: int | None) -> str:
+    return "DRAM" if device is None else "VRAM"
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's have no common base
+        raise RegistryError(f"NIXL failed ({type(error).__name__}: {error}).") from error

@@ -1,0 +1,270 @@
+"""`serve`: offers a live model to other processes."""
+
+import hmac
+import ipaddress
+import logging
+import secrets
+import selectors
+import socket
+import threading
+import time
+from contextlib import AbstractContextManager, ExitStack, suppress
+from ssl import SSLContext, SSLSocket
+from typing import Self
+
+import msgspec
+
+from tensor_registry import _crc
+from tensor_registry._errors import RegistryError
+from tensor_registry._exclusion import Exclusion, Patterns
+from tensor_registry._network import nixl, wire
+from tensor_registry._network.gate import Gate
+from tensor_registry._pieces import read
+from tensor_registry._snapshot import INTEGERS, Snapshot
+
+_MOST_CLIENTS = 32
+"""Further ones wait in the listener's queue."""
+
+_LOGIN_SECONDS = 10.0
+
+logger = logging.getLogger("tensor_registry")
+
+
+def serve(
+    model: object,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    token: str | None = None,
+    ssl: SSLContext | None = None,
+    exclude: Patterns = (),
+    timeout: float = 60.0,
+) -> "Server":
+    """Offer `model` to `pull`, from background threads, until the server is closed.
+
+    Each pull gets the model as it is then. Wrap updates in `server.updating()`.
+
+    Args:
+        model: A module, or any other object.
+        host: Where to listen. Anything but loopback needs a token.
+        port: By default, a free one.
+        token: A shared secret. Both sides prove that they know it, and neither sends it.
+        ssl: A server-side context, to encrypt the connection.
+        exclude: Paths to leave out, as for `scan`.
+        timeout: The seconds for which a client may stall before it is dropped.
+    """
+    wire.check_settings(token, timeout)
+    if ssl is not None and not isinstance(ssl, SSLContext):
+        raise RegistryError(f"ssl takes an ssl.SSLContext, not {ssl!r}.")
+    exclusion = Exclusion(exclude)
+    return Server(model, _listen(host, port, token), token, ssl, exclusion, timeout)
+
+
+def _listen(host: str, port: int, token: str | None) -> socket.socket:
+    try:
+        if not 0 <= port < 65536:
+            raise ValueError("a port is from 0 to 65535")
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda item: item[0] != socket.AF_INET)
+        if token is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise RegistryError(
+                f"serving on {host!r} would offer the model to the whole network. Pass token=, "
+                "such as secrets.token_urlsafe(), here and to pull."
+            )
+        return socket.create_server(address, family=family, backlog=1024)
+    except (OSError, ValueError, TypeError) as error:
+        raise RegistryError(f"cannot listen on host {host!r}, port {port!r}: {error}.") from error
+
+
+class Server:
+    """The result of `serve`. Leaving its `with` block closes it."""
+
+    address: str
+    """`HOST:PORT`, for `pull`."""
+
+    def __init__(
+        self,
+        model: object,
+        listener: socket.socket,
+        token: str | None,
+        ssl: SSLContext | None,
+        exclusion: Exclusion,
+        timeout: float,
+    ) -> None:
+        self._model, self._exclusion, self._timeout = model, exclusion, timeout
+        self._listener, self._token, self._ssl = listener, token, ssl
+        host, port, *_ = listener.getsockname()
+        self._is_local = ipaddress.ip_address(host).is_loopback
+        if ipaddress.ip_address(host).is_unspecified:
+            host = socket.gethostname()
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._gate, self._changed, self._is_closed = Gate(), threading.Condition(), False
+        self._clients: set[socket.socket] = set()
+        self._acceptor = threading.Thread(target=self._accept, name="tensor-registry", daemon=True)
+        self._acceptor.start()
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.address}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def updating(self, wait: float | None = None) -> AbstractContextManager[None]:
+        """Hold off pulls for the length of a `with` block, in which the model may change.
+
+        Args:
+            wait: The seconds to give pulls that are under way, before they are cut off. By default
+                they finish.
+        """
+        return self._gate.updating(wait)
+
+    def close(self) -> None:
+        """Stop listening, and cut off the pulls under way. Nothing reads the model afterwards."""
+        with self._changed:
+            self._is_closed = True
+            for connection in self._listener, *self._clients:
+                _cut(connection)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._clients)
+        self._acceptor.join()
+        self._listener.close()
+
+    def _accept(self) -> None:
+        self._listener.settimeout(0.5)  # on some systems a shutdown does not wake `accept`
+        while not self._is_closed:
+            try:
+                connection, peer = self._listener.accept()
+            except OSError:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._is_closed, 0.01)
+                continue
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._is_closed or len(self._clients) < _MOST_CLIENTS
+                )
+                if self._is_closed:
+                    connection.close()
+                    return
+                self._clients.add(connection)
+            threading.Thread(target=self._attend, args=(connection, peer[0]), daemon=True).start()
+
+    def _attend(self, raw: socket.socket, host: str) -> None:
+        try:
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # TLS takes over a socket, and `raw` must stay able to cut the connection.
+            with raw.dup() as plain, self._secure(plain) as connection:
+                peer = f"the client at {host}"
+                self._log_in(wire.Channel(connection, peer, min(self._timeout, _LOGIN_SECONDS)))
+                self._offer(wire.Channel(connection, peer, self._timeout), raw)
+        except (RegistryError, OSError) as error:
+            logger.info("A pull from %s ended: %s", host, error)
+        finally:
+            with self._changed:
+                self._clients.remove(raw)
+                raw.close()
+                self._changed.notify_all()
+
+    def _secure(self, connection: socket.socket) -> socket.socket:
+        connection.settimeout(min(self._timeout, _LOGIN_SECONDS))
+        return self._ssl.wrap_socket(connection, server_side=True) if self._ssl else connection
+
+    def _log_in(self, channel: wire.Channel) -> None:
+        nonce = secrets.token_bytes(32)
+        channel.send(wire.Hello(wire.PROTOCOL, wire.VERSION, nonce, self._token is not None))
+        login = channel.expect(wire.Login, wire.GREETING_LIMIT)
+        expected = wire.proof(self._token, "client", nonce, login.nonce)
+        if not hmac.compare_digest(login.proof, expected):
+            channel.send(wire.Refusal("the token is wrong."))
+            raise RegistryError("its token is wrong.")
+        channel.send(wire.Welcome(wire.proof(self._token, "server", nonce, login.nonce)))
+
+    def _offer(self, channel: wire.Channel, raw: socket.socket) -> None:
+        with self._gate.pulling(lambda: _cut(raw), lambda: channel.send(wire.Wait())):
+            session = None
+            try:
+                snapshot = Snapshot(self._model, self._exclusion, INTEGERS)
+                with _Session(channel, snapshot, self._is_local) as session:
+                    session.run()
+            except Exception as error:
+                if not isinstance(error, RegistryError):
+                    logger.exception("The model could not be served")
+                    error = RegistryError(f"it could not read its model ({error!r}).")
+                if not (session and session.is_streaming):
+                    channel.send(wire.Refusal(error.summary, error.problems))
+                raise error from None
+
+
+def _cut(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Session(ExitStack):
+    """Answers one client's requests about one snapshot, until it hangs up."""
+
+    def __init__(self, channel: wire.Channel, snapshot: Snapshot, is_local: bool) -> None:
+        super().__init__()
+        self._channel, self._snapshot, self._is_local = channel, snapshot, is_local
+        self._paths = list(snapshot.tensors)
+        self._agent: nixl.Agent | None = None
+        self.is_streaming = False
+
+    def run(self) -> None:
+        channel = self._channel
+        channel.send(wire.Offer(msgspec.Raw(self._snapshot.manifest.to_json())))
+        while True:
+            if self._agent:
+                self._drive(self._agent)
+            match channel.receive(wire.Request, wire.GREETING_LIMIT + 16 * len(self._paths)):
+                case wire.AskDigests(tensors):
+                    paths = self._named(tensors)
+                    digests = self._snapshot.digests(paths)
+                    channel.send(wire.Digests([digests[path] for path in paths]))
+                case wire.AskBytes(tensors):
+                    self._stream(self._named(tensors))
+                case wire.AskRegions(tensors):
+                    channel.send(self._expose(self._named(tensors)))
+                case wire.Rescan():
+                    self._rescan()
+                    channel.send(wire.Alive())
+                case wire.Alive():
+                    channel.send(wire.Alive())
+                case wire.Done():
+                    return
+
+    def _named(self, positions: list[int]) -> list[str]:
+        if any(position >= len(self._paths) for position in positions):
+            raise self._channel.garbled("it asked for a tensor that does not exist")
+        return [self._paths[position] for position in positions]
+
+    def _stream(self, paths: list[str]) -> None:
+        self.is_streaming = True
+        for path in paths:
+            value = _crc.pump(read(self._snapshot.tensors[path]), self._channel.write)
+            self._channel.write(value.to_bytes(8, "little"))
+        self.is_streaming = False
+
+    def _rescan(self) -> None:
+        later = self._snapshot.again()
+        if changes := self._snapshot.changes(later):
+            raise RegistryError("its model changed during the transfer.", changes)
+        self._snapshot = later
+
+    def _expose(self, paths: list[str]) -> wire.Regions:
+        if isinstance(self._channel.connection, SSLSocket):
+            raise RegistryError("NIXL would send the weights outside TLS. Use transport='tcp'.")
+        tensors = [self._snapshot.tensors[path] for path in paths]
+        self._agent = nixl.agent("server", is_local=self._is_local)
+        self.enter_context(self._agent.exposing(tensors))
+        return wire.Regions(self._agent.metadata(), list(map(nixl.region, tensors)))
+
+    def _drive(self, agent: nixl.Agent) -> None:
+        """Let NIXL work until the client speaks again."""
+        deadline = time.monotonic() + self._channel.timeout
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._channel.connection, selectors.EVENT_READ)
+            while not selector.select(0.001) and time.monotonic() < deadline:
+                agent.poll()

@@ -1,0 +1,139 @@
+"""A live model as the source of a copy: its manifest, and the tensors behind it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensor_registry import _crc
+from tensor_registry._aliasing import overlapping
+from tensor_registry._exclusion import Exclusion
+from tensor_registry._manifest import (
+    Manifest,
+    TensorInfo,
+    distinct,
+    mismatches,
+    spell_number,
+    with_digests,
+)
+from tensor_registry._memory import View, has_data
+from tensor_registry._parts import dtype_name
+from tensor_registry._state import State, find_state
+
+INTEGERS = (int, np.integer)
+SCALARS = (*INTEGERS, np.bool_, str)
+
+_SCALAR_CHARACTERS = 4 << 20
+"""A model may hold a tokenizer or a data set. A manifest takes the nearest scalars that fit."""
+
+_LONGEST_TEXT = 200
+
+
+class Snapshot:
+    """The structure and the numbers are fixed. The tensors are live, and may still change."""
+
+    def __init__(self, model: object, exclusion: Exclusion, scalars: tuple[type, ...]) -> None:
+        self._model = model
+        self.state = find_state(model, exclusion)
+        self.manifest = describe(self.state, scalars)
+        # Detached, so that `parameter.data = other` frees no memory under a reader.
+        self.tensors = {
+            path: self.state.entries[path].tensor.detach() for path in distinct(self.manifest)
+        }
+
+    def digests(self, paths: Iterable[str]) -> dict[str, str]:
+        return _crc.digests({path: self.tensors[path] for path in paths})
+
+    def digested(self) -> Manifest:
+        return with_digests(self.manifest, self.digests(self.tensors))
+
+    def again(self) -> "Snapshot":
+        return Snapshot(self._model, self.state.exclusion, ())
+
+    def changes(self, later: "Snapshot") -> dict[str, str]:
+        """What has changed since, apart from the tensors' values."""
+        old, new = self.manifest, later.manifest
+        paths = [path for path, *_ in mismatches(old, new)]
+        paths += self.tensors.keys() ^ later.tensors.keys()
+        paths += (
+            path
+            for path in old.floats | new.floats
+            if repr(old.floats.get(path)) != repr(new.floats.get(path))
+        )
+        return dict.fromkeys(paths, "changed in the source")
+
+
+def describe(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
+    """A manifest with no digests, and with the scalars of the given kinds."""
+    found, room = {}, _SCALAR_CHARACTERS
+    for path, node in state.scalars(scalars) if scalars else ():
+        value = _plain(node.value)
+        if (room := room - len(path) - len(str(value))) < 0:
+            break
+        found[path] = value
+    return Manifest(
+        tensors=dict(_tensors(state)),
+        forms=state.forms,
+        aliases=state.aliases(),
+        floats={path: spell_number(node.value) for path, node in state.floats.items()},
+        scalars=found,
+        has_all_scalars=room >= 0 and scalars == SCALARS,
+        opaque=tuple(state.opaque),
+    )
+
+
+def _tensors(state: State) -> Iterator[tuple[str, TensorInfo]]:
+    tensors = {path: entry.tensor for path, entry in state.entries.items()}
+    present = {path for path, tensor in tensors.items() if has_data(tensor)}
+    views = {
+        path: View.of(tensor)
+        for path, tensor in tensors.items()
+        if path in present and tensor.numel() and not tensor.is_mkldnn
+    }
+    firsts: dict[View, str] = {}
+    for path, view in views.items():
+        firsts.setdefault(view, path)
+    blocks = (block for block in overlapping(firsts, lambda view: view) if len(block) > 1)
+    order = {view: index for index, view in enumerate(firsts)}  # addresses differ between runs
+    overlaps = {
+        view: (number, view.start - block[0].start)
+        for number, block in enumerate(sorted(blocks, key=lambda block: order[block[0]]))
+        for view in block
+    }
+    for path, tensor in tensors.items():
+        first, overlap = path, None
+        if path in views:
+            first, overlap = firsts[views[path]], overlaps.get(views[path])
+        yield (
+            path,
+            TensorInfo(
+                dtype_name(tensor.dtype),
+                tuple(tensor.shape),
+                row_major(tensor.shape) if tensor.is_mkldnn else tensor.stride(),
+                has_data=path in present,
+                alias_of=None if first == path else first,
+                overlap=overlap,
+            ),
+        )
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, dtype=torch.uint8, device="meta").stride()
+
+
+def _plain(value: Any) -> bool | int | str:
+    """As JSON holds it, without running a subclass's code. Long text is cut short."""
+    if issubclass(type(value), np.generic):
+        value = value.item()
+    if type(value) is bool:
+        return value
+    if issubclass(type(value), int):
+        if int.bit_length(value) < 64:
+            return int.__int__(value)
+        value = hex(int.__int__(value))
+    data = str.encode(value, errors="backslashreplace")
+    if len(data) <= _LONGEST_TEXT:
+        return data.decode()
+    start = data[:_LONGEST_TEXT].decode(errors="ignore")
+    return f"{start}... (digest {_crc.spell(_crc.crc_of([data]))})"

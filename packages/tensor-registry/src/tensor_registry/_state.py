@@ -1,0 +1,112 @@
+"""Sorts what a walk finds into tensors, numbers and the rest."""
+
+import array
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tensor_registry import _private
+from tensor_registry._edges import Edges
+from tensor_registry._exclusion import Exclusion
+from tensor_registry._handlers import handler_for
+from tensor_registry._inert import is_a
+from tensor_registry._parts import take_apart
+from tensor_registry._walk import Node, walk
+
+_ARRAYS = (torch.Tensor, np.ndarray, array.array)
+_FLOATS = (float, complex, np.inexact)
+
+
+class Entry(NamedTuple):
+    tensor: torch.Tensor
+    frozen: str | None
+    """Why it cannot be written."""
+    node: Node
+
+
+@dataclass
+class State:
+    """What a walk found, by path."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    forms: dict[str, str] = field(default_factory=dict)
+    """Descriptions of tensors that are made of others."""
+    floats: dict[str, Node] = field(default_factory=dict)
+    opaque: list[str] = field(default_factory=list)
+    """Objects that are known to hide their state."""
+    first: dict[int, Node] = field(default_factory=dict)
+    """By id, the reference through which each other object was entered."""
+    repeats: list[Node] = field(default_factory=list)
+    """The later references to those objects."""
+    references: list[tuple[Node, Edges]] = field(default_factory=list)
+    """All that each entered object held."""
+    exclusion: Exclusion = field(default_factory=Exclusion)
+    excluded: list[Node] = field(default_factory=list)
+
+    def aliases(self) -> dict[str, str]:
+        """From each later reference to an object that holds tensors, to the object's own path."""
+        holders: set[int] = set()
+        for entry in self.entries.values():
+            node = entry.node.parent
+            while node is not None and id(node.value) not in holders:
+                holders.add(id(node.value))
+                node = node.parent
+        repeats = (node for node in self.repeats if id(node.value) in holders)
+        return {node.path: self.first.get(id(node.value), node).path for node in repeats}
+
+    def scalars(self, kinds: tuple[type, ...]) -> Iterator[tuple[str, Node]]:
+        """The integers, flags or strings, nearest first. They are many, and are found on demand."""
+        for parent, edges in self.references:
+            for position, (key, value) in enumerate(edges.items):
+                if issubclass(type(value), kinds):
+                    node = parent.child(value, edges, key, position)
+                    if not self.exclusion.names(path := node.path):
+                        yield path, node
+
+
+def find_state(model: object, exclusion: Exclusion) -> State:
+    references: list[tuple[Node, Edges]] = []
+    matches: dict[int, Node] = {}
+
+    def skip(node: Node) -> bool:
+        if not exclusion.names(node.path):
+            return id(node.value) in matches
+        if not is_a(node.value, _FLOATS):
+            matches.setdefault(id(node.value), node)
+        return True
+
+    if exclusion:  # learn what the patterns match, which may also be reached by an earlier route
+        deque(walk(model, skip=skip), maxlen=0)
+    state = collect(walk(model, skip=skip if exclusion else None, references=references))
+    state.references, state.exclusion = references, exclusion
+    state.excluded = list(matches.values())
+    return state
+
+
+def collect(nodes: Iterable[Node]) -> State:
+    state, uses = State(), Counter[str]()
+
+    def unique(path: str) -> str:
+        uses[path] += 1
+        return path if uses[path] == 1 else f"{path}~{uses[path]}"
+
+    for node in nodes:
+        cls = type(node.value)
+        if issubclass(cls, _FLOATS):
+            state.floats[unique(node.path)] = node
+        elif issubclass(cls, _ARRAYS) and not handler_for(cls):
+            path, parts = unique(node.path), take_apart(node.value)
+            if parts.form:
+                state.forms[path] = parts.form
+            for name, tensor in parts.tensors.items():
+                part_path = unique(f"{path}.{name}".lstrip(".")) if name else path
+                state.entries[part_path] = Entry(tensor, node.frozen or parts.frozen, node)
+        elif _private.hides_its_state(node.value) and not handler_for(cls):
+            state.opaque.append(node.path)
+        elif state.first.setdefault(id(node.value), node) is not node:
+            state.repeats.append(node)
+    return state

@@ -1,0 +1,128 @@
+"""What every way of copying does to its target, apart from moving the tensors' bytes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tensor_registry import _crc
+from tensor_registry._errors import RegistryError
+from tensor_registry._exclusion import Exclusion
+from tensor_registry._manifest import Manifest, is_same_number, mismatches
+from tensor_registry._memory import has_data
+from tensor_registry._snapshot import INTEGERS, describe
+from tensor_registry._state import State, collect, find_state
+from tensor_registry._walk import Node, walk
+
+OPAQUE = "keeps its state in C++, where it cannot be read. Exclude it, or use register_handler"
+SHARED = "shares memory in the target with elements that need other values"
+WRONG_DIGEST = "its digest is not the source's"
+
+
+def refuse(problems: Mapping[str, str]) -> None:
+    if problems:
+        raise RegistryError(
+            "the target cannot be made equal to the source, and was not changed. Build both in "
+            "the same way, or pass exclude= for scratch state.",
+            problems,
+        )
+
+
+@contextmanager
+def writing(remedy: str) -> Iterator[None]:
+    """Whatever goes wrong in here leaves the target incomplete, and says so."""
+    try:
+        yield
+    except RegistryError as error:
+        summary = f"{error.summary} The target is incomplete. {remedy}"
+        raise RegistryError(summary, error.problems) from error.__cause__
+    except BaseException as error:
+        error.add_note(f"The target is incomplete. {remedy}")
+        raise
+
+
+class Target:
+    def __init__(self, model: object, exclusion: Exclusion) -> None:
+        self._model = model
+        self.state = find_state(model, exclusion)
+        self.manifest = describe(self.state)
+        self._floats: dict[str, tuple[Node, Any]] = {}
+
+    def match(
+        self, source: Manifest, floats: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
+    ) -> dict[str, Node]:
+        """Refuse a source of another structure. Gives the floats that `settle` will assign."""
+        problems = {
+            path: f"{there} in the source, {here} in the target"
+            for path, there, here in mismatches(source, self.manifest)
+        }
+        for path in source.opaque + self.manifest.opaque:
+            problems[path] = OPAQUE
+        refuse(problems | dict(self._plan_floats(floats, integers)))
+        return {path: node for path, (node, _) in self._floats.items()}
+
+    def _plan_floats(
+        self, source: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
+    ) -> Iterator[tuple[str, str]]:
+        target = self.state.floats
+        paths = {**source, **target}
+        if source.keys() != target.keys():  # one side may have written 1 where the other has 0.5
+            source = {**integers(), **source}
+            target = dict(self.state.scalars(INTEGERS)) | target
+        for path in paths:
+            new, old = source.get(path), target.get(path)
+            there = "no number" if new is None else repr(new)
+            cause = (
+                f"{there} in the source, {repr(old.value) if old else 'no number'} in the target"
+            )
+            if new is None or old is None:
+                yield path, cause
+            elif is_same_number(new, old.value):
+                continue
+            elif old.frozen or old.edges is None or old.edges.assign is None:
+                yield path, f"{cause}; {old.frozen or 'its holder is immutable'}"
+            else:
+                self._floats[path] = old, new
+
+    def excluded(self) -> dict[str, torch.Tensor]:
+        """The tensors that must keep their values."""
+        seen = set(self.state.first)
+        return {
+            f"{root.path}.{path}".rstrip(".") + " (excluded)": tensor
+            for root in self.state.excluded
+            for path, (tensor, *_) in collect(walk(root.value, seen)).entries.items()
+            if tensor.numel() and has_data(tensor)
+        }
+
+    def settle(self) -> None:
+        """Once the tensors are right: assign the floats, and hand back what handlers gave out."""
+        for node, value in self._floats.values():
+            assert node.edges is not None
+            assert node.edges.assign is not None
+            node.edges.assign(node.edges.holder, node.key, value)
+        handled = [(node, e.commit) for node, e in self.state.references if e.commit]
+        if not handled:
+            return
+        wanted = _handled(self.state, {path: value for path, (_, value) in self._floats.items()})
+        for node, commit in reversed(handled):  # inner objects first
+            with node.blamed_for("its handler could not write it"):
+                commit()
+        got = _handled(find_state(self._model, self.state.exclusion), {})
+        if wrong := [path for path in wanted if got.get(path) != wanted[path]]:
+            cause = "its handler gave a copy, and did not write it back. Register one with write="
+            raise RegistryError("some state did not land.", dict.fromkeys(wrong, cause))
+
+
+def _handled(state: State, assigned: Mapping[str, Any]) -> dict[str, str]:
+    """The digests and floats of what handlers gave out."""
+    tensors = {
+        path: tensor
+        for path, (tensor, _, node) in state.entries.items()
+        if node.is_handled and has_data(tensor)
+    }
+    return _crc.digests(tensors) | {
+        path: repr(complex(assigned.get(path, node.value)))
+        for path, node in state.floats.items()
+        if node.is_handled
+    }
