@@ -1,4 +1,9 @@
-from hypothesis import settings
+import pytest
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+from .transports import TRANSPORTS
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transfer(request):
+    """Each way to make a target equal to a source in this process."""
+    return TRANSPORTS[request.param]

@@ -17,34 +17,34 @@ def addresses(model):
 
 
 @pytest.mark.parametrize("name", COPIED)
-def test_the_twin_becomes_equal_in_place(name):
+def test_the_twin_becomes_equal_in_place(name, transfer):
     (source, read_source), (target, read_target) = (build(COPIED[name], seed) for seed in (1, 2))
     expected, before = read_source(), addresses(target)
     assert read_target().tolist() != expected.tolist()
-    copy(source, target)
+    transfer(source, target)
     assert read_target().tolist() == read_source().tolist() == expected.tolist()
     assert addresses(target) == before
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_cannot_be_copied_is_named_and_nothing_changes(name):
+def test_what_cannot_be_copied_is_named_and_nothing_changes(name, transfer):
     builder, path = REFUSED[name]
     (source, _), (target, read_target) = (build(builder, seed) for seed in (1, 2))
     source.first, target.first = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
     before = read_target()
     with pytest.raises(RegistryError, match="was not changed") as refusal:
-        copy(source, target)
+        transfer(source, target)
     assert path in refusal.value.problems
     assert path in str(refusal.value)
     assert torch.equal(read_target(), before)
     assert target.first.item() == 0
 
 
-def test_state_that_cannot_be_written_may_be_equal():
+def test_state_that_cannot_be_written_may_be_equal(transfer):
     builder, _ = REFUSED["packed_quantized_linear"]
     source, target = (build(builder, 1)[0] for _ in range(2))
     source.t, target.t = torch.ones(1), torch.zeros(1)
-    copy(source, target)
+    transfer(source, target)
     assert target.t.item() == 1
 
 
@@ -77,41 +77,67 @@ def test_any_views_are_copied_exactly_or_refused_untouched(pairs, one_arena):
     assert arena.tolist() == expected.tolist()
 
 
-def test_every_bit_of_a_float_is_copied():
+def test_every_bit_of_a_float_is_copied(transfer):
     bits = torch.tensor([[0x7F800001, -0x80000000], [0x7FC12345, 1]], dtype=torch.int32)
     source, target = [bits.view(torch.float32), -0.0], [torch.zeros(2, 2).T, 0.0]
-    copy(source, target)
+    transfer(source, target)
     assert torch.equal(target[0].view(torch.int32), bits)
     assert repr(target[1]) == "-0.0"
 
 
-def test_integers_flags_and_strings_are_left_alone():
+def test_integers_flags_and_strings_are_left_alone(transfer):
     target = {"t": torch.zeros(1), "id": 2, "warm": False, "path": "b", "extra": 7}
-    copy({"t": torch.ones(1), "id": 1, "warm": True, "path": "a"}, target)
+    transfer({"t": torch.ones(1), "id": 1, "warm": True, "path": "a"}, target)
     assert target == {"t": 1, "id": 2, "warm": False, "path": "b", "extra": 7}
 
 
-def test_excluded_state_is_left_alone():
+def test_excluded_state_is_left_alone(transfer):
     source = {"t": torch.ones(1), "kv": [torch.ones(3)]}
     target = {"t": torch.zeros(1), "kv": [torch.zeros(5)]}
-    copy(source, target, exclude=iter(["['kv']"]))
+    transfer(source, target, exclude=iter(["['kv']"]))
     assert (target["t"].item(), target["kv"][0].sum()) == (1, 0)
 
 
-def test_an_excluded_layer_is_not_reached_by_another_route():
+def test_an_excluded_layer_is_not_reached_by_another_route(transfer):
     source, target = (torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))) for _ in "ab")
     before = target._orig_mod[1].weight.clone()
-    copy(source, target, exclude="_orig_mod.1")
+    transfer(source, target, exclude="_orig_mod.1")
     assert torch.equal(target._orig_mod[0].weight, source._orig_mod[0].weight)
     assert torch.equal(target._orig_mod[1].weight, before)
 
 
-def test_a_write_into_excluded_memory_is_refused():
+def test_a_write_into_excluded_memory_is_refused(transfer):
     source, target = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in "ab")
     target[1].weight, target[1].owner = target[0].weight, [target]
     with pytest.raises(RegistryError) as refusal:
-        copy(source, target, exclude="1")
+        transfer(source, target, exclude="1")
     assert set(refusal.value.problems) == {"0.weight", "1.weight (excluded)"}
+
+
+def test_ties_may_differ_where_the_values_allow(transfer):
+    t = torch.rand(3)
+    untied, tied = [torch.zeros(3), torch.zeros(3)], [torch.zeros(3)] * 2
+    transfer([t, t], untied)
+    transfer([t, t.clone()], tied)
+    assert [x.tolist() for x in untied + tied] == [t.tolist()] * 4
+
+
+def test_numbers_of_every_type_keep_it(transfer):
+    source = [float("nan"), -np.inf, 1e-320, 1 - 2j, np.float32(0.1), np.float16(3), 2]
+    source += [np.complex64(0.1j), np.longdouble(1) / 3]
+    target = [0.5] * len(source)
+    transfer(source, target)
+    assert repr(target) == repr(source)
+
+
+def test_tensors_of_many_pieces(transfer):
+    source = [torch.randn(3, 700, 500), torch.randn(1100, 1000).T, torch.randn(1300, 1000)]
+    target = [
+        torch.zeros(500, 700, 3).permute(2, 1, 0),
+        *map(torch.zeros, [(1000, 1100), (1300, 1000)]),
+    ]
+    transfer(source, target)
+    assert all(map(torch.equal, source, target))
 
 
 def test_the_sources_floats_are_never_written():
@@ -121,10 +147,10 @@ def test_the_sources_floats_are_never_written():
     assert shared == {"scale": 1.0}
 
 
-def test_a_pending_backward_pass_notices_the_copy():
+def test_a_pending_backward_pass_notices_the_copy(transfer):
     target = nn.Linear(2, 2)
     loss = target(torch.ones(2, requires_grad=True)).sum()
-    copy(nn.Linear(2, 2), target)
+    transfer(nn.Linear(2, 2), target)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
 

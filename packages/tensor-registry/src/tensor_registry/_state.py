@@ -1,8 +1,10 @@
 """Sorts what a walk finds into tensors, numbers and the rest."""
 
 import array
+import gc
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -79,12 +81,25 @@ def find_state(model: object, exclusion: Exclusion) -> State:
             matches.setdefault(id(node.value), node)
         return True
 
-    if exclusion:  # learn what the patterns match, which may also be reached by an earlier route
-        deque(walk(model, skip=skip), maxlen=0)
-    state = collect(walk(model, skip=skip if exclusion else None, references=references))
+    with _collector_paused():
+        if exclusion:  # learn what it matches, which may also be reached by an earlier route
+            deque(walk(model, skip=skip), maxlen=0)
+        state = collect(walk(model, skip=skip if exclusion else None, references=references))
     state.references, state.exclusion = references, exclusion
     state.excluded = list(matches.values())
     return state
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A walk makes many objects and no garbage. Collections would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def collect(nodes: Iterable[Node]) -> State:

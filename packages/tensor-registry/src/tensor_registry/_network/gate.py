@@ -23,7 +23,7 @@ class Gate:
             while cut not in self._pulls:
                 still_wanted()
                 with self._changed:
-                    self._changed.wait_for(lambda: cut in self._pulls, 0.5)
+                    self._changed.wait_for(lambda: cut in self._pulls, 0.1)
             yield
         finally:
             with self._changed:

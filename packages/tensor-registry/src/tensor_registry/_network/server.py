@@ -17,9 +17,9 @@ import msgspec
 from tensor_registry import _crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._network import nixl, wire
+from tensor_registry._network import nixl, splice, wire
 from tensor_registry._network.gate import Gate
-from tensor_registry._pieces import read
+from tensor_registry._pieces import is_plain, read
 from tensor_registry._snapshot import INTEGERS, Snapshot
 
 _MOST_CLIENTS = 32
@@ -153,7 +153,7 @@ class Server:
 
     def _attend(self, raw: socket.socket, host: str) -> None:
         try:
-            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _tune(raw, is_local=ipaddress.ip_address(host).is_loopback)
             # TLS takes over a socket, and `raw` must stay able to cut the connection.
             with raw.dup() as plain, self._secure(plain) as connection:
                 peer = f"the client at {host}"
@@ -195,6 +195,13 @@ class Server:
                 if not (session and session.is_streaming):
                     channel.send(wire.Refusal(error.summary, error.problems))
                 raise error from None
+
+
+def _tune(connection: socket.socket, *, is_local: bool) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if is_local and hasattr(socket, "TCP_CONGESTION"):
+        with suppress(OSError):  # loopback has no congestion, and BBR's pacing costs it a third
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _cut(connection: socket.socket) -> None:
@@ -242,9 +249,12 @@ class _Session(ExitStack):
 
     def _stream(self, paths: list[str]) -> None:
         self.is_streaming = True
-        for path in paths:
-            value = _crc.pump(read(self._snapshot.tensors[path]), self._channel.write)
-            self._channel.write(value.to_bytes(8, "little"))
+        connection = self._channel.connection
+        with self._channel.failures(), splice.sender(connection) as lend:
+            for path in paths:
+                tensor = self._snapshot.tensors[path]
+                value = _crc.pump(read(tensor), lend if is_plain(tensor) else connection.sendall)
+                connection.sendall(value.to_bytes(8, "little"))
         self.is_streaming = False
 
     def _rescan(self) -> None:

@@ -152,7 +152,7 @@ class Channel:
         return RegistryError(f"{self.peer} does not follow tensor-registry's protocol ({detail}).")
 
     def write(self, data: bytes | memoryview) -> None:
-        with self._failures():
+        with self.failures():
             self.connection.sendall(data)
 
     def read(self, size: int, deadline: float | None = None) -> bytearray:
@@ -162,7 +162,7 @@ class Channel:
 
     def read_into(self, buffer: memoryview, deadline: float | None = None) -> None:
         deadline = deadline or time.monotonic() + self.timeout
-        with self._failures():
+        with self.failures():
             while buffer:
                 if time.monotonic() > deadline:  # a trickle must not keep the connection alive
                     raise TimeoutError
@@ -172,7 +172,7 @@ class Channel:
                 buffer = buffer[count:]
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def failures(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError as error:

@@ -1,0 +1,36 @@
+"""Runs a function on real gloo ranks, each in a process of its own."""
+
+import multiprocessing
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+# Processes that fork from one warm parent start in a fraction of the time of spawned ones.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "tensor_registry",
+        "pytest",
+        "torch.distributed.fsdp",
+        "torchao",
+        "transformers.modeling_utils",
+    ]
+)
+
+
+def on_ranks(world_size, work, *args):
+    """Calls `work(rank, *args)`, and raises what any rank raises."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            _main, (world_size, folder, work, args), world_size, start_method="forkserver"
+        )
+
+
+def _main(rank, world_size, folder, work, args):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    work(rank, *args)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,118 @@
+import os
+import resource
+import signal
+
+import pytest
+import torch
+from hypothesis import given, settings
+from safetensors.torch import load_file, save_file
+
+from tensor_registry import RegistryError, diff, load, save, scan
+from tensor_registry._files import saving
+
+from .mutations import spoiled_bytes
+from .stored import FIXTURES, stored_model
+
+SAVED = FIXTURES / "model-v1.safetensors"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "my model.safetensors"
+
+
+def test_version_1_still_loads():
+    model = stored_model(-2)
+    load(model, SAVED)
+    assert model.weight.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert not diff(model, stored_model())
+
+
+def test_the_reference_library_reads_it(path):
+    dtypes = torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.uint16
+    model = stored_model()
+    model.__metadata__ = torch.ones(0, 2)
+    model.more = [torch.rand(3, 5).to(dtype).T for dtype in dtypes]
+    save(model, path)
+    found, live = load_file(path), scan(model)
+    assert live.keys() - found.keys() == {"tied", "cache['later']", "__metadata__"}
+    for key in live.keys() & found.keys() - {"cache['phase']"}:
+        assert (found[key].dtype, found[key].tolist()) == (live[key].dtype, live[key].tolist())
+    load(model, path)
+
+
+def load_is_exact_or_refused(data, path):
+    path.write_bytes(data)
+    model = stored_model(-2)
+    try:
+        load(model, path)
+    except RegistryError:
+        assert not diff(model, stored_model(-2))
+        return False
+    assert not diff(model, stored_model())
+    return True
+
+
+def test_no_flipped_bit_or_truncation_gets_through(path):
+    data = SAVED.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    for index in [*range(0, start, 7), *range(start, len(data))]:
+        flipped = data[:index] + bytes([data[index] ^ 1 << index % 8]) + data[index + 1 :]
+        assert not (load_is_exact_or_refused(flipped, path) and index >= start)
+        assert not load_is_exact_or_refused(data[:index], path)
+
+
+@settings(deadline=None, derandomize=True, max_examples=200)
+@given(data=spoiled_bytes(SAVED.read_bytes()))
+def test_fuzzed_files(data, tmp_path_factory):
+    load_is_exact_or_refused(data, tmp_path_factory.getbasetemp() / "fuzzed")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: save_file({"weight": torch.ones(2, 3)}, path), "no manifest"),
+        (lambda path: torch.save({}, path), "pickle"),
+        (lambda path: path.write_text("version https://git-lfs"), "LFS pointer"),
+        (lambda path: path.write_bytes(SAVED.read_bytes()[:-3]), "last 3 bytes are missing"),
+        (lambda path: path.mkdir(), "not a file"),
+        (os.mkfifo, "not a file"),
+        (lambda path: None, "No such file"),
+    ],
+)
+def test_a_foreign_file_is_named(path, make, cause):
+    make(path)
+    with pytest.raises(RegistryError, match=cause):
+        load(stored_model(), path)
+
+
+def test_a_full_disk_leaves_the_old_file(path):
+    path.write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(RegistryError, match="cannot write"):
+            save([torch.ones(1 << 20)], path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert [(file, file.read_text()) for file in path.parent.iterdir()] == [(path, "old")]
+
+
+def test_a_model_that_changes_meanwhile_is_not_saved(path, monkeypatch):
+    model, read = [torch.zeros(2), torch.zeros(2)], saving.read
+    monkeypatch.setattr(saving, "read", lambda t: (model[1].data.add_(1), read(t))[1])
+    with pytest.raises(RegistryError, match=r"changed while(?s:.*)\[1\]"):
+        save(model, path)
+    assert not list(path.parent.iterdir())
+
+
+def test_saving_again_keeps_the_link_and_the_mode(path):
+    path.touch(0o600)
+    link = path.with_name("latest")
+    link.symlink_to(path.name)
+    save(stored_model(), link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert not diff(path, stored_model())
