@@ -1,8 +1,9 @@
 """The part of a pull that NIXL carries."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -35,22 +36,29 @@ def read_directly(
     filled = {move.span.name: places[move.span.name] for move in moves}
     for place in filled.values():
         mark_changed(place)
-    checks, spoke = [], time.monotonic()
-    with (
-        agent.exposing(filled.values()),
-        agent.reading_from(metadata, channel.timeout) as read,
-        ThreadPoolExecutor(1, "tensor-registry-digest") as checker,
-    ):
-        for _, alike in groupby(moves, lambda move: (move.to[1], move.origin[1])):
-            for batch in _crc.batches(list(alike), lambda move: move.span.size, _READ_BYTES):
-                read([(move.to, move.origin, move.span.size) for move in batch])
-                checks.append(checker.submit(_crc.crcs, [move.span for move in batch]))
-                advance(sum(move.span.size for move in batch))
-                if time.monotonic() - spoke > 0.1:  # the server sees nothing of these reads
-                    channel.send(wire.Alive())
-                    channel.expect(wire.Alive)
-                    spoke = time.monotonic()
-        values = [value for check in checks for value in check.result()]
+    batches = [
+        batch
+        for _, alike in groupby(moves, lambda move: (move.to[1], move.origin[1]))
+        for batch in _crc.batches(list(alike), lambda move: move.span.size, _READ_BYTES)
+    ]
+
+    def fetch(batch: Sequence[_Move]) -> list[int]:
+        read([(move.to, move.origin, move.span.size) for move in batch])
+        return [move.span.crc() for move in batch]
+
+    values, spoke = [], time.monotonic()
+    with ExitStack() as stack:
+        stack.enter_context(agent.exposing(filled.values()))
+        read = stack.enter_context(agent.reading_from(metadata, channel.timeout))
+        pool = ThreadPoolExecutor(nixl.READERS, "tensor-registry-nixl")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for batch, crcs in zip(batches, pool.map(fetch, batches), strict=True):
+            values += crcs
+            advance(sum(move.span.size for move in batch))
+            if time.monotonic() - spoke > 0.1:  # the server sees nothing of these reads
+                channel.send(wire.Alive())
+                channel.expect(wire.Alive)
+                spoke = time.monotonic()
     return _crc.combine(filled, [move.span for move in moves], values)
 
 

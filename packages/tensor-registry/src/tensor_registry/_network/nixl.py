@@ -16,6 +16,9 @@ from tensor_registry._errors import RegistryError
 from tensor_registry._network.wire import Region
 from tensor_registry._pieces import is_packed
 
+READERS = 2
+"""The threads that may read at once."""
+
 _starting = threading.Lock()
 
 
@@ -34,11 +37,11 @@ def agent(role: str, *, is_local: bool) -> "Agent":
 
 @cache
 def _agent(role: str, is_local: bool, _process: int) -> "Agent":
-    return Agent(f"{role}-{secrets.token_hex(8)}", is_local)
+    return Agent(role, is_local)
 
 
 class Agent:
-    def __init__(self, name: str, is_local: bool) -> None:
+    def __init__(self, role: str, is_local: bool) -> None:
         try:
             import nixl
         except ImportError as error:
@@ -48,14 +51,15 @@ class Agent:
         if "NIXL_LOG_LEVEL" not in os.environ:  # it would print each step on standard output
             logging.getLogger("nixl").setLevel(logging.WARNING)
         # NIXL's own progress thread spins on a core, even when idle. `poll` does its work.
-        locking = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+        modes = nixl.nixl_thread_sync_t
+        locking = modes.NIXL_THREAD_SYNC_RW if role == "client" else modes.NIXL_THREAD_SYNC_STRICT
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[], sync_mode=locking)
+        settings = {"num_workers": str(READERS if role == "client" else 1)}
+        if is_local:  # UCX listens on every interface unless it is told otherwise
+            settings["engine_config"] = "NET_DEVICES=lo"
         with _failures():
-            self._agent = nixl.nixl_agent(name, config)
-            # UCX listens on every interface unless it is told otherwise.
-            self._agent.create_backend(
-                "UCX", {"engine_config": "NET_DEVICES=lo"} if is_local else {}
-            )
+            self._agent = nixl.nixl_agent(f"{role}-{secrets.token_hex(8)}", config)
+            self._agent.create_backend("UCX", settings)
         self._reading = threading.Lock()
         self._lock = threading.Lock()
         self._registered: dict[tuple[Region, int], tuple[Any, int]] = {}

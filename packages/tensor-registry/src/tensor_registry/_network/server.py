@@ -276,5 +276,7 @@ class _Session(ExitStack):
         deadline = time.monotonic() + self._channel.timeout
         with selectors.DefaultSelector() as selector:
             selector.register(self._channel.connection, selectors.EVENT_READ)
-            while not selector.select(0.001) and time.monotonic() < deadline:
+            while not selector.select(0.001):
                 agent.poll()
+                if time.monotonic() > deadline:
+                    raise RegistryError("the pull stalled.")
