@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tensor_registry import RegistryError, broadcast, diff, digest
+from tensor_registry import RegistryError, broadcast, copy, diff, digest, scan
 from tensor_registry._network import broadcast as module
 
 from .places import COPIED, REFUSED, build
@@ -116,6 +116,24 @@ def replicas_of_shards(rank):
         broadcast(model)
 
 
+def trained_fsdp_into_a_fresh_one(rank):
+    mesh, x = init_device_mesh("cpu", (2,)), torch.ones(2, 5)
+    source, target = (nn.Sequential(*(nn.Linear(5, 5) for _ in range(5))) for _ in "ab")
+    for model in source, target:
+        fully_shard(model[0], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    source(x).sum().backward()
+    torch.optim.SGD(source.parameters(), 0.1).step()
+    assert len(scan(source)) == 10  # each shard, once
+    copy(source, target)
+    assert torch.equal(source(x), target(x))
+    source.reshard()
+    with pytest.raises(RegistryError, match="DTensor"):  # the target's root is still gathered
+        copy(source, target)
+    target.reshard()
+    copy(source, target)
+
+
 @pytest.mark.parametrize(
     ("world_size", "work"),
     [
@@ -123,6 +141,7 @@ def replicas_of_shards(rank):
         (3, buckets_and_groups),
         (2, a_source_that_changes),
         (2, a_source_that_dies),
+        (2, trained_fsdp_into_a_fresh_one),
         (4, whole_digests),
         (4, fsdp_over_tensor_parallel),
         (4, replicas_of_shards),

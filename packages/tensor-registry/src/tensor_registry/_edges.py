@@ -72,6 +72,7 @@ class Reader:
                     self.instance_dict = member
                 elif type(member) is types.MemberDescriptorType:
                     self.slots[name] = member
+        self.scratch = _private.scratch_attributes(cls)
         self.class_has_state = bool(_class_state(cls))
         # A tensor's native part holds its gradient and graph, which are not the model's state.
         self.has_native_part = any(map(is_native, cls.__mro__[:-1])) and not issubclass(cls, _DATA)
@@ -113,6 +114,8 @@ class Reader:
         if self.instance_dict is not None:
             namespace = self.instance_dict.__get__(obj)
             items = dict.copy(namespace)
+            for name in self.scratch:
+                items.pop(name, None)
             for name in _private.MODULE_TABLES if self.is_module else ():
                 if is_a(items.get(name), dict) and (table := items.pop(name)):
                     yield Edges(list(dict.items(table)), spell.attribute, table, dict.__setitem__)

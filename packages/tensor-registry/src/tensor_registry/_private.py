@@ -27,6 +27,22 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PER_PROCESS_NAME = re.compile(r"^(__composable_api_[a-z]+_key)_.*")
 """The attributes in which FSDP2 keeps its state. After the group comes a random suffix."""
 
+_FSDP_SCRATCH = {
+    "FSDPParam": (
+        *("_sharded_param_data", "_unsharded_param", "_unsharded_inner_tensors"),
+        *("_sharded_post_forward_param", "_sharded_post_forward_param_data"),
+        *("all_gather_outputs", "unsharded_accumulated_grad"),
+    ),
+    "FSDPParamGroup": (
+        *("_all_gather_output", "_all_reduce_state", "_partial_reduce_output", "comm_ctx"),
+        "_module_to_pre_load_state_dict_hook_handle",
+        "_module_to_pre_save_state_dict_hook_handle",
+    ),
+    "FSDPState": ("_comm_ctx",),
+}
+"""FSDP2's gradients, its buffers for collectives, and its second names for the parameters. They
+appear at the first forward pass, some in an order that differs between runs."""
+
 OPERATOR_TYPES = (_torch("_ops.OperatorBase"), _torch("_ops.OpOverloadPacket"))
 
 SCRIPT_OBJECT = getattr(torch._C, "ScriptObject", None)
@@ -41,6 +57,13 @@ def without_overrides() -> Iterator[None]:
     """Treat tensor subclasses as plain tensors, running none of their code."""
     with _no_function_overrides(), _no_dispatch_overrides():
         yield
+
+
+def scratch_attributes(cls: type) -> tuple[str, ...]:
+    """The attributes in which a class of torch's keeps what is not the model's state."""
+    module = vars(cls).get("__module__")
+    is_fsdp = type(module) is str and module.startswith("torch.distributed.fsdp.")
+    return _FSDP_SCRATCH.get(cls.__name__, ()) if is_fsdp else ()
 
 
 def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
