@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
-from tensor_registry import RegistryError, _copy, copy, scan
+from tensor_registry import RegistryError, _copy, copy, diff, scan
 
-from .places import COPIED, REFUSED, build
+from .places import COPIED, REFUSED, Box, build
 
 
 def addresses(model):
@@ -112,6 +112,78 @@ def test_a_write_into_excluded_memory_is_refused(transfer):
     with pytest.raises(RegistryError) as refusal:
         transfer(source, target, exclude="1")
     assert set(refusal.value.problems) == {"0.weight", "1.weight (excluded)"}
+
+
+def with_an_optimizer():
+    model = nn.Linear(2, 2)
+    return Box(model=model, extra=torch.optim.Adam(model.parameters()))
+
+
+def with_a_reference_back():
+    layer = Box(t=torch.rand(2))
+    return Box(model=layer, extra=Box(owner=layer, t=torch.rand(2)))
+
+
+def reached_first_through_it():
+    inner = Box(t=torch.rand(2), scale=torch.rand(1).item())
+    shared = Box(t=torch.rand(2), inner=[[inner]])
+    return Box(extra=Box(shared=shared, inner=inner), model=[[shared, shared]])
+
+
+@pytest.mark.parametrize("pattern", ["extra", "ext*"])
+@pytest.mark.parametrize(
+    "make", [with_an_optimizer, with_a_reference_back, reached_first_through_it]
+)
+def test_what_an_excluded_object_only_refers_to_is_kept(make, pattern, transfer):
+    source, target = make(), make()
+    stale = diff(source, target, exclude=pattern)
+    assert stale
+    assert diff(scan(source), scan(target), exclude=pattern) == stale
+    transfer(source, target, exclude=pattern)
+    assert not diff(source.model, target.model)
+
+
+def parameter_with_a_scale(scale):
+    weight = nn.Parameter(torch.ones(1))
+    weight.scale = torch.tensor(scale)
+    return weight
+
+
+@pytest.mark.parametrize("make", [parameter_with_a_scale, lambda scale: Box(scale=scale)])
+def test_a_holder_that_is_repeated_differently_is_refused(make, transfer):
+    source, target = ([make(1.0), make(2.0)] for _ in "ab")
+    source.append(source[0])
+    target.append(target[1])
+    assert list(diff(source, target)) == ["[2]"]
+    with pytest.raises(RegistryError, match=r"\[2\]: the object at"):
+        transfer(source, target)
+
+
+def test_one_variable_cannot_take_two_floats(transfer):
+    def readers(scale):
+        return [lambda: scale, lambda: scale]
+
+    target = readers(1.0)
+    with pytest.raises(RegistryError, match="one variable"):
+        transfer([readers(1.0)[0], readers(2.0)[0]], target)
+    transfer(readers(3.0), target)
+    assert target[1]() == 3
+
+
+def test_a_resumed_optimizer_fits_one_that_was_not(transfer):
+    source, target = with_an_optimizer(), with_an_optimizer()
+    source.extra.param_groups[0]["betas"] = tuple(map(float, ["0.9", "0.999"]))
+    transfer(source, target)
+    assert not diff(source, target)
+
+
+def test_raw_memory_is_copied_and_bytes_are_compared(transfer):
+    source, target = (
+        [bytearray([n]), torch.full([3], n).untyped_storage(), bytes([n])] for n in (1, 2)
+    )
+    transfer(source, target)
+    assert (target[0], target[1].tolist()) == (source[0], source[1].tolist())
+    assert {path: row.kind for path, row in diff(source, target).items()} == {"[2]": "scalar"}
 
 
 def test_ties_may_differ_where_the_values_allow(transfer):

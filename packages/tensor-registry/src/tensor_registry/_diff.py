@@ -14,16 +14,10 @@ from tensor_registry._errors import RegistryError
 from tensor_registry._exclusion import Exclusion, Patterns
 from tensor_registry._files.checkpoint import Checkpoint, opened
 from tensor_registry._inert import is_a
-from tensor_registry._manifest import (
-    Manifest,
-    first_path,
-    is_same_number,
-    mismatches,
-    numbers,
-    without,
-)
+from tensor_registry._manifest import Manifest, first_path, is_same_number, mismatches, numbers
 from tensor_registry._parts import as_bits
 from tensor_registry._pieces import as_bytes, dense, memory, pieces
+from tensor_registry._pruning import without
 from tensor_registry._registry import Registry, scan
 from tensor_registry._target import OPAQUE
 
@@ -137,7 +131,8 @@ def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
         return found
     changed = elements = 0
     largest, norms, has_figures = torch.zeros((), device="cpu"), [0.0, 0.0, 0.0], True
-    for ours, theirs in zip(a.values(path), b.values(path), strict=True):
+    values = a.values(first_path(a.manifest, path)), b.values(first_path(b.manifest, path))
+    for ours, theirs in zip(*values, strict=True):
         elements += ours.numel()
         try:
             x, y = _widen(ours), _widen(theirs)

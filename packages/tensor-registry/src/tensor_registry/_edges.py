@@ -147,15 +147,14 @@ def _class_state(cls: type) -> list[tuple[str, Any]]:
 
 def _function(function: types.FunctionType) -> list[Edges]:
     code = function.__code__
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     captured = []
-    for name, cell in cells.items():
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
-            captured.append((name, cell.cell_contents))
+            captured.append(Edges([(name, cell.cell_contents)], spell.variable, cell, _set_cell))
     positional = code.co_varnames[: code.co_argcount]
     defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
     found = [
-        Edges(captured, spell.variable, cells, _set_cell),
+        *captured,
         Edges(list(zip(positional[::-1], defaults[::-1], strict=False)), spell.variable),
         Edges(list(keywords.items()), spell.variable, keywords, dict.__setitem__),
         Edges(list(vars(function).items()), spell.attribute, vars(function), dict.__setitem__),
@@ -165,8 +164,8 @@ def _function(function: types.FunctionType) -> list[Edges]:
     return [group._replace(items=[x for x in group.items if is_a(x[1], _DATA)]) for group in found]
 
 
-def _set_cell(cells: dict[str, types.CellType], name: str, value: Any) -> None:
-    cells[name].cell_contents = value
+def _set_cell(cell: types.CellType, _: str, value: Any) -> None:
+    cell.cell_contents = value
 
 
 def _mapping(mapping: dict[Any, Any], name: object) -> list[Edges]:

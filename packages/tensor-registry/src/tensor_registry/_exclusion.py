@@ -8,6 +8,8 @@ from tensor_registry._errors import RegistryError
 
 Patterns = str | Iterable[str]
 
+STEP_START = re.compile(r"[.\[{(]")
+
 
 class Exclusion:
     """In a pattern, `*` matches any text, and every other character stands for itself."""
@@ -21,7 +23,7 @@ class Exclusion:
             )
         regex = "|".join(re.escape(text).replace(r"\*", ".*") for text in self.patterns) or "(?!)"
         self._exactly = re.compile(regex)
-        self._as_a_holder = re.compile(rf"(?:{regex})(?:$|[.\[{{(])")
+        self._as_a_holder = re.compile(rf"(?:{regex}){STEP_START.pattern}")
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
@@ -31,4 +33,8 @@ class Exclusion:
 
     def covers(self, path: str) -> bool:
         """Whether it names the path, or an object on the way to it."""
-        return self._as_a_holder.match(path) is not None
+        return self.names(path) or self._as_a_holder.match(path) is not None
+
+    def stops_at(self, path: str) -> bool:
+        """Whether it names the path, and no object on the way to it."""
+        return self.names(path) and self._as_a_holder.match(path) is None

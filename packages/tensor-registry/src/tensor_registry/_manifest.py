@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion
 
 FORMAT, VERSION = "tensor-registry manifest", 1
 
@@ -64,7 +63,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     forms: dict[str, str] = {}
     """Descriptions of the tensors that are made of others, such as sparse or torchao ones."""
     aliases: dict[str, str] = {}
-    """From each later path of an object that holds tensors, to its first."""
+    """From each later path of an object that holds tensors or floats, to its first."""
     floats: dict[str, float | str] = {}
     """Those that JSON has no number for are a type and a value: "float inf", "float32 0.1"."""
     scalars: dict[str, bool | int | str] = {}
@@ -139,28 +138,6 @@ def with_digests(manifest: Manifest, digests: Mapping[str, str]) -> Manifest:
         for path, info in manifest.tensors.items()
     }
     return msgspec.structs.replace(manifest, tensors=tensors)
-
-
-def without(manifest: Manifest, exclusion: Exclusion) -> Manifest:
-    """Leave out what a scan with this exclusion would have, by whatever route."""
-    if not exclusion:
-        return manifest
-    routes = [own for path, own in manifest.aliases.items() if exclusion.covers(path)]
-    by_other_routes = Exclusion(routes)
-
-    def is_excluded(path: str) -> bool:
-        return exclusion.covers(path) or by_other_routes.covers(path)
-
-    def kept(table: Mapping[str, Any]) -> dict[str, Any]:
-        return {path: value for path, value in table.items() if not is_excluded(path)}
-
-    gone = {first_path(manifest, path) for path in manifest.tensors if is_excluded(path)}
-    return msgspec.structs.replace(
-        manifest,
-        tensors={p: t for p, t in manifest.tensors.items() if first_path(manifest, p) not in gone},
-        opaque=tuple(path for path in manifest.opaque if not is_excluded(path)),
-        **{n: kept(getattr(manifest, n)) for n in ("forms", "aliases", "floats", "scalars")},
-    )
 
 
 def mismatches(a: Manifest, b: Manifest) -> Iterator[tuple[str, str, str]]:

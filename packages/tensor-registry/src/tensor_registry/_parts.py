@@ -27,6 +27,8 @@ class Parts(NamedTuple):
 def take_apart(value: Any) -> Parts:
     """A wrapper subclass has no parts: it keeps its tensors in attributes, which the walk finds."""
     if not is_a(value, torch.Tensor):
+        if is_a(value, torch.UntypedStorage):
+            return Parts({"": torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)})
         return _array_parts(np.asarray(value))
     if type(value) in (torch.Tensor, nn.Parameter):
         return _tensor_parts(value)

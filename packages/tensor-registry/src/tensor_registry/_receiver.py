@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from tensor_registry import _crc
 from tensor_registry._aliasing import Claim, clashes, overlapping
 from tensor_registry._errors import RegistryError
-from tensor_registry._manifest import Manifest, first_path, numbers, without
+from tensor_registry._manifest import Manifest, first_path, numbers
 from tensor_registry._memory import Layout, View
 from tensor_registry._pieces import is_plain, write
+from tensor_registry._pruning import without
 from tensor_registry._target import SHARED, WRONG_DIGEST, Target, refuse
 
 Digests = Callable[[Collection[str]], Mapping[str, str]]

@@ -22,7 +22,7 @@ from tensor_registry._parts import dtype_name
 from tensor_registry._state import State, find_state
 
 INTEGERS = (int, np.integer)
-SCALARS = (*INTEGERS, np.bool_, str)
+SCALARS = (*INTEGERS, np.bool_, str, bytes)
 
 _SCALAR_CHARACTERS = 4 << 20
 """A model may hold a tokenizer or a data set. A manifest takes the nearest scalars that fit."""
@@ -132,8 +132,12 @@ def _plain(value: Any) -> bool | int | str:
         if int.bit_length(value) < 64:
             return int.__int__(value)
         value = hex(int.__int__(value))
-    data = str.encode(value, errors="backslashreplace")
+    if issubclass(type(value), bytes):
+        data = memoryview(value)
+        start = repr(bytes(data[:_LONGEST_TEXT]))
+    else:
+        data = memoryview(str.encode(value, errors="backslashreplace"))
+        start = bytes(data[:_LONGEST_TEXT]).decode(errors="ignore")
     if len(data) <= _LONGEST_TEXT:
-        return data.decode()
-    start = data[:_LONGEST_TEXT].decode(errors="ignore")
+        return start
     return f"{start}... (digest {_crc.spell(_crc.crc_of([data]))})"

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from tensor_registry._exclusion import Exclusion
 from tensor_registry._handlers import handler_for
 from tensor_registry._inert import is_a
 from tensor_registry._parts import take_apart
-from tensor_registry._walk import Node, walk
+from tensor_registry._walk import Node, is_constant, walk
 
-_ARRAYS = (torch.Tensor, np.ndarray, array.array)
+ARRAYS = (torch.Tensor, np.ndarray, array.array, bytearray, torch.UntypedStorage)
 _FLOATS = (float, complex, np.inexact)
 
 
@@ -41,7 +42,7 @@ class State:
     opaque: list[str] = field(default_factory=list)
     """Objects that are known to hide their state."""
     first: dict[int, Node] = field(default_factory=dict)
-    """By id, the reference through which each other object was entered."""
+    """By id, the reference through which each object was entered."""
     repeats: list[Node] = field(default_factory=list)
     """The later references to those objects."""
     references: list[tuple[Node, Edges]] = field(default_factory=list)
@@ -50,14 +51,15 @@ class State:
     excluded: list[Node] = field(default_factory=list)
 
     def aliases(self) -> dict[str, str]:
-        """From each later reference to an object that holds tensors, to the object's own path."""
+        """From each later reference to a holder of tensors or floats, to its own path."""
         holders: set[int] = set()
-        for entry in self.entries.values():
-            node = entry.node.parent
+        for held in chain((entry.node for entry in self.entries.values()), self.floats.values()):
+            node = held.parent
             while node is not None and id(node.value) not in holders:
                 holders.add(id(node.value))
                 node = node.parent
         repeats = (node for node in self.repeats if id(node.value) in holders)
+        repeats = (node for node in repeats if not is_constant(node.value))
         return {node.path: self.first.get(id(node.value), node).path for node in repeats}
 
     def scalars(self, kinds: tuple[type, ...]) -> Iterator[tuple[str, Node]]:
@@ -77,7 +79,7 @@ def find_state(model: object, exclusion: Exclusion) -> State:
     def skip(node: Node) -> bool:
         if not exclusion.names(node.path):
             return id(node.value) in matches
-        if not is_a(node.value, _FLOATS):
+        if not (is_a(node.value, _FLOATS) or is_constant(node.value)):
             matches.setdefault(id(node.value), node)
         return True
 
@@ -93,8 +95,8 @@ def find_state(model: object, exclusion: Exclusion) -> State:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """A walk makes many objects and no garbage. Collections would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # otherwise another thread's walk may be about to enable it
+        gc.disable()
     try:
         yield
     finally:
@@ -113,7 +115,8 @@ def collect(nodes: Iterable[Node]) -> State:
         cls = type(node.value)
         if issubclass(cls, _FLOATS):
             state.floats[unique(node.path)] = node
-        elif issubclass(cls, _ARRAYS) and not handler_for(cls):
+            continue
+        if issubclass(cls, ARRAYS) and not handler_for(cls):
             path, parts = unique(node.path), take_apart(node.value)
             if parts.form:
                 state.forms[path] = parts.form
@@ -122,6 +125,6 @@ def collect(nodes: Iterable[Node]) -> State:
                 state.entries[part_path] = Entry(tensor, node.frozen or parts.frozen, node)
         elif _private.hides_its_state(node.value) and not handler_for(cls):
             state.opaque.append(node.path)
-        elif state.first.setdefault(id(node.value), node) is not node:
+        if state.first.setdefault(id(node.value), node) is not node:
             state.repeats.append(node)
     return state

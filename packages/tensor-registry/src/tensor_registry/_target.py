@@ -9,10 +9,11 @@ import torch
 from tensor_registry import _crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._exclusion import Exclusion
+from tensor_registry._inert import is_a
 from tensor_registry._manifest import Manifest, is_same_number, mismatches
 from tensor_registry._memory import has_data
 from tensor_registry._snapshot import INTEGERS, describe
-from tensor_registry._state import State, collect, find_state
+from tensor_registry._state import ARRAYS, State, collect, find_state
 from tensor_registry._walk import Node, walk
 
 OPAQUE = "keeps its state in C++, where it cannot be read. Exclude it, or use register_handler"
@@ -70,6 +71,7 @@ class Target:
         if source.keys() != target.keys():  # one side may have written 1 where the other has 0.5
             source = {**integers(), **source}
             target = dict(self.state.scalars(INTEGERS)) | target
+        wanted: dict[tuple[int, int], str] = {}  # two closures may capture one variable
         for path in paths:
             new, old = source.get(path), target.get(path)
             there = "no number" if new is None else repr(new)
@@ -78,20 +80,36 @@ class Target:
             )
             if new is None or old is None:
                 yield path, cause
-            elif is_same_number(new, old.value):
                 continue
-            elif old.frozen or old.edges is None or old.edges.assign is None:
+            if old.edges and old.edges.assign:
+                other = wanted.setdefault((id(old.edges.holder), id(old.key)), path)
+                if not is_same_number(new, source[other]):
+                    yield path, f"is one variable with {other} in the target, and not in the source"
+            if is_same_number(new, old.value):
+                continue
+            if old.frozen or old.edges is None or old.edges.assign is None:
                 yield path, f"{cause}; {old.frozen or 'its holder is immutable'}"
             else:
                 self._floats[path] = old, new
 
     def excluded(self) -> dict[str, torch.Tensor]:
         """The tensors that must keep their values."""
-        seen = set(self.state.first)
+        if not self.state.excluded:
+            return {}
+        first = self.state.first
+        seen = {key for key, node in first.items() if not is_a(node.value, ARRAYS)}
+
+        def is_borrowed(node: Node) -> bool:
+            """An optimizer only refers to the model's parameters, where a tied layer owns them."""
+            is_ours = id(node.value) in first and is_a(node.value, torch.Tensor)
+            is_owned = node.parent is None or is_a(node.parent.value, torch.nn.Module)
+            return is_ours and not is_owned and isinstance(node.value, torch.nn.Parameter)
+
         return {
             f"{root.path}.{path}".rstrip(".") + " (excluded)": tensor
             for root in self.state.excluded
-            for path, (tensor, *_) in collect(walk(root.value, seen)).entries.items()
+            for found in [collect(walk(root.value, seen, skip=is_borrowed))]
+            for path, (tensor, *_) in found.entries.items()
             if tensor.numel() and has_data(tensor)
         }
 

@@ -13,6 +13,7 @@ from tensor_registry._errors import RegistryError
 _STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))
 _NUMBERS = frozenset(map(id, [float, complex]))
 _CONTAINERS = frozenset(map(id, [dict, OrderedDict, list, tuple, set]))
+_LONGEST_CONSTANT = 16
 
 
 class Node(NamedTuple):
@@ -55,6 +56,14 @@ class Node(NamedTuple):
             raise RegistryError("a handler failed.", {self.path: cause}) from error
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is a short tuple such as Adam's betas, which is shared or not by chance."""
+    if type(value) is not tuple or len(value) > _LONGEST_CONSTANT:
+        return False
+    kinds = {id(type(item)) for item in value}
+    return bool(kinds & _NUMBERS) and kinds - _NUMBERS <= _STATELESS
+
+
 def walk(
     root: object,
     seen: set[int] | None = None,
@@ -69,6 +78,7 @@ def walk(
     members have no names. Otherwise the nearest object comes first.
 
     Integers, flags and strings get no node. They are among the edges added to `references`.
+    A constant is entered at each reference.
     """
     seen = set() if seen is None else seen
     readers: dict[int, Reader] = {}
@@ -80,7 +90,7 @@ def walk(
     def schedule(node: Node) -> None:
         value = node.value
         cls = type(value)
-        if id(value) in seen or node.depth >= max_depth:
+        if (id(value) in seen and not is_constant(value)) or node.depth >= max_depth:
             return
         reader = readers.get(id(cls)) or readers.setdefault(id(cls), Reader(cls))
         if reader.enters:

@@ -15,7 +15,8 @@ from tensor_registry._diff import diff
 from tensor_registry._errors import DamagedFileError, RegistryError
 from tensor_registry._exclusion import Exclusion
 from tensor_registry._files.checkpoint import Checkpoint, opened
-from tensor_registry._manifest import Manifest, distinct, without
+from tensor_registry._manifest import Manifest, distinct
+from tensor_registry._pruning import relinked, without
 
 _SHOWN = 50
 
@@ -98,7 +99,8 @@ def read_manifest(path: str) -> Manifest:
 
 
 def digest(path: str, exclude: list[str]) -> dict[str, Any]:
-    result: dict[str, Any] = json.loads(without(read_manifest(path), Exclusion(exclude)).to_json())
+    manifest = relinked(without(read_manifest(path), Exclusion(exclude)))
+    result: dict[str, Any] = json.loads(manifest.to_json())
     return result
 
 
