@@ -1,3 +1,4 @@
+import concurrent.futures.thread
 import os
 import resource
 import signal
@@ -116,3 +117,10 @@ def test_saving_again_keeps_the_link_and_the_mode(path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o600
     assert not diff(path, stored_model())
+
+
+def test_saving_while_the_interpreter_exits(path, monkeypatch):
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    model = [torch.rand(5 << 20)]
+    save(model, path)
+    assert not diff(path, model)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ import torch
 from awscrt.checksums import combine_crc64nvme, crc64nvme
 
 from tensor_registry._pieces import dense, is_plain, memory, pieces, read
+from tensor_registry._threads import mapping
 
 T = TypeVar("T")
 
@@ -67,8 +67,8 @@ def join(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
     threads = min(len(work), _MOST_THREADS, _cores())
     if threads < 2:
         return combine(names, spans, crcs(spans))
-    with ThreadPoolExecutor(threads, "tensor-registry-digest") as pool:
-        return combine(names, spans, [value for values in pool.map(crcs, work) for value in values])
+    with mapping(crcs, work, threads) as results:
+        return combine(names, spans, [value for values in results for value in values])
 
 
 def combine(names: Iterable[str], spans: Iterable[Span], values: Iterable[int]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -13,6 +12,7 @@ import torch
 from tensor_registry import _crc
 from tensor_registry._network import nixl, wire
 from tensor_registry._pieces import as_bytes, mark_changed
+from tensor_registry._threads import mapping
 
 _READ_BYTES = 4 << 20
 
@@ -50,9 +50,8 @@ def read_directly(
     with ExitStack() as stack:
         stack.enter_context(agent.exposing(filled.values()))
         read = stack.enter_context(agent.reading_from(metadata, channel.timeout))
-        pool = ThreadPoolExecutor(nixl.READERS, "tensor-registry-nixl")
-        stack.callback(pool.shutdown, cancel_futures=True)
-        for batch, crcs in zip(batches, pool.map(fetch, batches), strict=True):
+        fetched = stack.enter_context(mapping(fetch, batches, nixl.READERS))
+        for batch, crcs in zip(batches, fetched, strict=True):
             values += crcs
             advance(sum(move.span.size for move in batch))
             if time.monotonic() - spoke > 0.1:  # the server sees nothing of these reads
