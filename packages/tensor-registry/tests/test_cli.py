@@ -76,6 +76,17 @@ def test_verify_an_ordinary_checkpoint(checkpoints, tmp_path):
     assert list(run("verify", shards, "--json", status=1)["problems"]) == [second.name]
 
 
+def test_a_folder_with_too_few_files_or_too_many(checkpoints):
+    whole, shards, changed = checkpoints
+    (whole / "model.safetensors").rename(changed / "model.safetensors")  # beside stale shards
+    assert "Name one" in run("diff", changed, shards, status=2)
+    (shards / "model.safetensors.index.json").unlink()
+    run("verify", shards)
+    last = max(shards.glob("*.safetensors"))
+    last.unlink()
+    assert list(run("verify", shards, "--json", status=1)["problems"]) == [last.name]
+
+
 def test_verify_names_the_corrupt_tensor(tmp_path):
     path = tmp_path / "model.safetensors"
     path.write_bytes(data := (FIXTURES / "model-v1.safetensors").read_bytes())

@@ -1,6 +1,7 @@
 """What `state_dict` misses of a model."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
@@ -55,24 +56,33 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
 class _Coverage:
     def __init__(self, state: State) -> None:
         self._views = {_identity(entry.tensor) for entry in state.entries.values()}
-        self._stretches: dict[object, list[range]] = defaultdict(list)
+        stretches: dict[object, list[range]] = defaultdict(list)
         self._copies = set()
         for tensor, frozen, _ in state.entries.values():
             if frozen or tensor.is_mkldnn:
                 self._copies.add(crc(tensor))
             elif extent(tensor) == tensor.nbytes:  # it has no gaps
-                self._stretches[tensor.untyped_storage()].append(_stretch(tensor))
+                stretches[tensor.untyped_storage()].append(_stretch(tensor))
+        self._stretches = {storage: _merged(found) for storage, found in stretches.items()}
 
     def holds(self, tensor: torch.Tensor, *, is_copy: bool) -> bool:
         if _identity(tensor) in self._views:
             return True
         if is_copy or tensor.is_mkldnn:
             return not tensor.is_meta and crc(tensor) in self._copies
-        ours, stretches = _stretch(tensor), self._stretches[tensor.untyped_storage()]
-        reach = ours.start
-        for stretch in sorted(stretches, key=lambda stretch: stretch.start):
-            reach = max(reach, stretch.stop) if stretch.start <= reach else reach
-        return reach >= ours.stop
+        ours, stretches = _stretch(tensor), self._stretches.get(tensor.untyped_storage(), [])
+        after = bisect_right(stretches, ours.start, key=lambda stretch: stretch.start)
+        return after > 0 and stretches[after - 1].stop >= ours.stop
+
+
+def _merged(stretches: list[range]) -> list[range]:
+    merged: list[range] = []
+    for stretch in sorted(stretches, key=lambda stretch: stretch.start):
+        if merged and stretch.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, stretch.stop))
+        else:
+            merged.append(stretch)
+    return merged
 
 
 def _stretch(tensor: torch.Tensor) -> range:

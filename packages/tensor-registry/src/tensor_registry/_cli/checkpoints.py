@@ -89,8 +89,10 @@ def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
         yield f"{result['path']} is intact: {held}, and every digest matches."
         return
     yield f"{result['path']} is well formed: {held}."
-    yield "It stores no digests, so its values were not checked. To check them, record a good copy"
-    yield "with `tensor-registry digest GOOD --json > good.json`, and pass --against good.json."
+    yield (
+        "It stores no digests, so its values were not checked. To check them, record a good copy "
+        "with `tensor-registry digest GOOD --json > good.json`, and pass --against good.json."
+    )
 
 
 def read_manifest(path: str) -> Manifest:

@@ -1,6 +1,7 @@
 """Opens what users keep on disk: a saved model, an ordinary checkpoint, or a manifest."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
@@ -24,6 +25,7 @@ Location = str | os.PathLike[str]
 
 _MANIFEST, _MANIFEST_DIGEST = "tensor_registry.manifest", "tensor_registry.manifest_digest"
 _INDEX = "*.safetensors.index.json"
+_SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)")
 _JSON_STARTS = (b"{", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 
@@ -121,6 +123,9 @@ def opened(location: Location) -> Iterator[Checkpoint | Manifest]:
         return
     folder = files[0].parent
     if index:
+        whole = files[0].with_name(files[0].name.removesuffix(".index.json"))
+        if path == folder and whole.exists() and whole.name not in index.values():
+            raise RegistryError(f"{folder} holds {whole.name} and {files[0].name}. Name one.")
         files = [folder / name for name in sorted(set(index.values()))]
         if missing := [file.name for file in files if not file.exists()]:
             problems = dict.fromkeys(missing, "is missing")
@@ -139,7 +144,20 @@ def _contents(folder: Path) -> list[Path]:
         raise RegistryError(f"{folder} holds {', '.join(x.name for x in indexes)}. Name one.")
     if not files:
         raise RegistryError(f"{folder} holds no .safetensors file.")
+    if missing := _missing_shards({file.name for file in files}):
+        raise DamagedFileError(f"{folder} lacks shards.", dict.fromkeys(missing, "is missing"))
     return files
+
+
+def _missing_shards(names: set[str]) -> list[str]:
+    """With no index, as after a download that was cut short, the names still give the count."""
+    series = {(m[1], m[2], int(m[3])) for m in map(_SHARD.fullmatch, names) if m}
+    missing = []
+    for start, end, count in sorted(series):
+        first = 0 if f"{start}00000{end}" in names else 1
+        expected = (f"{start}{number:05}{end}" for number in range(first, first + count))
+        missing += [name for name in expected if name not in names]
+    return missing
 
 
 def _json_text(path: Path) -> bytes | None:
