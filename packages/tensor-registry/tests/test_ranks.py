@@ -114,6 +114,8 @@ def replicas_of_shards(rank):
     assert torch.equal(model.weight.full_tensor(), nn.Linear(5, 5).weight)
     with pytest.raises(RegistryError, match=r"Shard\(0\) 0 of 2 in the source"):
         broadcast(model)
+    with pytest.raises(RegistryError, match="get_group"):
+        broadcast(model, group=mesh)
 
 
 def trained_fsdp_into_a_fresh_one(rank):
@@ -131,7 +133,9 @@ def trained_fsdp_into_a_fresh_one(rank):
     with pytest.raises(RegistryError, match="DTensor"):  # the target's root is still gathered
         copy(source, target)
     target.reshard()
+    torch.optim.SGD(source.parameters(), 0.1).step()
     copy(source, target)
+    assert torch.equal(source(x), target(x))
 
 
 @pytest.mark.parametrize(

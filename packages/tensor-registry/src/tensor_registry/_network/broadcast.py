@@ -111,12 +111,16 @@ class _Ranks:
     def __init__(self, src: int, group: dist.ProcessGroup | None) -> None:
         if not dist.is_initialized():
             raise RegistryError("broadcast needs torch.distributed.init_process_group() first.")
+        if not isinstance(group, dist.ProcessGroup | int | None):  # a non-member is given an int
+            raise RegistryError(
+                f"group takes a process group, such as mesh.get_group(), not {group!r}."
+            )
         if dist.get_rank(group) < 0:
             raise RegistryError("this rank is not in the group, so it must not call broadcast.")
-        self._src, self._group = src, group
         self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
         if src not in self._members:
             raise RegistryError(f"src is a global rank of the group, {self._members}, not {src!r}.")
+        self._src, self._group = int(src), group
         backends = dict(item.split(":") for item in dist.get_backend_config(group).split(","))
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self._device = torch.device("cpu")
