@@ -106,6 +106,14 @@ def test_an_excluded_layer_is_not_reached_by_another_route(transfer):
     assert torch.equal(target._orig_mod[1].weight, before)
 
 
+def test_a_wrapper_on_one_side_is_pointed_out(transfer):
+    plain, wrapped = nn.Linear(2, 2), Box(module=nn.Linear(2, 2))
+    with pytest.raises(RegistryError, match="source is wrapped: pass its module "):
+        transfer(wrapped, plain)
+    with pytest.raises(RegistryError, match="target is wrapped"):
+        transfer(plain, wrapped)
+
+
 def test_a_write_into_excluded_memory_is_refused(transfer):
     source, target = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in "ab")
     target[1].weight, target[1].owner = target[0].weight, [target]

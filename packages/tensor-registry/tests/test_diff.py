@@ -77,6 +77,7 @@ def test_a_model_beside_an_ordinary_checkpoint(tmp_path):
     model[1].weight = model[0].weight
     save_model(model, tmp_path / "model.safetensors")
     assert not diff(model, tmp_path)
+    assert not diff(tmp_path, model.state_dict())
     model.hidden = torch.ones(1)
     assert str(diff(tmp_path, model)["hidden"]) == "nothing against float32[1]"
 

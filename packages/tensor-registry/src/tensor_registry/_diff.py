@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -64,7 +65,8 @@ def diff(a: object, b: object, *, exclude: Patterns = ()) -> dict[str, Differenc
     """
     exclusion = Exclusion(exclude)
     with ExitStack() as stack:
-        ours, theirs = (_open(side, exclusion, stack) for side in (a, b))
+        a, b = (_opened(side, stack) for side in (a, b))
+        ours, theirs = _side(_named_like(b, a), exclusion), _side(_named_like(a, b), exclusion)
         if opaque := ours.manifest.opaque + theirs.manifest.opaque:
             raise RegistryError("some state cannot be compared.", dict.fromkeys(opaque, OPAQUE))
         found = dict(_tensors(ours, theirs))
@@ -74,9 +76,20 @@ def diff(a: object, b: object, *, exclude: Patterns = ()) -> dict[str, Differenc
     return found
 
 
-def _open(side: object, exclusion: Exclusion, stack: ExitStack) -> _Side:
-    if is_a(side, (str, os.PathLike)):
-        side = stack.enter_context(opened(side))  # type: ignore[arg-type]
+def _opened(side: Any, stack: ExitStack) -> object:
+    return stack.enter_context(opened(side)) if is_a(side, (str, os.PathLike)) else side
+
+
+def _named_like(other: object, side: Any) -> object:
+    """Beside an ordinary checkpoint, a state dict's paths are its keys, without brackets."""
+    manifest = other.manifest if type(other) is Checkpoint else other
+    is_ordinary = type(manifest) is Manifest and not manifest.is_complete
+    if is_ordinary and is_a(side, dict) and all(type(key) is str for key in side):
+        return SimpleNamespace(**side)
+    return side
+
+
+def _side(side: object, exclusion: Exclusion) -> _Side:
     if type(side) is Manifest:
         return _Side(without(side, exclusion))
     if type(side) is Checkpoint:

@@ -21,13 +21,24 @@ SHARED = "shares memory in the target with elements that need other values"
 WRONG_DIGEST = "its digest is not the source's"
 
 
-def refuse(problems: Mapping[str, str]) -> None:
+def refuse(problems: Mapping[str, str], remedy: str | None = None) -> None:
     if problems:
         raise RegistryError(
-            "the target cannot be made equal to the source, and was not changed. Build both in "
-            "the same way, or pass exclude= for scratch state.",
+            "the target cannot be made equal to the source, and was not changed. "
+            + (remedy or "Build both in the same way, or pass exclude= for scratch state."),
             problems,
         )
+
+
+def _unwrapping(source: Manifest, target: Manifest) -> str | None:
+    """The remedy where one side is inside a wrapper, such as DDP's or torch.compile's."""
+    for side, outer, inner in ("source", source, target), ("target", target, source):
+        first, wrapped = (next(iter(manifest.tensors), "") for manifest in (inner, outer))
+        if first and wrapped.endswith(f".{first}"):
+            prefix = wrapped.removesuffix(f".{first}")
+            if all(f"{prefix}.{path}" in outer.tensors for path in inner.tensors):
+                return f"The {side} is wrapped: pass its {prefix} in its place."
+    return None
 
 
 @contextmanager
@@ -60,7 +71,8 @@ class Target:
         }
         for path in source.opaque + self.manifest.opaque:
             problems[path] = OPAQUE
-        refuse(problems | dict(self._plan_floats(floats, integers)))
+        if problems := problems | dict(self._plan_floats(floats, integers)):
+            refuse(problems, _unwrapping(source, self.manifest))
         return {path: node for path, (node, _) in self._floats.items()}
 
     def _plan_floats(
