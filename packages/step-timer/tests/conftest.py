@@ -22,7 +22,7 @@ def _frameworks(config):
 
 def pytest_ignore_collect(collection_path, config):
     others = {"torch", "paddle"}.difference(_frameworks(config))
-    return collection_path.name in {f"test_{name}.py" for name in others} or None
+    return collection_path.name.endswith(tuple(f"_{name}.py" for name in others)) or None
 
 
 @pytest.fixture

@@ -1,14 +1,128 @@
 """The `step-timer` command."""
 
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from step_timer._cli import demo, shell
+from step_timer import _auto
+from step_timer._analysis import comparison, job, logs
+from step_timer._cli import demo, launch, reports, shell
 from step_timer._cli.workloads import Framework
+from step_timer._errors import LogError
+from step_timer._flops import Flops
 
 app = shell.make_app("step-timer", "Tell where training time goes, in PyTorch or Paddle.")
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of logs.", readable=False)]
+FlopsPerStep = Annotated[float | None, typer.Option(help="The FLOPs of one rank's step, for MFU.")]
+FlopsPerToken = Annotated[float | None, typer.Option(help="Or those for each token.")]
+PeakFlops = Annotated[float | None, typer.Option(help="One device's peak, in FLOPs a second.")]
+
+
+@app.command(
+    "run",
+    epilog="Example: step-timer run --out logs torchrun --nproc-per-node 8 train.py",
+    context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
+)
+def run_program(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PROGRAM [ARGS]...", help="A script, or a command such as torchrun."
+        ),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for the logs.", readable=False)
+    ] = Path(_auto.DEFAULT_FOLDER),
+    is_module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module.")] = False,
+    flops_per_step: FlopsPerStep = None,
+    flops_per_token: FlopsPerToken = None,
+    peak_flops: PeakFlops = None,
+) -> None:
+    """Time an unedited program, then report on standard error. Exits as the program does."""
+    command = launch.command_for(words or [], is_module)
+    flops = _flops(flops_per_step, flops_per_token, peak_flops)
+    folder, launched = Path(os.path.expanduser(out)).absolute(), time.time()  # noqa: PTH111
+    status = launch.run(command, _auto.environment(str(folder), flops, launched))
+    if os.environ.get("RANK", "0") == "0":  # a launcher may have started one of us for each rank
+        with suppress(OSError, KeyboardInterrupt):
+            reports.after_run(folder, launched)
+    launch.exit_as(status)
+
+
+@app.command("report", epilog="Example: step-timer report logs --html report.html")
+def run_report(
+    folder: Folder,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write an offline page.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a trace for Perfetto.")
+    ] = None,
+    trace_steps: Annotated[
+        str | None, typer.Option(metavar="FIRST:LAST", help="The steps to trace.")
+    ] = None,
+    flops_per_step: FlopsPerStep = None,
+    flops_per_token: FlopsPerToken = None,
+    peak_flops: PeakFlops = None,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Say what cost a run time, and what to do about it. The run may be under way, or killed."""
+    flops = _flops(flops_per_step, flops_per_token, peak_flops)
+    steps = None if trace_steps is None else _steps(trace_steps)
+    with _refusing():
+        result = reports.make(folder, flops, html, trace, steps)
+    shell.emit(result, reports.render, as_json=as_json)
+
+
+@app.command("watch", epilog="Example: step-timer watch logs")
+def run_watch(
+    folder: Folder,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="Seconds between looks.")
+    ] = 2.0,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each report as a line of JSON.")
+    ] = False,
+) -> None:
+    """Show the report as it changes, until the run ends or you press Ctrl-C."""
+    updates = reports.follow(folder, interval)
+    with suppress(KeyboardInterrupt):
+        if not as_json:
+            reports.show(updates)
+            return
+        for news in updates:
+            typer.echo(
+                news if isinstance(news, str) else json.dumps(news), err=isinstance(news, str)
+            )
+
+
+@app.command("compare", epilog="Example: step-timer compare main-logs branch-logs --fail-above 5%")
+def run_compare(
+    before: Annotated[Path, typer.Argument(metavar="A", help="The baseline's logs.")],
+    after: Annotated[Path, typer.Argument(metavar="B", help="The logs to judge.")],
+    fail_above: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PERCENT", help="Exit 1 if B is slower by more than this, noise apart."
+        ),
+    ] = None,
+    as_json: shell.JsonFlag = False,
+) -> None:
+    """Compare two runs' step times, with a confidence interval."""
+    limit = None if fail_above is None else _fraction(fail_above)
+    with _refusing():
+        result = comparison.compare(job.fold(logs.find(before)), job.fold(logs.find(after)), limit)
+    shell.emit(result, reports.render_comparison, as_json=as_json)
+    raise typer.Exit(int(result["verdict"] == "fail"))
 
 
 @app.command("demo", epilog="Example: step-timer demo --framework torch --steps 50")
@@ -31,3 +145,33 @@ def run_demo(
     with shell.progress() as announce:
         result = demo.run(framework, steps, announce)
     shell.emit(result, demo.render, as_json=as_json)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except LogError as error:
+        shell.refuse(error)
+
+
+def _flops(per_step: float | None, per_token: float | None, peak: float | None) -> Flops:
+    try:
+        return Flops.checked(per_step, per_token, peak)
+    except ValueError as error:
+        shell.refuse(re.sub(r"\w+_\w+", lambda name: "--" + name[0].replace("_", "-"), str(error)))
+
+
+def _steps(text: str) -> range:
+    match = re.fullmatch(r"\s*(\d{1,12})\s*[:-]\s*(\d{1,12})\s*", text)
+    if not match or int(match[1]) > int(match[2]) or not int(match[2]):
+        shell.refuse(f"--trace-steps takes the first and last step, as in 100:200, not {text!r}.")
+    return range(max(int(match[1]) - 1, 0), int(match[2]))
+
+
+def _fraction(text: str) -> float:
+    match = re.fullmatch(r"\s*\+?(\d{1,6}(?:[.,]\d*)?|\.\d+)\s*(%?)\s*", text)
+    percent = float(match[1].replace(",", ".")) if match else None
+    if match is None or percent is None or (0 < percent < 1 and not match[2]):  # 0.05 is ambiguous
+        shell.refuse(f"--fail-above takes a percentage, such as 5% or 0.5%, not {text!r}.")
+    return percent / 100

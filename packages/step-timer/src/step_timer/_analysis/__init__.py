@@ -1,0 +1,1 @@
+"""From logs to a report. Only this part needs NumPy."""

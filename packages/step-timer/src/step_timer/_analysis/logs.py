@@ -1,0 +1,226 @@
+"""Finds the logs of a folder's latest run, and decodes them, whatever state they are in."""
+
+import binascii
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from step_timer import _format
+from step_timer._errors import LogError
+from step_timer._flops import Flops
+
+Array = np.ndarray[Any, Any]
+RECORD = np.dtype([("kind", "u1"), ("value", "<f8")])
+
+_HEADER_LIMIT = 1 << 16
+_TAIL_BYTES = 1 << 20
+_MOST_RANKS = 1 << 20
+_SKEW_SECONDS = 2.0
+_LINE_START = re.compile(rb"g[A-P]")  # STEPS_BEFORE, in base64
+
+
+@dataclass
+class Log:
+    """A log's header, and how far it goes."""
+
+    path: Path
+    rank: int | None
+    world_size: int | None
+    host: str
+    opened: float
+    epoch: float
+    """What to add to its times for seconds since 1970."""
+    started: float
+    flops: Flops
+    measured: list[str]
+    steps: int = 0
+    ended: float = 0.0
+    is_closed: bool = False
+
+    @property
+    def label(self) -> str:
+        return "the process" if self.rank is None else f"rank {self.rank}"
+
+
+@dataclass
+class Run:
+    folder: Path
+    logs: list[Log]
+    """By rank."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def find(location: str | os.PathLike[str]) -> Run:
+    folder = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises for "~name")
+    try:
+        files = [folder] if folder.is_file() else sorted(folder.iterdir())
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise LogError(f"cannot read {folder}: {cause}. Name a folder given to --out.") from None
+    logs, warnings = [], []
+    for path in files:
+        if path.name.endswith(_format.SUFFIX) and not path.name.startswith("."):
+            try:
+                logs.append(_open(path))
+            except (OSError, LogError) as error:
+                warnings.append(f"{path.name} was left out: {error}.")
+    if not logs:
+        raise LogError(
+            " ".join([f"{folder} holds no readable log.", *warnings])
+            + " A process writes one once it has made an optimizer step."
+        )
+    latest = _latest(logs)
+    if len(latest) < len(logs):
+        warnings.append(f"Logs of earlier runs were left out: {len(logs) - len(latest)}.")
+    return Run(folder, latest, warnings)
+
+
+def _latest(logs: list[Log]) -> list[Log]:
+    newest = max(logs, key=lambda log: log.opened)
+    launched = newest.epoch + newest.started
+    by_rank = {
+        log.rank: log
+        for log in sorted(logs, key=lambda log: log.opened)
+        if log.world_size == newest.world_size
+        and log.epoch + log.ended > launched - _SKEW_SECONDS * (log.host != newest.host)
+    }
+    by_rank[newest.rank] = newest
+    return sorted(by_rank.values(), key=lambda log: log.rank or 0)
+
+
+def _open(path: Path) -> Log:
+    if not path.is_file():
+        raise LogError("it is not a file")
+    with path.open("rb") as file:
+        log = _parse_header(path, file.readline(_HEADER_LIMIT))
+        size, reach = os.fstat(file.fileno()).st_size, _TAIL_BYTES
+        while True:
+            file.seek(max(size - reach, 0))
+            lines = file.read(reach).replace(b"\r", b"").split(b"\n")[1:]
+            log.is_closed = b'{"closed": true}' in lines[-3:]
+            last = next(filter(len, map(_sound_records, reversed(lines[:-1]))), None)
+            if last is not None or reach >= size:
+                break
+            reach *= 8
+    log.ended = log.started
+    if last is not None:
+        kinds, values = last["kind"], last["value"]
+        log.steps = int(values[0]) + int((kinds == _format.STEP).sum())
+        log.ended = float(values[kinds < _format.STEPS_BEFORE][-1])
+        if log.steps > size:
+            raise LogError("it claims more steps than it could hold")
+    return log
+
+
+def _parse_header(path: Path, line: bytes) -> Log:
+    try:
+        header = json.loads(line)
+        if header["format"] != _format.FORMAT:
+            raise ValueError
+        if header["version"] > _format.VERSION:
+            raise LogError(f"it has version {header['version']:g}, so upgrade step-timer")
+        rank, size = header["rank"], header["world_size"]
+        if (rank, size) != (None, None) and not 0 <= int(rank) == rank < size <= _MOST_RANKS:
+            raise ValueError
+        times = [float(header[key]) for key in ("opened", "epoch", "started")]
+        if not all(abs(value) < 1e12 for value in times):
+            raise ValueError
+        flops = Flops.checked(*(header["flops"][key] for key in Flops._fields))
+        rank, size = (None, None) if rank is None else (int(rank), int(size))
+        measured = list(map(str, header["measured"]))
+        return Log(
+            path, rank, size, str(header["host"]), times[0], times[1], times[2], flops, measured
+        )
+    except LogError:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        raise LogError("its header is cut off or damaged") from None
+
+
+def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
+    """The records of the sound lines, and the names of their kinds."""
+    try:
+        data = log.path.read_bytes()
+    except OSError as error:
+        raise LogError(f"cannot read {log.path}: {error.strerror}.") from None
+    if b"\r" in data[:_HEADER_LIMIT]:
+        data = data.replace(b"\r\n", b"\n")
+    end = data.rfind(b"\n") + 1
+    if data[end:].strip():
+        warnings.append(f"The last line of {log.label}'s log is cut off, and was left out.")
+    names: list[str] = []
+    blocks, damaged = [], 0
+    for block in _blocks(data, end):
+        if block[0] == ord("{"):
+            names = _names(bytes(block), names)
+            continue
+        records = _decode(block)
+        if not _is_sound(records):  # the slow way, to find the lines at fault
+            lines = [_sound_records(line) for line in bytes(block).split(b"\n") if line.strip()]
+            lines = [line for line in lines if len(line) or not (damaged := damaged + 1)]
+            records = np.concatenate([np.empty(0, RECORD), *lines])
+        blocks.append(records)
+    # As bytes, since NumPy copies unaligned records one field at a time.
+    records = np.frombuffer(b"".join(block.data for block in blocks), RECORD)
+    if damaged:
+        warnings.append(f"Damaged lines of {log.label}'s log were left out: {damaged}.")
+    return records, names
+
+
+def _blocks(data: bytes, end: int) -> Iterator[memoryview]:
+    """Each JSON line, and each run of other lines."""
+    view, start = memoryview(data), data.find(b"\n") + 1
+    while 0 < start < end:
+        brace = data.find(b"{", start, end)
+        line = end if brace < 0 else data.rfind(b"\n", start - 1, brace) + 1
+        stop = line if line > start else data.find(b"\n", start) + 1
+        yield view[start:stop]
+        start = stop
+
+
+def _names(line: bytes, known: list[str]) -> list[str]:
+    try:
+        names = json.loads(line).get("names")
+    except (ValueError, RecursionError):
+        return known
+    return [str(name) for name in names[: _format.MOST_NAMES]] if isinstance(names, list) else known
+
+
+def _decode(text: bytes | memoryview) -> Array:
+    try:
+        return np.frombuffer(binascii.a2b_base64(text), RECORD)
+    except ValueError:
+        return np.empty(0, RECORD)
+
+
+def _sound_records(line: bytes) -> Array:
+    is_plausible = len(line) % _format.RECORD_CHARACTERS == 0 and _LINE_START.match(line)
+    records = _decode(line if is_plausible else b"")
+    return records if _is_sound(records) else records[:0]
+
+
+def _is_sound(records: Array) -> bool:
+    """Whether these are whole lines, with known kinds, in which time and steps go forward."""
+    kinds, values = np.ascontiguousarray(records["kind"]), records["value"]
+    starts = np.flatnonzero(kinds == _format.STEPS_BEFORE)
+    if not len(starts) or starts[0] or starts[-1] + 2 >= len(kinds):
+        return False
+    if (
+        kinds.max() > max(_format.PAUSES.values())
+        or (kinds[starts + 1] != _format.TIME_BEFORE).any()
+    ):
+        return False
+    if (kinds[starts + 2] >= _format.STEPS_BEFORE).any():
+        return False
+    times = values[(kinds < _format.STEPS_BEFORE) | (kinds == _format.TIME_BEFORE)]
+    return _rises(values[starts], 0, 2**40) and _rises(times, -1e12, 1e12)
+
+
+def _rises(values: Array, low: float, high: float) -> bool:
+    return bool(low <= values[0] and values[-1] < high and (values[1:] >= values[:-1]).all())

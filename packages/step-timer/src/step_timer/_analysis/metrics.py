@@ -1,0 +1,56 @@
+"""A running recorder's flat figures, for a dashboard."""
+
+import numpy as np
+
+from step_timer import _names as phase
+from step_timer._analysis import timeline, warmup
+from step_timer._analysis.logs import RECORD, Array
+from step_timer._flops import Flops
+from step_timer._tape import Tape
+
+PERCENTILES = (50, 90, 99)
+
+
+def recent_metrics(tape: Tape, last: int) -> dict[str, float]:
+    lines, wanted = [], tape.written_steps - last
+    for line in reversed(tape.recent):
+        lines.append(line)
+        if np.frombuffer(line, RECORD, 1)["value"][0] < wanted:
+            break
+    records = np.frombuffer(b"".join(reversed(lines)), RECORD)
+    recent = timeline.decode(records, tape.kinds.names, is_whole=False)
+    columns = recent.by_step(recent.host)
+    # Records that start in mid-run may start in mid-step.
+    first = 1 if recent.first_step else warmup.set_apart(columns, recent.steps)
+    window = slice(max(first, recent.steps - last), recent.steps)
+    if window.start >= window.stop:
+        return {}
+    seconds = warmup.step_seconds(columns, recent.steps)[window]
+    found = {"step_ms": 1e3 * seconds.mean()}
+    found |= {f"step_p{p}_ms": 1e3 * np.percentile(seconds, p) for p in PERCENTILES}
+    for name, column in columns.items():
+        if name not in (*warmup.OUTSIDE_STEPS, phase.WARMUP):
+            found[f"{name}_ms"] = 1e3 * column[window].mean()
+    if recent.device is not None:
+        for name, column in recent.by_step(recent.device).items():
+            found[f"{name}_device_ms"] = 1e3 * _mean(column[window])
+    rates = {name: rate(column[window], seconds) for name, column in recent.counts.items()}
+    rates["steps"] = rate(np.ones_like(seconds), seconds)
+    found |= {f"{name}_per_s": value for name, value in rates.items() if value is not None}
+    flops = Flops(**tape.settings["flops"])
+    done = flops.per_second(rates["steps"], rates.get("padded_tokens") or rates.get("tokens"))
+    if done and flops.peak:
+        found["mfu"] = done / flops.peak
+    return {name: float(value) for name, value in found.items() if np.isfinite(value)}
+
+
+def rate(counts: Array, seconds: Array) -> float | None:
+    """A step with no count adds nothing: a loader that reads ahead counts its batches early."""
+    if np.isnan(counts).all() or seconds.sum() <= 0:
+        return None
+    return float(np.nansum(counts) / seconds.sum())
+
+
+def _mean(values: Array) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan

@@ -1,0 +1,121 @@
+"""The report, as `--json` prints it."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from step_timer import _format
+from step_timer import _names as phase
+from step_timer._analysis import findings, warmup
+from step_timer._analysis.job import Job
+from step_timer._analysis.logs import Array
+from step_timer._analysis.metrics import PERCENTILES
+from step_timer._flops import Flops
+
+VERSION = 1
+
+
+def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
+    ranks, first = job.ranks, job.ranks[0].log
+    wall, steady = fmean(rank.wall for rank in ranks), job.steady
+    missing = sorted(set(range(first.world_size or 0)) - {rank.log.rank or 0 for rank in ranks})
+    rates = {name: _rates(job, name, wall) for name in ("steps", *_format.COUNTS)}
+    usage = _usage(job, (flops or Flops()).over(first.flops))
+    steps = sum((job.mean(n) for n in job.names if warmup.is_steady(n)), np.zeros(job.length + 1))
+    return {
+        "version": VERSION,
+        "steps": min(rank.steps for rank in ranks),
+        "warmup_steps": max(rank.warmup_steps for rank in ranks),
+        "wall_s": wall,
+        "ranks": len(ranks),
+        "world_size": first.world_size,
+        "missing_ranks": missing,
+        "finished": all(rank.log.is_closed for rank in ranks),
+        "findings": findings.find(job, wall),
+        "phases": dict(_phases(job, wall)),
+        "step_ms": _distribution(steps[steady]),
+        "rates": rates,
+        **usage,
+        "warnings": [*job.warnings, *_warnings(job, missing, usage["mfu"])],
+    }
+
+
+def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """The mean over the ranks. The standard phases are always there: null if not measured."""
+    occurring = [name for rank in job.ranks for name in rank.host]
+    measured = {name for rank in job.ranks for name in rank.log.measured}
+    own = [name for name in occurring if name not in phase.STANDARD]
+    split = phase.STANDARD.index(phase.EVALUATION)
+    devices, steady = [rank.device for rank in job.ranks if rank.device], job.steady
+    for name in dict.fromkeys([*phase.STANDARD[:split], *own, *phase.STANDARD[split:]]):
+        if name not in measured and name not in occurring:
+            yield name, None
+            continue
+        seconds = fmean(rank.host.get(name, 0.0) for rank in job.ranks)
+        is_in_steps = warmup.is_steady(name) and name in job.names
+        has_device = devices and name not in warmup.OUTSIDE_STEPS
+        yield (
+            name,
+            {
+                "seconds": seconds,
+                "share": seconds / wall if wall else None,
+                "device_seconds": fmean(d.get(name, 0.0) for d in devices) if has_device else None,
+                "step_ms": _distribution(job.mean(name)[steady]) if is_in_steps else None,
+            },
+        )
+
+
+def _distribution(seconds: Array) -> dict[str, float] | None:
+    if not len(seconds):
+        return None
+    points = zip(PERCENTILES, np.percentile(seconds, PERCENTILES), strict=True)
+    figures = {"mean": seconds.mean(), **{f"p{p}": value for p, value in points}}
+    return {name: 1e3 * float(value) for name, value in (figures | {"max": seconds.max()}).items()}
+
+
+def _rates(job: Job, name: str, wall: float) -> dict[str, float | None] | None:
+    """Steps are those of one rank. The rest are summed over the ranks."""
+    totals = [rank.counts[name] for rank in job.ranks if name in rank.counts]
+    steady = [value for rank in job.ranks if (value := rank.steady_rates.get(name)) is not None]
+    if not totals:
+        return None
+    combine = fmean if name == "steps" else sum
+    return {
+        "total": combine(totals),
+        "steady_per_s": combine(steady) if steady else None,
+        "end_to_end_per_s": combine(totals) / wall if wall else None,
+    }
+
+
+def _usage(job: Job, flops: Flops) -> dict[str, float | None]:
+    speeds = [
+        flops.per_second(rates["steps"], rates.get("padded_tokens") or rates.get("tokens"))
+        for rates in (rank.steady_rates for rank in job.ranks)
+    ]
+    speed = fmean(filter(None, speeds)) if any(speeds) else None
+    return {"flops_per_s": speed, "mfu": speed / flops.peak if speed and flops.peak else None}
+
+
+def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
+    if missing:
+        yield f"There is no log of rank {_listed(missing)}, so the figures are the other ranks'."
+    if unfinished := [rank.log for rank in job.ranks if not rank.log.is_closed]:
+        numbers = [log.rank for log in unfinished if log.rank is not None]
+        who = f"rank {_listed(numbers)}" if numbers else "the process"
+        yield f"The log of {who} has no end: it is still running, was killed, or could not write."
+    least, most = (pick(job.ranks, key=lambda rank: rank.steps) for pick in (min, max))
+    if least.steps != most.steps:
+        ends = (f"{rank.log.label} at {rank.steps:,}" for rank in (least, most))
+        yield f"The logs stop at different steps: {', '.join(ends)}."
+    if mfu and mfu > 1:
+        yield (
+            f"An MFU of {mfu:.0%} is impossible. Give the FLOPs of one rank, and the peak of one "
+            "device at the precision in use."
+        )
+
+
+def _listed(numbers: list[int]) -> str:
+    shown = ", ".join(map(str, numbers[:8]))
+    return shown if len(numbers) <= 8 else f"{shown} and {len(numbers) - 8:,} more"

@@ -1,0 +1,179 @@
+"""One rank's records, as intervals that cover its wall time and as seconds by step and phase."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from step_timer import _format
+from step_timer import _names as phase
+from step_timer._analysis.logs import Array
+
+_SHIELDED_FROM = {
+    phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
+    phase.GC: (phase.EVALUATION, phase.CHECKPOINT, phase.STARTUP, phase.SHUTDOWN),
+}
+"""The phases that keep the time of the pauses inside them."""
+
+_FIXED = (phase.OTHER, phase.GC, phase.COMPILE, phase.UNRECORDED, phase.SHUTDOWN)
+OTHER, _, _, _UNRECORDED, _SHUTDOWN = range(len(_FIXED))
+
+
+@dataclass
+class Timeline:
+    """Each interval ends at an event. What follows the last step counts as one more step."""
+
+    names: list[str]
+    first_step: int
+    steps: int
+    """Those after `first_step`, the lost ones included."""
+    ends: Array
+    host: Array
+    device: Array | None
+    """NaN where it was not measured."""
+    phases: Array
+    """For each interval, an index into `names`."""
+    step_of: Array
+    pauses: dict[str, tuple[Array, Array, Array]]
+    """By name: their starts, their lengths, and the intervals that they take time from."""
+    counts: dict[str, Array]
+    is_lost: Array
+    """For each step, whether a missing line has spoilt it."""
+
+    def felt(self) -> Array:
+        """The device's intervals, where known. A host that is ahead of it loses nothing."""
+        return (
+            self.host
+            if self.device is None
+            else np.where(np.isnan(self.device), self.host, self.device)
+        )
+
+    def without_pauses(self, lengths: Array) -> tuple[Array, dict[str, tuple[Array, Array]]]:
+        """What is left of each interval, and by name, the pauses' intervals and what they took."""
+        taken = {}
+        for name, (_, seconds, where) in self.pauses.items():
+            intervals, inverse = np.unique(where, return_inverse=True)
+            amounts = np.minimum(np.bincount(inverse, seconds, len(intervals)), lengths[intervals])
+            lengths = lengths.copy() if len(intervals) else lengths
+            lengths[intervals] -= amounts
+            taken[name] = intervals, amounts
+        return lengths, taken
+
+    def by_step(self, lengths: Array) -> dict[str, Array]:
+        """For each phase that occurs, its seconds in each step, and after the last."""
+        rest, taken = self.without_pauses(lengths)
+        rows = self.steps + 1
+        table = np.bincount(self.phases * rows + self.step_of, rest, len(self.names) * rows)
+        occurs = np.bincount(self.phases, minlength=len(self.names)) > 0
+        columns: dict[str, Array] = {}
+        for name, column, is_used in zip(self.names, table.reshape(-1, rows), occurs, strict=True):
+            if is_used:
+                name = phase.BACKWARD if name == phase.BACKWARD_WAIT else name
+                columns[name] = columns[name] + column if name in columns else column
+        for name, (intervals, amounts) in taken.items():
+            if len(intervals):
+                column = np.bincount(self.step_of[intervals], amounts, rows)
+                columns[name] = columns.get(name, 0) + column
+        return columns
+
+
+def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeline:
+    """`is_whole` is False for recent records, which start at any step and have no end."""
+    kinds, values = np.ascontiguousarray(records["kind"]), np.ascontiguousarray(records["value"])
+    lines = np.flatnonzero(kinds == _format.STEPS_BEFORE)
+    places = np.flatnonzero(kinds < _format.STEPS_BEFORE)
+    events, ends = kinds[places], values[places]
+    firsts = np.searchsorted(places, lines)  # each line's first event
+    before, line_steps = values[lines + 1], values[lines].astype(np.int64)
+    first_step = 0 if is_whole or not len(lines) else int(line_steps[0])
+    line_steps -= first_step
+
+    is_step = events == _format.STEP
+    step_of = np.cumsum(is_step) - is_step
+    skipped = np.maximum.accumulate(np.clip(line_steps - step_of[firsts], 0, len(records) * 1000))
+    if skipped.any():
+        step_of += np.repeat(skipped, np.diff(firsts, append=len(events)))
+    steps = int(step_of[-1] + is_step[-1]) if len(events) else 0
+
+    all_names, phases = _phases(events, names)
+    host = np.diff(ends, prepend=0.0)
+    gaps = before[1:] - ends[firsts[1:] - 1]
+    host[firsts] = ends[firsts] - before
+
+    def column(kind: int, starts: Array, size: int) -> Array | None:
+        """Values that each line has for all of its events or steps, or for none."""
+        found = np.flatnonzero(kinds == kind)
+        if not len(found):
+            return None
+        line_firsts = np.searchsorted(found, lines)
+        index = np.arange(len(found)) + np.repeat(
+            starts - line_firsts, np.diff(line_firsts, append=len(found))
+        )
+        result, numbers = np.full(size + 1, np.nan), values[found]
+        result[np.minimum(index, size)] = np.where(
+            (numbers >= 0) & (numbers < 1e18), numbers, np.nan
+        )
+        return result[:size]
+
+    device = column(_format.DEVICE, firsts, len(events))
+    columns = {name: column(kind, step_of[firsts], steps) for name, kind in _format.COUNTS.items()}
+    counts = {name: found for name, found in columns.items() if found is not None}
+
+    is_lost = np.zeros(steps + 1, bool)
+    if len(lines) and (skipped[0] or (gaps > 0).any()):
+        at = firsts[1:][gaps > 0]
+        is_lost[:steps] = np.bincount(step_of[is_step], minlength=steps) == 0
+        is_lost[step_of[at]] = is_lost[skipped[0]] = True
+        ends, host = np.insert(ends, at, before[1:][gaps > 0]), np.insert(host, at, gaps[gaps > 0])
+        phases, step_of = np.insert(phases, at, _UNRECORDED), np.insert(step_of, at, step_of[at])
+        device = None if device is None else np.insert(device, at, np.nan)
+    if is_whole and steps:
+        tail = phases[np.searchsorted(step_of, steps) :]
+        tail[tail == OTHER] = _SHUTDOWN
+
+    pauses = {}
+    for name, (starts, stops) in _pauses(kinds, values).items():
+        where = np.minimum(np.searchsorted(ends, (starts + stops) / 2), len(ends) - 1)
+        counted = ~np.isin(all_names, _SHIELDED_FROM[name])[phases[where]]
+        pauses[name] = starts[counted], (stops - starts)[counted], where[counted]
+    return Timeline(
+        all_names,
+        first_step,
+        steps,
+        ends,
+        host,
+        device,
+        phases,
+        step_of,
+        pauses,
+        counts,
+        is_lost[:steps],
+    )
+
+
+def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
+    all_names = list(dict.fromkeys([*_FIXED, *names]))
+    table = np.full(_format.STEPS_BEFORE, OTHER)
+    for kind, name in enumerate(names, _format.FIRST_NAME):
+        table[kind] = table[kind + _format.SECTION] = all_names.index(name)
+    phases = table[events]
+    if len(pending := np.flatnonzero(events == _format.PENDING)):
+        marks = np.flatnonzero((events != _format.PENDING) & (events < _format.SECTION))
+        phases[pending] = np.append(phases[marks], OTHER)[np.searchsorted(marks, pending)]
+    return all_names, phases
+
+
+def _pauses(kinds: Array, values: Array) -> dict[str, tuple[Array, Array]]:
+    """Compilation first. A pause inside another is a part of it."""
+    found: dict[str, tuple[Array, Array]] = {}
+    outer_starts = outer_stops = np.empty(0)
+    for name in phase.COMPILE, phase.GC:
+        times = values[kinds == _format.PAUSES[name]]
+        starts, stops = times[: len(times) // 2 * 2].reshape(-1, 2).T
+        is_sound = (starts > -1e12) & (starts <= stops) & (stops < 1e12)
+        order = np.argsort(starts[is_sound])
+        starts, stops = starts[is_sound][order], stops[is_sound][order]
+        reach = np.maximum.accumulate(np.append(-np.inf, stops))[:-1]
+        enclosing = np.append(-np.inf, outer_stops)[np.searchsorted(outer_starts, starts, "right")]
+        is_outermost = stops > np.maximum(reach, enclosing)
+        found[name] = outer_starts, outer_stops = starts[is_outermost], stops[is_outermost]
+    return found

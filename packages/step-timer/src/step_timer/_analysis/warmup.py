@@ -1,0 +1,41 @@
+"""Sets the first, slow steps apart."""
+
+import numpy as np
+
+from step_timer import _names as phase
+from step_timer._analysis.logs import Array
+
+OUTSIDE_STEPS = (phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED)
+OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.CHECKPOINT)
+"""No part of a steady step. Garbage collection is: it comes with the work."""
+
+_MOST_STEPS = 20
+
+
+def is_steady(name: str) -> bool:
+    return name not in (*OUTSIDE_STEPS, *OCCASIONAL, phase.WARMUP)
+
+
+def step_seconds(columns: dict[str, Array], steps: int) -> Array:
+    return sum((c[:steps] for name, c in columns.items() if is_steady(name)), np.zeros(steps))
+
+
+def set_apart(columns: dict[str, Array], steps: int) -> int:
+    """Move what the warm-up steps took beyond the usual to a phase of its own, and count them.
+
+    The first step is warm-up, and so are those after it that take over twice the usual time.
+    """
+    if steps < 2:
+        return 0
+    usual = slice(1, min(steps, 10 * _MOST_STEPS))
+    seconds = step_seconds(columns, usual.stop)
+    is_slow = seconds[1 : min(_MOST_STEPS, steps // 2)] > 2 * np.median(seconds[usual])
+    count = 1 + int(np.argmin(np.append(is_slow, False)))
+    extra = np.zeros(steps + 1)
+    for name, column in columns.items():
+        if is_steady(name):
+            excess = np.maximum(column[:count] - np.median(column[count : usual.stop]), 0)
+            column[:count] -= excess
+            extra[:count] += excess
+    columns[phase.WARMUP] = columns.get(phase.WARMUP, 0) + extra
+    return count

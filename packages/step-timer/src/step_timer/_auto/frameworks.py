@@ -1,0 +1,160 @@
+"""Where the probes go in torch, Paddle and the libraries on top of them."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from types import CodeType, FunctionType
+from typing import Any
+
+from step_timer import _names as phase
+from step_timer import _private
+from step_timer._auto import probes, roots
+from step_timer._auto.imports import when_imported
+from step_timer._auto.tracker import Tracker
+
+_LOADER, _SCALER = "loader", "scaler"
+
+_HOOKS = {
+    "torch": [
+        ("torch.utils.data.dataloader", "DataLoader.__iter__", _LOADER),
+        ("torch.amp.grad_scaler", "GradScaler.step", _SCALER),
+        ("torch.serialization", "save", phase.CHECKPOINT),
+        ("torch.distributed.checkpoint", "save", phase.CHECKPOINT),
+        ("torch.distributed.checkpoint", "async_save", phase.CHECKPOINT),
+        ("safetensors.torch", "save_file", phase.CHECKPOINT),
+        ("accelerate.accelerator", "Accelerator.save_state", phase.CHECKPOINT),
+        ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", phase.CHECKPOINT),
+        ("transformers.trainer", "Trainer.evaluate", phase.EVALUATION),
+        ("transformers.trainer", "Trainer.predict", phase.EVALUATION),
+        ("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint", phase.CHECKPOINT),
+        ("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint", phase.CHECKPOINT),
+    ],
+    "paddle": [
+        ("paddle.io", "DataLoader.__iter__", _LOADER),
+        ("paddle.amp", "GradScaler.step", _SCALER),
+        ("paddle.amp", "GradScaler.minimize", _SCALER),
+        ("paddle", "save", phase.CHECKPOINT),
+        ("paddle.distributed", "save_state_dict", phase.CHECKPOINT),
+        ("safetensors.paddle", "save_file", phase.CHECKPOINT),
+    ],
+}
+
+
+def install() -> None:
+    when_imported("torch", _install_torch)
+    when_imported("paddle", _install_paddle)
+
+
+def _install_torch(torch: Any) -> None:
+    _hide_from_dynamo(torch)
+    is_compiling, ddp = torch.compiler.is_compiling, torch.nn.parallel.DistributedDataParallel
+    framework = probes.Framework(
+        torch.Tensor, torch.nn.Module, torch.optim.Optimizer, is_compiling, torch.is_grad_enabled
+    )
+    model = roots.Roots(framework, {"train": None})
+
+    def prepare(tracker: Tracker, args: probes.Arguments) -> Any:
+        if not tracker.saw_forward:
+            model.look()
+        loss = args[0] if args and ddp in model.wrapped else None
+        if getattr(loss, "grad_fn", None) is None:
+            return None
+        return _private.after_gradients(torch, loss, tracker.gradients_done)
+
+    _replace(torch.autograd, "backward", probes.backward(prepare), framework)
+    _install_common("torch", framework, ["step"])
+    when_imported(_private.DYNAMO_CALLBACKS, _time_compilation)
+
+
+def _time_compilation(module: Any) -> None:
+    ends: list[probes.End] = []
+    _private.on_torch_compile(
+        module,
+        lambda: ends.append(probes.compilation(probes.Process.tracker)),
+        lambda: ends.pop()(None) if ends else None,
+    )
+
+
+def _install_paddle(paddle: Any) -> None:
+    framework = probes.Framework(
+        paddle.Tensor,
+        paddle.nn.Layer,
+        paddle.optimizer.Optimizer,
+        _private.paddle_is_tracing(paddle),
+        paddle.is_grad_enabled,
+    )
+    model = roots.Roots(framework, {"train": True, "eval": False})
+    begin = probes.backward(lambda tracker, _: None if tracker.saw_forward else model.look())
+    _replace(paddle, "Tensor.backward", begin, framework)
+    _replace(paddle.autograd, "backward", begin, framework)
+    _install_common("paddle", framework, ["step", "minimize"])
+
+
+def _install_common(name: str, framework: probes.Framework, updates: list[str]) -> None:
+    begins: dict[str, probes.Begin] = {
+        _LOADER: probes.fetch(framework, makes_iterator=True),
+        phase.FETCH: probes.fetch(framework, makes_iterator=False),
+        _SCALER: probes.optimizer(1),
+        phase.CHECKPOINT: probes.section(phase.CHECKPOINT),
+        phase.EVALUATION: probes.section(phase.EVALUATION),
+        phase.COMPILE: probes.compilation,
+    }
+    for module, path, kind in _HOOKS[name] + _private.HOOKS[name]:
+        applies = framework._replace(is_tracing=bool) if kind == phase.COMPILE else framework
+        when_imported(module, partial(_replace, path=path, begin=begins[kind], framework=applies))
+    _wrap_optimizers(framework, updates)
+
+
+def _replace(module: Any, path: str, begin: probes.Begin, framework: probes.Framework) -> None:
+    original = attrgetter(path)(module)
+    timed = probes.wrap(original, begin, framework.is_tracing)
+    owner, _, name = path.rpartition(".")
+    if owner:
+        setattr(attrgetter(owner)(module), name, timed)
+        return
+    for other in list(sys.modules.values()):  # some have imported it by name
+        if type(other) is type(sys) and vars(other).get(name) is original:
+            setattr(other, name, timed)
+    setattr(module, name, timed)
+
+
+def _wrap_optimizers(framework: probes.Framework, updates: list[str]) -> None:
+    """Each class that defines an update, now or later: few of them call their base's."""
+    base: Any = framework.optimizer
+    begin, earlier = probes.optimizer(0), vars(base).get("__init_subclass__")
+
+    def wrap(cls: type) -> None:
+        for name in updates:
+            if isinstance(method := vars(cls).get(name), FunctionType):
+                setattr(cls, name, probes.wrap(method, begin, framework.is_tracing))
+
+    def on_subclass(cls: Any, /, **options: Any) -> None:
+        (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)
+        wrap(cls)
+
+    pending = [base]
+    while pending:
+        wrap(cls := pending.pop())
+        pending += cls.__subclasses__()
+    base.__init_subclass__ = classmethod(on_subclass)
+
+
+def _hide_from_dynamo(torch: Any) -> None:
+    """A wrapper can run inside a compiled function, at a graph break."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("step_timer."):
+            for code in _code_of(vars(module), name):
+                calls_the_program = code.co_name in ("timed", "inherited")
+                _private.hide_from_dynamo(torch, code, with_callees=not calls_the_program)
+
+
+def _code_of(namespace: Any, module: str) -> Iterator[CodeType]:
+    for value in namespace.values():
+        if isinstance(value, type) and value.__module__ == module:
+            yield from _code_of(vars(value), module)
+        elif isinstance(value, FunctionType) and value.__module__ == module:
+            pending = [getattr(value, "__wrapped__", value).__code__]
+            while pending:
+                yield (code := pending.pop())
+                pending += (inner for inner in code.co_consts if isinstance(inner, CodeType))

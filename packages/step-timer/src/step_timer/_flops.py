@@ -1,0 +1,34 @@
+"""What the user says of the model's and the device's FLOPs."""
+
+from math import inf
+from typing import NamedTuple
+
+
+class Flops(NamedTuple):
+    per_step: float | None = None
+    per_token: float | None = None
+    peak: float | None = None
+
+    @classmethod
+    def checked(
+        cls, per_step: float | None, per_token: float | None, peak: float | None
+    ) -> "Flops":
+        given = {"flops_per_step": per_step, "flops_per_token": per_token, "peak_flops": peak}
+        for name, value in given.items():
+            if value is not None and (isinstance(value, str) or not 0 < value < inf):
+                raise ValueError(f"{name} is a positive number, such as 9.89e14, not {value!r}.")
+        if per_step and per_token:
+            raise ValueError("give flops_per_step or flops_per_token, and not both.")
+        return cls(*(None if value is None else float(value) for value in given.values()))
+
+    def over(self, other: "Flops") -> "Flops":
+        """These, with `other`'s where they are silent."""
+        model = self if self.per_step or self.per_token else other
+        return Flops(model.per_step, model.per_token, self.peak or other.peak)
+
+    def per_second(self, steps_per_s: float | None, tokens_per_s: float | None) -> float | None:
+        """From one rank's rates."""
+        work, rate = (
+            (self.per_step, steps_per_s) if self.per_step else (self.per_token, tokens_per_s)
+        )
+        return work * rate if work and rate else None

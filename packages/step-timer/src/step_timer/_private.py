@@ -1,0 +1,85 @@
+"""Every use of a private name of another library."""
+
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from step_timer._names import CHECKPOINT, COMPILE, EVALUATION, FETCH
+
+HOOKS = {
+    "torch": [("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", FETCH)],
+    "paddle": [
+        ("paddle.io.dataloader.dataloader_iter", "_DataLoaderIterSingleProcess.__next__", FETCH),
+        ("paddle.io.dataloader.dataloader_iter", "_DataLoaderIterMultiProcess.__next__", FETCH),
+        ("paddle.jit.dy2static.program_translator", "ProgramCache._build_once", COMPILE),
+        ("paddle.jit.sot.opcode_translator.executor.executor_cache", "start_translate", COMPILE),
+    ],
+}
+"""By framework: a module, a function in it, and the phase that its calls belong to."""
+
+for _package in "lightning.pytorch", "pytorch_lightning":
+    HOOKS["torch"].append((f"{_package}.loops.evaluation_loop", "_EvaluationLoop.run", EVALUATION))
+HOOKS["torch"].append(("transformers.trainer", "Trainer._save_checkpoint", CHECKPOINT))
+
+DYNAMO_CALLBACKS = "torch._dynamo.callback"
+
+
+def on_torch_compile(module: Any, start: Callable[[], None], end: Callable[[], None]) -> None:
+    """Not by its public registration, which `torch.compiler.reset` undoes."""
+    handler = module.CompilationCallbackHandler
+
+    def precede(name: str, action: Callable[[], None]) -> None:
+        original = getattr(handler, name)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        setattr(handler, name, run)
+
+    precede("run_start_callbacks", start)
+    precede("run_end_callbacks", end)
+
+
+def hide_from_dynamo(torch: Any, code: CodeType, *, with_callees: bool) -> None:
+    """Keep `torch.compile` from starting a graph at this code. It may still inline it."""
+    frames = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, callees))
+
+
+def after_gradients(torch: Any, loss: Any, action: Callable[[], None]) -> Any:
+    """Act when the next backward pass has computed everything, before DDP waits for the others."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(compiled, "compiled_autograd_enabled", False):
+        return None
+    return loss.register_hook(
+        lambda _: torch.autograd.Variable._execution_engine.queue_callback(action)
+    )
+
+
+def on_hard_exit(action: Callable[[], None]) -> None:
+    """A forked process ends in `os._exit`, which runs no exit handler."""
+    import os
+
+    original = os._exit
+
+    def _exit(status: int) -> Any:
+        try:
+            action()
+        finally:
+            original(status)
+
+    os._exit = _exit
+
+
+def is_pickling_a_tensor(depth: int) -> bool:
+    """Whether the caller `depth` frames up is torch itself, which pickles by `torch.save`."""
+    return sys._getframe(depth + 1).f_globals.get("__name__") == "torch.storage"
+
+
+def paddle_is_tracing(paddle: Any) -> Callable[[], bool]:
+    state = paddle.base.dygraph.base
+    return lambda: not paddle.in_dynamic_mode() or state.in_sot_simulation_mode()

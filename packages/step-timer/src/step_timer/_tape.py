@@ -1,0 +1,171 @@
+"""What a recorder has seen and not yet written, and the slow work of writing it."""
+
+import gc
+import os
+from array import array
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from math import nan
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from step_timer import _format
+from step_timer._clocks import Clock, current_clock
+from step_timer._device_times import DeviceTimes
+from step_timer._errors import complain
+from step_timer._log import LogWriter
+from step_timer._names import GC
+
+STEP, PENDING = object(), object()
+"""Labels, beside a phase's name and an `InSection`."""
+
+_SHORTEST_PAUSE = 1e-4
+_RECENT_BYTES = 1 << 20
+_OVERFLOW = "(further names)"
+
+
+class InSection(NamedTuple):
+    name: str
+
+
+class Staged(NamedTuple):
+    """A count on its way from the device."""
+
+    tensor: Any
+
+
+class _Kinds(dict[object, int]):
+    """Numbers the labels as they appear."""
+
+    def __init__(self) -> None:
+        super().__init__({STEP: _format.STEP, PENDING: _format.PENDING})
+        self.names: list[str] = []
+
+    def __missing__(self, label: object) -> int:
+        name = str(label.name if isinstance(label, InSection) else label)[:200]
+        is_too_many = name not in self.names and len(self.names) >= _format.MOST_NAMES - 1
+        name = _OVERFLOW if is_too_many else name
+        if name not in self.names:
+            self.names.append(name)
+        kind = _format.FIRST_NAME + self.names.index(name)
+        kind += _format.SECTION * isinstance(label, InSection)
+        if len(self) < 4 * _format.MOST_NAMES:
+            self[label] = kind
+        return kind
+
+
+class Tape:
+    def __init__(
+        self, out: str | None, clock: Clock | None, started: float, settings: Mapping[str, Any]
+    ) -> None:
+        self.labels: list[object] = []
+        self.times: list[float] = []
+        self.counts: list[Any] = []
+        """Those of `_format.COUNTS`, for each step."""
+        self.pauses: dict[str, deque[tuple[float, float]]] = {
+            name: deque(maxlen=10_000) for name in _format.PAUSES
+        }
+        self.written_events, self.written_steps, self.written_time = 0, 0, started
+        self.recent: deque[bytearray] = deque()
+        self.kinds, self.settings = _Kinds(), dict(settings)
+        self.device: DeviceTimes | None = None
+        self.clock, self._seeks_device = clock or current_clock(), clock is None
+        self.out, self.process = out, os.getpid()
+        self._log: LogWriter | None = None
+        self._recent_bytes, self._collection_started = 0, started
+        gc.callbacks.append(self.on_collection)
+
+    def on_collection(self, stage: str, _: object) -> None:
+        now = perf_counter()
+        if stage == "start":
+            self._collection_started = now
+        elif now - self._collection_started > _SHORTEST_PAUSE:
+            self.pauses[GC].append((self._collection_started, now))
+
+    def find_device(self) -> None:
+        """The program may start its device at any time."""
+        if self.device is None:
+            self.clock = current_clock() if self._seeks_device else self.clock
+            if self.clock.event() is not None:
+                self.device = DeviceTimes(self.clock, len(self.times))
+
+    def write(self, most: int | None = None, *, is_last: bool = False) -> None:
+        """Write the events whose device time is known. At the last, write all."""
+        size, device = len(self.times) if most is None else most, self.device
+        if device:
+            device.poll()
+            if is_last:
+                device.give_up()
+            size = min(size, len(device.seconds))
+        if not size:
+            return
+        labels = self.labels if size == len(self.labels) else self.labels[:size]
+        kinds = bytearray(map(self.kinds.__getitem__, labels))
+        steps = kinds.count(_format.STEP)
+        columns = self._counts(kinds, steps) | self._pauses(self.times[size - 1])
+        if device:
+            columns[_format.DEVICE] = array("d", device.seconds[:size])
+            del device.seconds[:size], device.was_reached[:size]
+        values = array("d", (self.written_steps, self.written_time))
+        values.fromlist(self.times[:size])
+        kinds[:0] = _format.STEPS_BEFORE, _format.TIME_BEFORE
+        for kind, column in columns.items():
+            kinds += bytes([kind]) * len(column)
+            values += column
+        self._keep(_format.pack(kinds, values))
+        self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
+        self.written_events += size
+        del self.labels[:size], self.times[:size], self.counts[: len(_format.COUNTS) * steps]
+
+    def _counts(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
+        columns, width = {}, len(_format.COUNTS)
+        for index, kind in enumerate(_format.COUNTS.values()):
+            column = self.counts[index : width * steps : width]
+            if column and column[0] is None and column.count(None) == steps:
+                continue
+            try:
+                columns[kind] = array("d", column)
+            except TypeError:
+                ends = [i for i, event in enumerate(kinds) if event == _format.STEP]
+                columns[kind] = array("d", map(self._number, column, ends))
+        return columns
+
+    def _number(self, count: Any, event: int) -> float:
+        if isinstance(count, Staged):
+            return float(count.tensor) if self.device and self.device.was_reached[event] else nan
+        return nan if count is None else float(count)
+
+    def _pauses(self, until: float) -> "dict[int, array[float]]":
+        columns = {}
+        for name, pauses in self.pauses.items():
+            columns[_format.PAUSES[name]] = column = array("d")
+            while pauses and pauses[0][1] <= until:
+                column.extend(pauses.popleft())
+        return columns
+
+    def _keep(self, records: bytearray) -> None:
+        self.recent.append(records)
+        self._recent_bytes += len(records)
+        while self._recent_bytes - len(self.recent[0]) > _RECENT_BYTES:
+            self._recent_bytes -= len(self.recent.popleft())
+        if self.process != os.getpid():  # a forked child leaves its parent's log alone
+            self._log, self.process = None, os.getpid()
+        if self.out is not None:
+            try:
+                self._log = self._log or LogWriter(self.out, self.written_time, self.settings)
+                self._log.append(self.kinds.names, records)
+            except (OSError, ValueError) as error:
+                complain(f"cannot write to {self.out} ({error}). Training goes on, with no log.")
+                self._close_log(is_whole=False)
+
+    def close(self, *, is_whole: bool = True) -> None:
+        with suppress(ValueError):
+            gc.callbacks.remove(self.on_collection)
+        self._close_log(is_whole=is_whole and self.process == os.getpid())
+
+    def _close_log(self, *, is_whole: bool) -> None:
+        log, self._log, self.out = self._log, None, None
+        if log:
+            with suppress(OSError):
+                log.close(is_whole=is_whole)

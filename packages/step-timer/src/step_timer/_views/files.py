@@ -1,0 +1,19 @@
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    """The file appears complete, or what was there stays."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        return
+    draft = path.with_name(f".{path.name[:40]}.{os.getpid()}.partial")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

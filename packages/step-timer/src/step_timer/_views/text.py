@@ -1,0 +1,60 @@
+"""Words that the terminal and the page share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Report = dict[str, Any]
+
+
+def printable(text: str) -> str:
+    """Names come from users' programs, and must not drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def headline(report: Report) -> str:
+    ranks = f" on {report['ranks']:,} ranks" if report["ranks"] > 1 else ""
+    steps = report["steps"]
+    return f"{steps:,} step{'s' * (steps != 1)}{ranks} in {report['wall_s']:,.1f} s"
+
+
+def cost(finding: dict[str, Any]) -> str:
+    where = "" if finding["rank"] is None else f", rank {finding['rank']}"
+    lost = f"{finding['seconds']:,.1f} s lost, {finding['share']:.0%} of the run"
+    return f"{finding['kind']}{where}: {lost}"
+
+
+def table(report: Report) -> tuple[list[str], list[list[str]]]:
+    """A header that starts with `>` is of numbers."""
+    phases = {name: row for name, row in report["phases"].items() if row and row["share"]}
+    has_device = any(row["device_seconds"] is not None for row in phases.values())
+    rows = [
+        [printable(name), _number(row["seconds"])]
+        + [_number(row["device_seconds"])] * has_device
+        + [f"{row['share']:.0%}", *_percentiles(row["step_ms"])]
+        for name, row in phases.items()
+    ]
+    rows.append(["whole step", "", *[""] * has_device, "", *_percentiles(report["step_ms"])])
+    headers = ["phase", ">seconds", *[">on device"] * has_device, ">share"]
+    return [*headers, ">p50 ms", ">p90 ms", ">p99 ms"], rows
+
+
+def rates(report: Report) -> Iterator[str]:
+    found = report["rates"]
+    for name, rate in found.items():
+        is_repeat = name == "padded_tokens" and rate == found["tokens"]
+        if rate and rate["steady_per_s"] is not None and not is_repeat:
+            steady, whole = (_number(rate[key]) for key in ("steady_per_s", "end_to_end_per_s"))
+            yield f"{steady} {name.replace('_', ' ')}/s steady, {whole} end to end"
+    if report["flops_per_s"]:
+        usage = f", an MFU of {report['mfu']:.1%}" if report["mfu"] else ""
+        yield f"{report['flops_per_s'] / 1e12:,.3g} TFLOP/s on each rank{usage}"
+
+
+def _percentiles(figures: dict[str, float] | None) -> list[str]:
+    return [_number(figures[key]) if figures else "" for key in ("p50", "p90", "p99")]
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 100 else f"{value:.2f}"
