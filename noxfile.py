@@ -32,10 +32,10 @@ def sync(session: nox.Session, *selection: str) -> None:
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", *selection, env=environment)
 
 
-def enter(session: nox.Session, package: str, extra: str | None, group: str) -> None:
-    """Install one package with its framework and one of its groups, and go to its folder."""
+def enter(session: nox.Session, package: str, extra: str | None, *groups: str) -> None:
+    """Install one package with its framework and some of its groups, and go to its folder."""
     extras = [f"--extra={extra}"] if extra else []
-    sync(session, f"--package={package}", f"--group={group}", *extras)
+    sync(session, f"--package={package}", *(f"--group={group}" for group in groups), *extras)
     session.chdir(Path("packages", package))
 
 
@@ -58,7 +58,7 @@ def types(session: nox.Session) -> None:
 @per_package
 def tests(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's tests. Arguments after `--` go to pytest."""
-    enter(session, package, extra, "test")
+    enter(session, package, extra, "test", *["trainers"] * (extra == "torch"))
     framework = [f"--framework={extra}"] if package == "step-timer" else []
     session.run("pytest", *framework, *session.posargs)
 
@@ -109,6 +109,6 @@ def demo(session: nox.Session, package: str, extra: str | None) -> None:
 @per_package
 def bench(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's benchmarks. Keep the machine otherwise idle."""
-    enter(session, package, extra, "bench" if package == "tensor-registry" else "demo")
+    enter(session, package, extra, "bench" if package == "tensor-registry" or extra == "torch" else "demo")
     for script in sorted(Path("benchmarks").glob("bench_*.py")):
         session.run("python", str(script))

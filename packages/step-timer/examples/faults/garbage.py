@@ -4,7 +4,7 @@ import gc
 
 import toy
 
-index = [[row] for row in range(500_000)]
+index = [[row] for row in range(2_000_000)]
 model = toy.Model()
 optimizer = toy.optimizer_for(model)
 for step, batch in enumerate(toy.loader(150), 1):

@@ -53,7 +53,7 @@ def hide_from_dynamo(torch: Any, code: CodeType, *, with_callees: bool) -> None:
 def after_gradients(torch: Any, loss: Any, action: Callable[[], None]) -> Any:
     """Act when the next backward pass has computed everything, before DDP waits for the others."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
-    if getattr(compiled, "compiled_autograd_enabled", False):
+    if getattr(compiled, "compiled_autograd_enabled", False) or not getattr(loss, "grad_fn", None):
         return None
     return loss.register_hook(
         lambda _: torch.autograd.Variable._execution_engine.queue_callback(action)

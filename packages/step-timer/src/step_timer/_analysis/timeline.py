@@ -10,7 +10,7 @@ from step_timer._analysis.logs import Array
 
 _SHIELDED_FROM = {
     phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
-    phase.GC: (phase.EVALUATION, phase.CHECKPOINT, phase.STARTUP, phase.SHUTDOWN),
+    phase.GC: (phase.EVALUATION, phase.CHECKPOINT, phase.STARTUP),
 }
 """The phases that keep the time of the pauses inside them."""
 

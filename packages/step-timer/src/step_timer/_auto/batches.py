@@ -8,50 +8,53 @@ from step_timer._clocks import is_on_device
 Counts = tuple[Any, int | None, int | None]
 """Real tokens, which may be a tensor on the device; tokens with padding; and samples."""
 
-_TEXT_DTYPES = ("int64", "int32")
 
-
-def count(batch: Any, tensor_type: type) -> Counts | None:
+def count(batch: Any, tensor: type) -> Counts | None:
     """Token ids are `input_ids`, or else a first tensor that is a matrix of wide integers."""
-    mask = None
-    for _ in range(4):
-        if isinstance(batch, tensor_type):
-            return _count(batch, mask, tensor_type)
-        if isinstance(batch, list | tuple):
+    mask: Any = None
+    depth = 0
+    while type(batch) is not tensor:
+        if (depth := depth + 1) > 4:
+            return None
+        if isinstance(batch, (list, tuple)):
             batch = batch[0] if batch else None
-        elif isinstance(batch, Mapping):
-            mask = batch.get("attention_mask")
-            tensors = (value for value in batch.values() if isinstance(value, tensor_type))
-            batch = batch["input_ids"] if "input_ids" in batch else next(tensors, None)
-        else:
+        elif isinstance(batch, (dict, Mapping)):
+            mask, first = batch.get("attention_mask"), batch.get("input_ids")
+            batch = _first_tensor(batch, tensor) if first is None else first
+        elif isinstance(batch, tensor) and "Fake" not in type(batch).__name__:  # not an export's
             break
-    return None
+        else:
+            return None
+    return _count(batch, mask if type(mask) is tensor else None)
 
 
-def _count(first: Any, mask: Any, tensor_type: type) -> Counts | None:
-    if getattr(first, "is_nested", False) or not (shape := first.shape):
+def _first_tensor(batch: Mapping[Any, Any], tensor: type) -> Any:
+    return next((value for value in batch.values() if isinstance(value, tensor)), None)
+
+
+def _count(first: Any, mask: Any) -> Counts | None:
+    try:
+        shape = first.shape
+        rows = shape[0]
+    except (RuntimeError, IndexError):  # nested, or a single number
         return None
-    if len(shape) != 2 or not _holds_ids(first.dtype):
-        return None, None, shape[0]
-    padded = shape[0] * shape[1]
-    if not (isinstance(mask, tensor_type) and mask.shape == shape):  # type: ignore[attr-defined]
-        return padded, padded, shape[0]
-    real = (mask != 0).sum()  # type: ignore[attr-defined]
-    return real if is_on_device(real) else int(real), padded, shape[0]
+    if len(shape) != 2 or not _HOLDS_IDS[first.dtype] or type(padded := rows * shape[1]) is not int:
+        return None, None, rows
+    if mask is None or mask.shape != shape:
+        return padded, padded, rows
+    real = mask.count_nonzero()
+    return real if is_on_device(real) else int(real), padded, rows
 
 
 def total(batches: list[Counts]) -> Counts:
-    if len(batches) == 1:
-        return batches[0]
     known: list[list[Any]] = [[b[i] for b in batches if b[i] is not None] for i in range(3)]
     tokens, padded, samples = (sum(column) if column else None for column in known)
     return tokens, padded, samples
 
 
-_verdicts: dict[Any, bool] = {}
+class _Verdicts(dict[Any, bool]):
+    def __missing__(self, dtype: Any) -> bool:
+        return self.setdefault(dtype, str(dtype).lower().endswith(("int64", "int32")))
 
 
-def _holds_ids(dtype: Any) -> bool:
-    if (verdict := _verdicts.get(dtype)) is None:
-        verdict = _verdicts[dtype] = str(dtype).lower().endswith(_TEXT_DTYPES)
-    return verdict
+_HOLDS_IDS = _Verdicts()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from types import CodeType, FunctionType
@@ -10,11 +11,20 @@ from typing import Any
 from step_timer import _names as phase
 from step_timer import _private
 from step_timer._auto import probes, roots
+from step_timer._auto.framework import Framework
 from step_timer._auto.imports import when_imported
-from step_timer._auto.tracker import Tracker
+from step_timer._auto.tracker import End, Tracker
 
 _LOADER, _SCALER = "loader", "scaler"
 
+_BEGINS: dict[str, probes.Begin] = {
+    _LOADER: Tracker.begin_iterator,
+    _SCALER: Tracker.begin_scaler,
+    phase.FETCH: Tracker.begin_fetch,
+    phase.CHECKPOINT: Tracker.begin_checkpoint,
+    phase.EVALUATION: Tracker.begin_evaluation,
+    phase.COMPILE: Tracker.begin_compilation,
+}
 _HOOKS = {
     "torch": [
         ("torch.utils.data.dataloader", "DataLoader.__iter__", _LOADER),
@@ -48,67 +58,49 @@ def install() -> None:
 
 def _install_torch(torch: Any) -> None:
     _hide_from_dynamo(torch)
-    is_compiling, ddp = torch.compiler.is_compiling, torch.nn.parallel.DistributedDataParallel
-    framework = probes.Framework(
-        torch.Tensor, torch.nn.Module, torch.optim.Optimizer, is_compiling, torch.is_grad_enabled
-    )
+    classes = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+    framework = Framework(*classes, torch.compiler.is_dynamo_compiling, torch.is_grad_enabled)
     model = roots.Roots(framework, {"train": None})
 
-    def prepare(tracker: Tracker, args: probes.Arguments) -> Any:
-        if not tracker.saw_forward:
-            model.look()
-        loss = args[0] if args and ddp in model.wrapped else None
-        if getattr(loss, "grad_fn", None) is None:
-            return None
-        return _private.after_gradients(torch, loss, tracker.gradients_done)
+    def find_model() -> None:
+        model.look()
+        if torch.nn.parallel.DistributedDataParallel in model.wrapped:
+            framework.after_gradients = partial(_private.after_gradients, torch)
 
-    _replace(torch.autograd, "backward", probes.backward(prepare), framework)
+    framework.find_model = find_model
+    _replace(torch.autograd, "backward", Tracker.begin_backward, framework)
     _install_common("torch", framework, ["step"])
     when_imported(_private.DYNAMO_CALLBACKS, _time_compilation)
 
 
 def _time_compilation(module: Any) -> None:
-    ends: list[probes.End] = []
+    ends: list[End] = []
     _private.on_torch_compile(
         module,
-        lambda: ends.append(probes.compilation(probes.Process.tracker)),
+        lambda: ends.append(probes.Process.tracker.begin_compilation()),
         lambda: ends.pop()(None) if ends else None,
     )
 
 
 def _install_paddle(paddle: Any) -> None:
-    framework = probes.Framework(
-        paddle.Tensor,
-        paddle.nn.Layer,
-        paddle.optimizer.Optimizer,
-        _private.paddle_is_tracing(paddle),
-        paddle.is_grad_enabled,
-    )
-    model = roots.Roots(framework, {"train": True, "eval": False})
-    begin = probes.backward(lambda tracker, _: None if tracker.saw_forward else model.look())
-    _replace(paddle, "Tensor.backward", begin, framework)
-    _replace(paddle.autograd, "backward", begin, framework)
+    classes = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
+    framework = Framework(*classes, _private.paddle_is_tracing(paddle), paddle.is_grad_enabled)
+    framework.find_model = roots.Roots(framework, {"train": True, "eval": False}).look
+    _replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
+    _replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
     _install_common("paddle", framework, ["step", "minimize"])
 
 
-def _install_common(name: str, framework: probes.Framework, updates: list[str]) -> None:
-    begins: dict[str, probes.Begin] = {
-        _LOADER: probes.fetch(framework, makes_iterator=True),
-        phase.FETCH: probes.fetch(framework, makes_iterator=False),
-        _SCALER: probes.optimizer(1),
-        phase.CHECKPOINT: probes.section(phase.CHECKPOINT),
-        phase.EVALUATION: probes.section(phase.EVALUATION),
-        phase.COMPILE: probes.compilation,
-    }
+def _install_common(name: str, framework: Framework, updates: list[str]) -> None:
     for module, path, kind in _HOOKS[name] + _private.HOOKS[name]:
-        applies = framework._replace(is_tracing=bool) if kind == phase.COMPILE else framework
-        when_imported(module, partial(_replace, path=path, begin=begins[kind], framework=applies))
+        applies = replace(framework, is_tracing=bool) if kind == phase.COMPILE else framework
+        when_imported(module, partial(_replace, path=path, begin=_BEGINS[kind], framework=applies))
     _wrap_optimizers(framework, updates)
 
 
-def _replace(module: Any, path: str, begin: probes.Begin, framework: probes.Framework) -> None:
+def _replace(module: Any, path: str, begin: probes.Begin, framework: Framework) -> None:
     original = attrgetter(path)(module)
-    timed = probes.wrap(original, begin, framework.is_tracing)
+    timed = probes.wrap(original, begin, framework)
     owner, _, name = path.rpartition(".")
     if owner:
         setattr(attrgetter(owner)(module), name, timed)
@@ -119,15 +111,15 @@ def _replace(module: Any, path: str, begin: probes.Begin, framework: probes.Fram
     setattr(module, name, timed)
 
 
-def _wrap_optimizers(framework: probes.Framework, updates: list[str]) -> None:
+def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
     """Each class that defines an update, now or later: few of them call their base's."""
     base: Any = framework.optimizer
-    begin, earlier = probes.optimizer(0), vars(base).get("__init_subclass__")
+    earlier = vars(base).get("__init_subclass__")
 
     def wrap(cls: type) -> None:
         for name in updates:
             if isinstance(method := vars(cls).get(name), FunctionType):
-                setattr(cls, name, probes.wrap(method, begin, framework.is_tracing))
+                setattr(cls, name, probes.wrap(method, Tracker.begin_optimizer, framework))
 
     def on_subclass(cls: Any, /, **options: Any) -> None:
         (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)

@@ -5,22 +5,27 @@ only the classes of the outermost modules are wrapped.
 """
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from step_timer._auto import probes
-from step_timer._auto.tracker import Tracker
+from step_timer._auto.framework import Framework
+from step_timer._auto.tracker import End, Tracker
 
 _MOST_LOOKS = 6
 _MANY = 16
 
 
 class Roots:
-    def __init__(self, framework: probes.Framework, modes: dict[str, bool | None]) -> None:
+    def __init__(self, framework: Framework, modes: dict[str, bool | None]) -> None:
         self._framework, self._modes = framework, modes
         self._looks = 0
+        self._frozen: list[weakref.ref[Any]] = []
         self.wrapped: set[type] = set()
+        gc.freeze = probes.wrap(gc.freeze, self._before_freezing, framework)
 
     def look(self) -> None:
         """Call when a backward pass came with no forward call in sight.
@@ -30,8 +35,7 @@ class Roots:
         if self._looks == _MOST_LOOKS:
             return
         self._looks += 1
-        base = self._framework.module
-        modules = [found for found in gc.get_objects() if issubclass(type(found), base)]
+        modules = self._modules()
         children = {id(module): list(_children(module)) for module in modules}
         inner = {id(child) for group in children.values() for child in group}
         level = [m for m in modules if id(m) not in inner and _has_parameters(m)]
@@ -44,15 +48,31 @@ class Roots:
                 return
             level = [c for m in level for c in children.get(id(m), ()) if _has_parameters(c)]
 
+    def _modules(self) -> list[Any]:
+        base = self._framework.module
+        found = [*gc.get_objects(), *(reference() for reference in self._frozen)]
+        return list({id(x): x for x in found if issubclass(type(x), base)}.values())
+
+    def _before_freezing(self, *_: object) -> None:
+        """The collector does not list what `gc.freeze` has frozen."""
+        if self._looks < _MOST_LOOKS:
+            self._frozen = list(map(weakref.ref, self._modules()))
+
     def _wrap(self, cls: Any, *, is_common: bool) -> None:
-        is_tracing, begin = self._framework.is_tracing, probes.forward(self._framework)
         own = vars(cls).get("__call__")
 
-        def begin_alone(tracker: Tracker, args: Any, kwargs: Any) -> probes.End | None:
+        def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """Looked up at each call, since tracers patch the base class."""
+            return super(cls, self).__call__(*args, **kwargs)  # type: ignore[misc]
+
+        def begin_alone(tracker: Tracker, *call: Any) -> End | None:
             """Inner modules of the same class, such as `Sequential`, go by with no wrapper."""
-            if (end := begin(tracker, args, kwargs)) is None:
+            if (end := tracker.begin_forward(*call)) is None:
                 return None
-            setattr(cls, "__call__", own) if own else delattr(cls, "__call__")
+            if own:
+                cls.__call__ = own
+            else:
+                del cls.__call__
 
             def restore(result: Any) -> None:
                 cls.__call__ = timed
@@ -60,26 +80,17 @@ class Roots:
 
             return restore
 
-        call = _method(cls, "__call__")
-        cls.__call__ = timed = probes.wrap(call, begin_alone if is_common else begin, is_tracing)
-        for name, is_training in self._modes.items():
-            setattr(
-                cls, name, probes.wrap(_method(cls, name), probes.mode(is_training), is_tracing)
-            )
+        begin = begin_alone if is_common else Tracker.begin_forward
+        cls.__call__ = timed = probes.wrap(own or inherited, begin, self._framework)
+        for name, mode in self._modes.items():
+            begin_mode = partial(_begin_mode, mode)
+            setattr(cls, name, probes.wrap(getattr(cls, name), begin_mode, self._framework))
 
 
-def _method(cls: Any, name: str) -> probes.Function:
-    """An inherited one is looked up at each call, since tracers patch the base class."""
-    if name in vars(cls):
-        own: probes.Function = vars(cls)[name]
-        return own
-
-    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if name == "__call__":
-            return super(cls, self).__call__(*args, **kwargs)
-        return getattr(super(cls, self), name)(*args, **kwargs)
-
-    return inherited
+def _begin_mode(mode: bool | None, tracker: Tracker, _: object, args: Any, kwargs: Any) -> None:
+    """torch's `train` takes the mode as an argument."""
+    given = args[1] if args[1:] else kwargs.get("mode", True)
+    tracker.switch_mode(args[0], bool(given) if mode is None else mode)
 
 
 def _children(module: Any) -> Iterator[Any]:

@@ -1,169 +1,266 @@
 """Turns the calls that a framework makes into phases and steps.
 
-Whether a batch is for training shows only afterwards, by whether a backward pass follows. So its
-events are labelled as training, held back from the log, and relabelled if it was evaluation.
+Each `begin_*` gives the function to call when that call ends, or None to let it pass untimed. They
+run on every step with cold caches, where a call costs a third of a microsecond, so they make few.
 """
 
-from collections import Counter
+from collections.abc import Callable
 from math import inf
 from threading import get_ident
+from time import perf_counter
+from typing import Any
 
-from step_timer import _names as phase
-from step_timer._auto.batches import Counts, total
+from step_timer import _private
+from step_timer._auto.batches import Counts, count, total
+from step_timer._auto.doubt import MOST_HELD, Doubt
+from step_timer._auto.framework import Framework
 from step_timer._flops import Flops
+from step_timer._names import (
+    BACKWARD,
+    BACKWARD_WAIT,
+    CHECKPOINT,
+    COMPILE,
+    EVALUATION,
+    FETCH,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    STARTUP,
+)
 from step_timer._recorder import Callback, Recorder
-from step_timer._tape import STEP, InSection
+from step_timer._tape import InSection
 
-_MOST_HELD = 4000
-_EVALUATION_CALLS = 4
-"""So many calls of one module without gradients are evaluation. A teacher makes fewer."""
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+End = Callable[[Any], None]
+"""Takes the call's result, or None if it raised."""
 
 
 class Tracker(Recorder):
+    # Over 30 attributes in its dict would make every look-up on an instance slower.
+    __slots__ = (
+        *("_thread", "_open_to", "_gap", "_framework", "_has_started", "_doubt", "_batches"),
+        *("_iterator", "_makes_iterator", "_fetched_at", "_has_loader", "_trained", "_saw_forward"),
+        *("_backward", "_handle", "_has_gradients", "_optimizer", "_stepped", "_has_worked"),
+        "_stepped_in_backward",
+    )
+
     def __init__(self, out: str | None, started: float) -> None:
-        self.thread = get_ident()
-        self.is_busy = False
-        """In a call whose inner calls are not timed apart."""
-        self.has_started = False
-        self.saw_forward = False
-        """Since the last backward pass."""
-        self.has_loader = False
-        self._gap = phase.STARTUP
+        self._thread = self._open_to = get_ident()
+        """`_open_to` is 0 during a timed call. Its inner calls pass, as do other threads'."""
+        self._gap = STARTUP
         """The phase of the time between calls."""
-
-        self._held: int | None = None
-        self._held_until = 0
-        """The events that may yet turn out to be evaluation, by their numbers in the whole run."""
-        self._is_doubtful = self._is_evaluating = self._has_evaluated = False
-        self._iterator = self._evaluated_iterator = 0
-        self._trained: set[int] = set()
-        self._calls_without_grad = Counter[int]()
-
+        self._has_started = self._has_loader = self._makes_iterator = False
+        self._doubt: Doubt | None = None
         self._batches: list[Counts] = []
-        self._certain_batches = 0
+        self._iterator = self._optimizer = 0
+        self._fetched_at: tuple[int, int] | None = None
+        """Where the fetches that no pass has used yet begin, among the events and the batches."""
+        self._trained: set[int] = set()
+        self._saw_forward = self._has_gradients = self._stepped_in_backward = False
+        self._backward: str | None = None
+        self._handle: Any = None
         self._stepped: set[int] = set()
-        self._has_worked = self._has_seen_work = self._has_gradients = False
-        self._backward_label = phase.BACKWARD
-        self.in_optimizer = self.in_backward = self.stepped_in_backward = False
+        self._has_worked: bool | None = None
+        """Since the last step. None in a program whose work has never been seen."""
         super().__init__(out)
         self._tape.written_time = started
-        self._tape.settings["measured"] += phase.COMPILE, phase.CHECKPOINT, phase.EVALUATION
+        self._tape.settings["measured"] += COMPILE, CHECKPOINT, EVALUATION
 
-    def begin_fetch(self, iterator: int) -> None:
-        is_another = iterator != self._iterator
-        if self._is_doubtful or (is_another and self._iterator == self._evaluated_iterator != 0):
-            self._was_evaluation()
+    def begin_iterator(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
+        if end := self.begin_fetch(framework, (None,), {}):
+            self._makes_iterator = True
+        return end
+
+    def begin_fetch(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
+        if self._open_to != get_ident():
+            return None
+        iterator = id(args[0])
+        if self._doubt:
+            self._judge(is_over=iterator != self._iterator)
         self.mark(self._gap)
-        if self._held is None or (is_another and not self._is_evaluating):
-            self._hold()
-        self.is_busy = True
+        if self._fetched_at is None or iterator != self._iterator:
+            self._fetched_at = self._tape.written_events + len(self._labels), len(self._batches)
+        self._open_to, self._iterator, self._framework = 0, iterator, framework
+        return self._end_fetch
 
-    def end_fetch(self, iterator: int, counts: Counts | None, *, has_grad: bool) -> None:
-        self.mark(phase.FETCH)
-        self.is_busy, self._iterator, self._held_until = False, iterator, self._position()
-        self._is_doubtful, self._has_worked = not has_grad, True
+    def _end_fetch(self, batch: Any) -> None:
+        self.mark(FETCH)
+        self._open_to, self._has_worked = self._thread, True
         self._stepped.clear()
-        if counts:
-            self.has_loader = True
+        if self._makes_iterator:
+            self._makes_iterator, self._iterator = False, id(batch)
+        elif counts := count(batch, self._framework.tensor):
+            self._has_loader = True
             self._batches.append(counts)
+        if not self._framework.has_grad():
+            self._suspect().has_batch = True
+        if self._doubt:
+            self._doubt.extend()
 
-    def begin_forward(self, module: int, *, is_training: bool, has_grad: bool) -> None:
-        if self.saw_forward:
-            self.mark(phase.FORWARD)
+    def begin_forward(self, framework: Framework, args: Arguments, kwargs: Keywords) -> End | None:
+        if self._open_to != get_ident():
+            return None
+        module, has_grad = args[0], framework.has_grad()
+        if self._saw_forward:
+            self.mark(FORWARD)
         else:  # Lightning runs the whole step inside the optimizer's
-            self.mark(phase.OTHER if self.in_optimizer and not self._has_gradients else self._gap)
-        self.is_busy = self._has_worked = True
+            self.mark(OTHER if self._optimizer and not self._has_gradients else self._gap)
+        self._open_to, self._has_worked = 0, True
+        if has_grad and module.training:
+            self._doubt = self._fetched_at = None
+        else:
+            doubt = self._suspect()
+            doubt.has_batch = True
+            is_plain = id(module) in self._trained and not module.training
+            if not has_grad and doubt.is_proved_by(id(module), is_plain=is_plain):
+                return self._end_evaluation_forward
         if has_grad:
-            self._trained.add(module)
-            if is_training:
-                self._is_training()
-                return
-        if self._held is None:
-            self._hold()
-        self._is_doubtful = True
-        if not has_grad:
-            is_plain = module in self._trained and not is_training
-            self._calls_without_grad[module] += _EVALUATION_CALLS if is_plain else 1
+            if not (self._has_loader or self._saw_forward):
+                batch = kwargs if "input_ids" in kwargs else args[1:]
+                self._batches += filter(None, [count(batch, framework.tensor)])
+            self._trained.add(id(module))
+            self._saw_forward = True
+        return self._end_forward
 
-    def end_forward(self, module: int, counts: Counts | None, *, has_grad: bool) -> None:
-        self.mark(phase.FORWARD)
-        self.is_busy, self._held_until = False, self._position()
-        if counts:
-            self._batches.append(counts)
-        if has_grad:
-            self.saw_forward = True
-        elif self._calls_without_grad[module] >= _EVALUATION_CALLS:
-            self._was_evaluation()
+    def _end_forward(self, _: object) -> None:
+        self.mark(FORWARD)
+        self._open_to = self._thread
+        if self._doubt:
+            self._doubt.extend()
 
-    def switch_mode(self, *, is_training: bool) -> None:
+    def _end_evaluation_forward(self, result: object) -> None:
+        self._end_forward(result)
+        self._judge(is_over=False)
+
+    def switch_mode(self, module: Any, is_training: bool) -> None:
         """`eval()` and `train()` show where evaluation begins and ends."""
-        if self.saw_forward and not self._is_doubtful:
+        if self._open_to != get_ident() or is_training == module.training:
             return
-        if not is_training:
-            if not (self._is_doubtful or self._is_evaluating):
+        if not is_training and not (self._doubt or self._saw_forward):
+            self.mark(self._gap)
+            self._fetched_at = None
+            self._suspect()
+        elif is_training and (doubt := self._doubt) and not self._saw_forward:
+            if doubt.is_confirmed or (doubt.has_batch and id(module) in self._trained):
                 self.mark(self._gap)
-                self._hold()
-                self._is_evaluating = True
-        elif self._is_evaluating:
-            if self._is_doubtful or self._has_evaluated:
-                self.mark(self._gap)
-                self._held_until = self._position()
-                self._was_evaluation()
-            self._is_training()
+                doubt.extend()
+                doubt.confirm(self._iterator)
+            self._doubt = self._fetched_at = None
 
-    def begin_backward(self) -> None:
+    def _suspect(self) -> Doubt:
+        if self._doubt is None:
+            now = self._tape.written_events + len(self._labels), len(self._batches)
+            start, certain = self._fetched_at or now
+            self._doubt = Doubt(self._tape, start, self._batches, certain)
+        return self._doubt
+
+    def _judge(self, *, is_over: bool) -> None:
+        """A batch that no backward pass followed was evaluation, as was the end of its loader."""
+        doubt = self._doubt
+        if doubt and (doubt.has_batch or (is_over and doubt.iterator == self._iterator != 0)):
+            doubt.confirm(self._iterator)
+            self._saw_forward, self._fetched_at = False, None
+
+    def begin_backward(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
+        if self._open_to != get_ident() and not self._adopts_this_thread():
+            return None
         # With no forward call in sight, as in a compiled function, the time before is its time.
-        self.mark(phase.FORWARD if self.has_started or self._has_worked else phase.STARTUP)
-        self._is_training()
-        self._leave_startup()
-        self.is_busy = self.in_backward = self._has_worked = self._has_gradients = True
-        self._backward_label = phase.BACKWARD
+        self.mark(FORWARD if self._has_started or self._has_worked else STARTUP)
+        if not self._has_started:
+            self._has_started, self._gap = True, OTHER
+        self._open_to, self._backward = 0, BACKWARD
+        self._has_worked = self._has_gradients = True
+        self._doubt = self._fetched_at = None
+        if not self._saw_forward:
+            framework.find_model()
+        if framework.after_gradients and args:
+            self._handle = framework.after_gradients(args[0], self._end_gradients)
+        return self._end_backward
 
-    def gradients_done(self) -> None:
-        if self.in_backward and self._backward_label is phase.BACKWARD:
-            self.mark(phase.BACKWARD)
-            self._backward_label = phase.BACKWARD_WAIT
+    def _end_gradients(self) -> None:
+        if self._backward is BACKWARD:
+            self._guarded(lambda: self.mark(BACKWARD))
+            self._backward = BACKWARD_WAIT
 
-    def end_backward(self) -> None:
-        self.mark(self._backward_label)
-        self.is_busy = self.in_backward = self.saw_forward = False
-        if self.stepped_in_backward:
+    def _end_backward(self, _: object) -> None:
+        self.mark(self._backward or BACKWARD)
+        self._open_to, self._backward, self._saw_forward = self._thread, None, False
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+        if self._stepped_in_backward:
             self._end_step()
 
-    def begin_optimizer(self) -> None:
+    def begin_scaler(self, framework: Framework, args: Arguments, kwargs: Keywords) -> End | None:
+        """An update that a scaler skips is a step all the same."""
+        return self.begin_optimizer(framework, args[1:] or (kwargs.get("optimizer"),), {})
+
+    def begin_optimizer(self, _: Framework, args: Arguments, __: Keywords) -> End | None:
+        if self._backward:
+            self._stepped_in_backward = True
+        if self._optimizer or (self._open_to != get_ident() and not self._adopts_this_thread()):
+            return None
         self.mark(self._gap)
-        self._is_training()
-        self._leave_startup()
-        self.in_optimizer, self._gap = True, phase.OPTIMIZER
+        self._has_started, self._optimizer, self._gap = True, id(args[0]), OPTIMIZER
+        self._doubt = self._fetched_at = None
+        return self._end_optimizer
 
-    def end_optimizer(self, optimizer: int) -> None:
+    def _end_optimizer(self, _: object) -> None:
         """Several optimizers make one step, which ends with the first of them."""
-        self.mark(phase.OPTIMIZER)
-        self.in_optimizer, self.saw_forward, self._gap = False, False, phase.OTHER
-        is_first = not self._stepped or optimizer in self._stepped
-        if is_first and (self._has_worked or not self._has_seen_work):
-            self._stepped.clear()
+        self.mark(OPTIMIZER)
+        optimizer, stepped = self._optimizer, self._stepped
+        self._optimizer, self._saw_forward, self._gap = 0, False, OTHER
+        if self._has_worked is not False and (not stepped or optimizer in stepped):
+            stepped.clear()
             self._end_step()
-        self._stepped.add(optimizer)
+        stepped.add(optimizer)
 
-    def begin_section(self, name: str) -> None:
-        if self._is_doubtful and not (self.saw_forward or self._sections):
-            self._was_evaluation()
+    def _end_step(self) -> None:
+        batches = self._batches
+        tokens, padded, samples = batches[0] if len(batches) == 1 else total(batches)
+        batches.clear()
+        if self._has_worked:
+            self._has_worked = False
+        self._has_gradients = self._stepped_in_backward = False
+        self._doubt = self._fetched_at = None
+        self.step(tokens, samples, padded)
+
+    def _adopts_this_thread(self) -> bool:
+        """The training thread is the one that makes the first backward pass or update."""
+        if self._has_started or not self._open_to:
+            return False
+        self._thread = self._open_to = get_ident()
+        return True
+
+    def begin_checkpoint(self, *_: object) -> End | None:
+        return None if _private.is_pickling_a_tensor(depth=2) else self._begin_section(CHECKPOINT)
+
+    def begin_evaluation(self, *_: object) -> End | None:
+        return self._begin_section(EVALUATION)
+
+    def _begin_section(self, name: str) -> End | None:
+        may_nest = self._sections == [(EVALUATION,)] and name != EVALUATION
+        if get_ident() != (self._thread if may_nest else self._open_to):
+            return None
+        if not self._saw_forward:
+            self._judge(is_over=True)
         self.mark(self._gap)
         self._sections.append(InSection(name))
-        self._due = -inf
-        self.is_busy = True
+        self._open_to, self._due = 0, -inf
+        return self._end_section
 
-    def end_section(self) -> None:
+    def _end_section(self, _: object) -> None:
         self._leave()
-        self.is_busy = bool(self._sections)
+        self._open_to = 0 if self._sections else self._thread
 
-    @property
-    def section_name(self) -> str | None:
-        return self._sections[-1].name if self._sections else None
+    def begin_compilation(self, *_: object) -> End:
+        """It may happen on any thread, and within any phase."""
+        start = perf_counter()
+        return lambda _: self._tape.pauses[COMPILE].append((start, perf_counter()))
 
     def fail(self, error: Exception) -> None:
-        self.thread, self.has_started = 0, True  # no thread's calls are timed any more
+        self._thread, self._open_to, self._has_started = 0, 0, True  # no call is timed any more
         if not self._is_closed:
             self._fail(error)
 
@@ -177,78 +274,33 @@ class Tracker(Recorder):
 
     def successor(self, started: float) -> "Tracker":
         """The tracker for a forked child, which leaves this one's log to the parent."""
-        child = Tracker(self._tape.out, started)
-        child.configure(
-            self._tape.out, Flops(**self._tape.settings["flops"]), self._callback, self._every
-        )
-        self.thread = 0
+        child, flops = Tracker(self._tape.out, started), Flops(**self._tape.settings["flops"])
+        child.configure(self._tape.out, flops, self._callback, self._every)
         self._stop()
         return child
-
-    def paused(self, name: str, start: float, end: float) -> None:
-        self._tape.pauses[name].append((start, end))
-
-    def _end_step(self) -> None:
-        self._has_seen_work |= self._has_worked
-        self._is_training()
-        tokens, padded, samples = total(self._batches)
-        self._batches.clear()
-        self._has_worked = self._has_gradients = self.stepped_in_backward = False
-        self.step(tokens, samples, padded)
-
-    def _leave_startup(self) -> None:
-        if not self.has_started:
-            self.has_started, self._gap = True, phase.OTHER
-
-    def _position(self) -> int:
-        return self._tape.written_events + len(self._labels)
-
-    def _hold(self) -> None:
-        self._held = self._held_until = self._position()
-        self._certain_batches = len(self._batches)
-
-    def _is_training(self) -> None:
-        self._held, self._evaluated_iterator = None, 0
-        self._is_doubtful = self._is_evaluating = self._has_evaluated = False
-        if self._calls_without_grad:
-            self._calls_without_grad.clear()
-
-    def _was_evaluation(self) -> None:
-        if self._held is not None:
-            labels, written = self._labels, self._tape.written_events
-            for index in range(max(self._held - written, 0), self._held_until - written):
-                if not (isinstance(labels[index], InSection) or labels[index] is STEP):
-                    labels[index] = phase.EVALUATION
-            del self._batches[self._certain_batches :]
-            self._held = self._held_until
-        self._is_doubtful = self.saw_forward = False
-        self._is_evaluating = self._has_evaluated = True
-        self._evaluated_iterator = self._iterator
-
-    # What differs from a plain recorder
 
     def _start(self) -> None:
         """The device is looked for at the first step: a forked loader must not touch it."""
 
     def _may_write(self, is_step: bool) -> bool:
         """Only a process that trains has a log. Until then, it keeps its latest events."""
-        if len(self._batches) > _MOST_HELD:
+        if len(self._batches) > MOST_HELD:
             self._batches[:] = [total(self._batches)]
-        if not self.steps and len(self._labels) > _MOST_HELD:
+        if not self.steps and len(self._labels) > MOST_HELD:
             self._tape.written_events += len(self._labels) - 1
-            self._labels[:], self._times[:-1] = [phase.STARTUP], []
+            self._labels[:], self._times[:-1] = [STARTUP], []
         return self.steps > 0
 
     def _write(self) -> None:
         settled = len(self._labels)
-        if self._held is not None:
-            settled = max(self._held - self._tape.written_events, settled - _MOST_HELD, 0)
+        held = self._doubt.start if self._doubt else self._fetched_at and self._fetched_at[0]
+        if held is not None:
+            settled = max(held - self._tape.written_events, settled - MOST_HELD, 0)
         self._tape.write(settled)
         self._tape.find_device()
 
     def _finish(self) -> None:
         if self.steps:
-            if self._is_doubtful or self._iterator == self._evaluated_iterator != 0:
-                self._was_evaluation()
-            self._held = None
+            self._judge(is_over=True)
+            self._doubt = self._fetched_at = None
             super()._finish()

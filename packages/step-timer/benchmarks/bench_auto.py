@@ -1,0 +1,122 @@
+"""What automatic timing adds to a real, tiny training step, beside TraceML and Lightning.
+
+Each timer runs in a fork of one warm process. They take short turns on one core with an untimed
+fork, and the figure is the median difference between neighbouring turns.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import step_timer
+
+os.environ["FRAMEWORK"] = "torch" if find_spec("torch") and "paddle" not in sys.argv else "paddle"
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "faults"))
+import toy
+
+TURNS, STEPS = 200, 10  # TraceML queues 2,048 steps
+
+
+def make_step(submodules):
+    model = toy.nn.Sequential(toy.Model(), *(toy.nn.Identity() for _ in range(submodules - 3)))
+    optimizer = toy.optimizer_for(model)
+
+    def parts():
+        batches = iter(toy.loader((TURNS + 5) * STEPS))
+        return (
+            lambda: next(batches),
+            model,
+            lambda loss: loss.backward(),
+            lambda: toy.update(optimizer),
+        )
+
+    return parts
+
+
+def untimed(fetch, forward, backward, update):
+    return lambda: (backward(forward(fetch())), update())
+
+
+def ours(*parts):
+    step_timer.auto(os.environ["BENCH_OUT"])
+    return untimed(*parts)
+
+
+def traceml(fetch, forward, backward, update):
+    """Its instrumentation alone, with no sampler thread and no aggregator process."""
+    import traceml_ai
+
+    with patch("traceml_ai.sdk.initial._start_runtime_for_init"):
+        assert not traceml_ai.init().disabled
+
+    def step():
+        batch = fetch()
+        with traceml_ai.trace_step(forward):
+            backward(forward(batch))
+            update()
+
+    return step
+
+
+def lightning(fetch, forward, backward, update):
+    """Four actions. Its Trainer makes several times as many."""
+    from lightning.pytorch.profilers import SimpleProfiler
+
+    profile = SimpleProfiler().profile
+
+    def step():
+        with profile("fetch"):
+            batch = fetch()
+        with profile("forward"):
+            loss = forward(batch)
+        with profile("backward"):
+            backward(loss)
+        with profile("optimizer"):
+            update()
+
+    return step
+
+
+def work(pipe, timer, parts):
+    step = timer(*parts())
+    while pipe.recv():
+        step()  # to warm the caches again
+        start = time.perf_counter()
+        for _ in range(STEPS - 1):
+            step()
+        pipe.send((time.perf_counter() - start) / (STEPS - 1) * 1e6)
+
+
+def compare(timer, parts):
+    context, pipes, samples = multiprocessing.get_context("fork"), [], []
+    for kind in untimed, timer:
+        near, far = context.Pipe()
+        pipes.append((near, context.Process(target=work, args=(far, kind, parts))))
+        pipes[-1][1].start()
+        far.close()
+    for _ in range(TURNS):
+        samples.append([pipe.send(True) or pipe.recv() for pipe, _ in pipes])
+    for pipe, process in pipes:
+        pipe.send(False)
+        process.join()
+    return median(plain for plain, _ in samples), median(timed - plain for plain, timed in samples)
+
+
+if __name__ == "__main__":
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    timers = [ours, traceml, lightning] if toy.IS_TORCH else [ours]
+    with tempfile.TemporaryDirectory() as os.environ["BENCH_OUT"]:
+        for submodules in 3, 500:
+            parts = make_step(submodules)
+            for timer in timers:
+                plain, extra = map(
+                    median, zip(*(compare(timer, parts) for _ in range(3)), strict=True)
+                )
+                name = "step-timer" if timer is ours else timer.__name__
+                print(f"{submodules:4} submodules  {name:11}{extra:+8.1f} us on {plain:.0f} us")

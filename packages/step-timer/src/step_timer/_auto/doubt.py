@@ -1,0 +1,47 @@
+"""Tells evaluation from training, after the fact.
+
+Whether a batch is for training shows only by whether a backward pass follows. So its events are
+labelled as training, held back from the log, and relabelled if it was evaluation.
+"""
+
+from collections import Counter
+
+from step_timer._auto.batches import Counts
+from step_timer._names import EVALUATION
+from step_timer._tape import STEP, InSection, Tape
+
+MOST_HELD = 4000
+_EVALUATION_CALLS = 4
+"""So many calls of one module without gradients are evaluation. A teacher makes fewer."""
+
+
+class Doubt:
+    """Lasts from a first sign of evaluation until the next of training."""
+
+    def __init__(self, tape: Tape, start: int, batches: list[Counts], certain: int) -> None:
+        """`start` numbers an event in the whole run. The first `certain` batches came earlier."""
+        self._tape, self._batches, self._certain = tape, batches, certain
+        self.start = self.stop = start
+        self.has_batch = False
+        """Whether a batch went by with no sign of training, and is yet to be judged."""
+        self.is_confirmed = False
+        self.iterator = 0
+        """The one whose batches were evaluation."""
+        self._calls = Counter[int]()
+
+    def extend(self) -> None:
+        self.stop = self._tape.written_events + len(self._tape.labels)
+
+    def is_proved_by(self, module: int, *, is_plain: bool) -> bool:
+        """Count a call without gradients. `is_plain` is for the trained model in eval mode."""
+        self._calls[module] += 1
+        return is_plain or self._calls[module] >= _EVALUATION_CALLS
+
+    def confirm(self, iterator: int) -> None:
+        labels, written = self._tape.labels, self._tape.written_events
+        for index in range(max(self.start - written, 0), self.stop - written):
+            if not (isinstance(labels[index], InSection) or labels[index] is STEP):
+                labels[index] = EVALUATION
+        del self._batches[self._certain :]
+        self.start, self.has_batch, self.is_confirmed = self.stop, False, True
+        self.iterator = iterator

@@ -1,0 +1,147 @@
+"""Unedited programs, in each framework. Sleeps stand for work, so that its phase is known."""
+
+import gc
+import re
+import sys
+import threading
+from queue import Queue
+from time import sleep
+
+import pytest
+
+from .programs import script, seconds, timed
+
+FAULTS = {
+    "slow_input": ("input", 40),
+    "checkpoint": ("checkpoint", 80),
+    "garbage": ("gc", 150),
+    "evaluation": ("evaluation", 40),
+    "recompilation": ("compile", 70),
+    "slow_down": ("slowdown", 100),
+    "stall": ("stall", 100),
+}
+
+
+@pytest.fixture
+def run(framework, tmp_path):
+    return lambda *args, **more: timed(tmp_path, *args, framework=framework.__name__, **more)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_the_top_finding_and_its_control_is_quiet(run, name):
+    report, output = run(script, name)
+    top, planted = report["findings"][0], float(re.search(r"planted (\S+)", output)[1])
+    assert (top["kind"], report["steps"]) == FAULTS[name]
+    assert top["seconds"] == pytest.approx(planted, rel=0.25)  # the benchmark gives the real error
+    assert sum(seconds(report).values()) == pytest.approx(report["wall_s"])
+    assert run(script, name, FAULT="0")[0]["findings"] == []
+
+
+def language_model():
+    import toy
+
+    ids = toy.framework.ones([4, 32], dtype=toy.framework.int64)
+    mask = (ids.cumsum(1) <= 20).to(ids.dtype)
+
+    class Model(toy.Model):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(toy.framework.ones([1, toy.WIDTH]))
+
+    class Texts(toy.Dataset):
+        def __len__(self):
+            return 4 * 8 * 5
+
+        def __getitem__(self, _):
+            return {"input_ids": ids[0].numpy(), "attention_mask": mask[0].numpy()}
+
+    optimizer = toy.optimizer_for(model := Model())
+    for count, batch in enumerate(toy.DataLoader(Texts(), batch_size=4), 1):
+        model(**batch).backward()
+        if count % 8 == 0:
+            toy.update(optimizer)
+    with toy.framework.no_grad():
+        for batch in toy.DataLoader(Texts(), batch_size=4):
+            model(**batch)
+
+
+def test_micro_batches_add_up_and_padding_and_evaluation_do_not_count(run):
+    rates = run(language_model)[0]["rates"]
+    totals = {name: rate["total"] for name, rate in rates.items()}
+    assert totals == {"steps": 5, "samples": 160, "tokens": 40 * 80, "padded_tokens": 40 * 128}
+
+
+def loop(style):
+    """20 updates, with 10 ms in each forward pass."""
+    import toy
+
+    model, teacher = toy.Model(), toy.Model(lambda: sleep(0.01))
+    layer = model.second.forward
+    model.second.forward = lambda x: sleep(0.01) or layer(x)
+    gc.freeze()
+    optimizers = [toy.optimizer_for(model)]
+    if style == "two optimizers":
+        optimizers = [toy.optimizer_for(model.first), toy.optimizer_for(model.second)]
+    if style == "subclass":
+
+        class Loud(type(optimizers[0])):
+            def step(self):
+                super().step()
+
+        optimizers[0].__class__ = Loud
+    if style == "left in eval mode":
+        model.eval()
+    teacher.eval()
+    batches = [toy.framework.ones([4, toy.WIDTH])] * 20 if "no loader" in style else toy.loader(20)
+    if style == "prefetched":
+        queue, loader = Queue(), toy.loader(20, 0.005)
+        threading.Thread(target=lambda: [*map(queue.put, loader)]).start()
+        batches = (queue.get() for _ in range(20))
+    for step, batch in enumerate(batches):
+        if style == "teacher":
+            with toy.framework.no_grad():
+                teacher(batch)
+        (model.forward if style == "forward by name" else model)(batch).backward()
+        for optimizer in optimizers:
+            toy.update(optimizer)
+        if style == "no loader, evaluating" and step % 10 == 5:
+            model.eval()
+            with toy.framework.no_grad():
+                for _ in range(5):
+                    model(batch)
+                    sleep(0.01)
+            model.train()
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        *("two optimizers", "subclass", "left in eval mode", "no loader", "prefetched", "teacher"),
+        *("forward by name", "no loader, evaluating"),
+    ],
+)
+def test_styles_of_loop(run, style):
+    report, _ = run(loop, style)
+    spent = seconds(report)
+    assert report["steps"] == 20
+    assert spent["forward"] > 0.17 * (2 if style == "teacher" else 1)
+    assert spent["evaluation"] >= 0.2 if "evaluating" in style else spent["evaluation"] == 0
+    assert ("fetch" in spent) == ("no loader" not in style and style != "prefetched")
+
+
+def failing():
+    import toy
+
+    from step_timer._auto import tracker
+
+    optimizer = toy.optimizer_for(model := toy.Model())
+    for step, batch in enumerate(toy.loader(6)):
+        if step == 3:
+            tracker.count = None
+        model(batch).backward()
+        toy.update(optimizer)
+    raise SystemExit(f"finished {step}, and {sys.stderr.getvalue()}")
+
+
+def test_a_fault_in_the_timer_stops_only_the_timer(run):
+    with pytest.raises(SystemExit, match="finished 5, and step-timer: stopped timing"):
+        run(failing)

@@ -1,0 +1,72 @@
+import paddle
+import pytest
+
+from step_timer import report
+
+from .programs import FAULTS, command, seconds, timed
+
+
+def train(how):
+    paddle.seed(0)
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Tanh(), paddle.nn.Linear(4, 1))
+    kind = {"Adam": paddle.optimizer.Adam, "LBFGS": paddle.optimizer.LBFGS}.get(
+        how, paddle.optimizer.SGD
+    )
+    optimizer, x = kind(0.1, parameters=model.parameters()), paddle.rand([24, 4])
+    if how == "fit":
+        fitted = paddle.Model(model)
+        fitted.prepare(optimizer, paddle.nn.MSELoss())
+        data = paddle.io.TensorDataset([x, x[:, :1]])
+        fitted.fit(data, data, batch_size=4, shuffle=False, verbose=0)
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    def loss_of():
+        return model(x).square().mean()
+
+    def closure():
+        optimizer.clear_grad()
+        (loss := loss_of()).backward()
+        return loss
+
+    if how.startswith("static"):
+        loss_of = paddle.jit.to_static(loss_of, full_graph=how == "static AST")
+    for _ in range(6):
+        if how == "LBFGS":
+            optimizer.step(closure)
+        elif how == "minimize":
+            optimizer.minimize(closure())
+        else:
+            closure()
+            optimizer.step()
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("how", ["Adam", "minimize", "LBFGS", "fit", "static AST", "static SOT"])
+def test_each_way_to_update_counts_once_and_gives_the_same_weights(tmp_path, how):
+    found, weights = timed(tmp_path, train, how, framework="paddle")
+    assert (found["steps"], weights) == (6, train(how))
+    assert (seconds(found)["evaluation"] > 0) == (how == "fit")
+    assert (seconds(found)["compile"] > 0) == how.startswith("static")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[], ["-m", "paddle.distributed.launch", "--nproc_per_node=2"]],
+    ids=["spawn", "launch"],
+)
+def test_a_straggler(tmp_path, launcher):
+    done = command(
+        "run",
+        "--out=logs",
+        *launcher,
+        FAULTS / "straggler.py",
+        cwd=tmp_path,
+        FRAMEWORK="paddle",
+        PADDLE_DISTRI_BACKEND="gloo",
+    )
+    assert done.returncode == 0, done.stderr
+    found = report(tmp_path / "logs")
+    assert (found["steps"], found["ranks"]) == (50, 2)
+    assert [(f["kind"], f["rank"], f["phase"]) for f in found["findings"]] == [
+        ("straggler", 1, "forward")
+    ]

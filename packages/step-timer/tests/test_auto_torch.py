@@ -1,0 +1,185 @@
+import copy
+import pickle
+from time import sleep
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from step_timer import report
+
+from .programs import FAULTS, command, script, seconds, timed
+
+
+def compiled(how):
+    torch.manual_seed(0)
+    graphs, model = [], nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+
+    def loss_of(batch):
+        return model(batch).mean()
+
+    def step(batch):
+        loss_of(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if how == "function":
+        loss_of = torch.compile(loss_of, fullgraph=True, **options)
+    elif how == "whole step":
+        step = torch.compile(step, **options)
+    for index, batch in enumerate(DataLoader(torch.rand(24, 4), 4)):
+        if index == (2 if "late" in how else 0) and "module" in how:
+            model = torch.compile(model, fullgraph=True, **options)
+        if index == (2 if "late" in how else 0) and "in place" in how:
+            model.compile(fullgraph=True, **options)
+        step(batch)
+    torch.compiler.reset()
+    return len(graphs), [parameter.tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    "how", ["module", "module, late", "in place", "in place, late", "function", "whole step"]
+)
+def test_compiled_programs_make_the_same_graphs_and_weights(tmp_path, how):
+    found, result = timed(tmp_path, compiled, how)
+    assert result == compiled(how)
+    assert found["steps"] == 6
+    assert seconds(found)["compile"] > 0
+
+
+def awkward(how):
+    import toy
+
+    model = toy.Model(lambda: sleep(0.005))
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    if how == "LBFGS":
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    if how == "in backward":
+        for parameter in model.parameters():
+            own = torch.optim.SGD([parameter])
+            parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for step, batch in enumerate(DataLoader(toy.Rows(40, 0), 4, num_workers=how == "workers")):
+        if how == "LBFGS":
+            optimizer.step(lambda batch=batch: ((loss := model(batch)).backward(), loss)[1])
+        elif how == "overflow":
+            scaler.scale(model(batch) * (torch.inf if step % 2 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            loss = (
+                checkpoint(model, batch, use_reentrant=False)
+                if how == "recompute"
+                else model(batch)
+            )
+            loss.backward()
+            pickle.dumps(loss.detach())
+            if how != "in backward":
+                optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("how", ["LBFGS", "overflow", "recompute", "in backward", "workers"])
+def test_a_step_is_one_update(tmp_path, how):
+    found, _ = timed(tmp_path, awkward, how)
+    spent = seconds(found)
+    assert (found["steps"], found["warnings"]) == (10, [])
+    assert spent["forward"] >= 0.04
+    assert spent["checkpoint"] == spent["evaluation"] == 0
+
+
+def exported():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2)) for _ in range(20)))
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(1, 2)
+    for _ in range(3):
+        model(x).sum().backward()
+        optimizer.step()
+    twins = pickle.loads(pickle.dumps(model)), copy.deepcopy(model), torch.fx.symbolic_trace(model)
+    twins += (torch.export.export(model, (x,)).module(),)
+    return all(torch.equal(twin(x), model(x)) for twin in twins)
+
+
+def test_a_timed_model_still_pickles_and_exports(tmp_path):
+    found, is_same = timed(tmp_path, exported)
+    assert (is_same, found["steps"]) == (True, 3)
+
+
+def hugging_face(folder):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    class Texts(list):
+        def __getitem__(self, index):
+            sleep(0.01 * (len(self) == 8))
+            return super().__getitem__(index)
+
+    row = {"input_ids": [1] * 8, "attention_mask": [1] * 5 + [0] * 3, "labels": [1] * 8}
+    settings = TrainingArguments(
+        folder,
+        num_train_epochs=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        use_cpu=True,
+    )
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
+    Trainer(model, settings, None, Texts([row] * 24), Texts([row] * 8)).train()
+
+
+def lightning(folder):
+    import lightning
+    import toy
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner = toy.Model()
+
+        def training_step(self, batch):
+            return self.inner(batch)
+
+        def validation_step(self, batch):
+            return self.inner(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    trainer = lightning.Trainer(
+        max_epochs=2, accumulate_grad_batches=2, default_root_dir=folder, accelerator="cpu"
+    )
+    trainer.fit(Module(), DataLoader(toy.Rows(24, 0), 2), toy.loader(8, 0.01))
+
+
+@pytest.mark.parametrize(("program", "tokens"), [(hugging_face, 48 * 5), (lightning, None)])
+def test_trainers(tmp_path, program, tokens):
+    found, _ = timed(tmp_path, program, str(tmp_path / "work"))
+    spent, rates = seconds(found), found["rates"]
+    assert (found["steps"], rates["samples"]["total"]) == (12, 48)
+    assert (rates["tokens"] and rates["tokens"]["total"]) == tokens
+    assert spent["evaluation"] >= 0.16 > spent["fetch"]
+    assert all(spent[name] > 0 for name in ("forward", "backward", "optimizer", "checkpoint"))
+
+
+def assert_rank_1_straggles(found, phase):
+    assert (found["steps"], found["ranks"], found["warnings"]) == (50, 2, [])
+    assert [(f["kind"], f["rank"], f["phase"]) for f in found["findings"]] == [
+        ("straggler", 1, phase)
+    ]
+
+
+@pytest.mark.parametrize("phase", ["fetch", "backward", "other"])
+def test_ranks_that_the_script_forks(tmp_path, phase):
+    assert_rank_1_straggles(timed(tmp_path, script, "straggler", SLOW=phase)[0], phase)
+
+
+@pytest.mark.parametrize(
+    "launcher", [[], ["torchrun", "--standalone", "--nproc-per-node=2"]], ids=["spawn", "torchrun"]
+)
+def test_ranks_that_start_afresh(tmp_path, launcher):
+    done = command("run", "--out", tmp_path, *launcher, FAULTS / "straggler.py", START="spawn")
+    assert "straggler, rank 1" in done.stderr
+    assert_rank_1_straggles(report(tmp_path), "forward")

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from step_timer import report
+
+from .simulation import PHASES, lockstep, record
+
+STEP = PHASES | {"other": 0.001}
+
+
+def noisy(seed, spread=0.15):
+    rng = np.random.default_rng(seed)
+    return lambda *_: {name: s * rng.lognormal(0, spread) for name, s in STEP.items()}
+
+
+def only_finding(out):
+    (finding,) = report(out)["findings"]
+    assert finding["advice"]
+    return (
+        finding["kind"],
+        finding["rank"],
+        finding["phase"],
+        pytest.approx(finding["seconds"], rel=0.1),
+    )
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0.05, 0.3]), st.integers(3, 400))
+def test_a_healthy_run_gets_no_alarm(tmp_path_factory, seed, ranks, spread, steps):
+    out = lockstep(tmp_path_factory.mktemp("logs"), ranks, noisy(seed, spread), steps=steps)
+    assert report(out)["findings"] == []
+
+
+@pytest.mark.parametrize(("ranks", "slow"), [(2, {0}), (2, {1}), (4, {2, 3}), (5, {3})], ids=str)
+@pytest.mark.parametrize(
+    ("phase", "meets_in"),
+    [
+        *((phase, "backward") for phase in ("fetch", "forward", "optimizer", "other")),
+        ("backward", "optimizer"),
+        ("optimizer", "forward"),  # as FSDP gathers
+        ("forward", "other"),
+    ],
+)
+def test_the_straggler_is_named_and_not_those_that_wait(tmp_path, ranks, slow, phase, meets_in):
+    usual = noisy(0, 0.05)
+
+    def own_time(rank, step):
+        return (times := usual()) | {phase: times[phase] + 0.025 * (rank in slow)}
+
+    kind, rank, found, seconds = only_finding(lockstep(tmp_path, ranks, own_time, meets_in))
+    assert (kind, rank in slow, found, seconds) == ("straggler", True, phase, 2.5)
+
+
+@pytest.mark.parametrize("skew", [-3, 0, 3])
+def test_a_host_whose_clock_is_off_is_not_blamed(tmp_path, skew):
+    hosts = [{"host": "a", "epoch": 1.7e9}, {"host": "b", "epoch": 1.7e9 + skew}]
+    lockstep(tmp_path, 2, lambda rank, _: STEP | {"forward": 0.01 + 0.025 * rank}, hosts=hosts)
+    assert only_finding(tmp_path) == ("straggler", 1, "forward", 2.5)
+
+
+def test_ranks_that_wait_for_a_checkpoint_raise_no_second_alarm(tmp_path):
+    def own_time(rank, step):
+        return {"checkpoint": 0.5 * (rank == 0 and step % 20 == 19)} | STEP
+
+    assert only_finding(lockstep(tmp_path, 3, own_time)) == ("checkpoint", 0, "checkpoint", 2.5)
+    assert "5 times, every 20 steps" in report(tmp_path)["findings"][0]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("phase", "extra", "kind"),
+    [
+        ("other", lambda step: 0.4 * (step % 50 == 7), "stall"),
+        ("backward", lambda step: 4 * (step == 123), "stall"),
+        ("backward", lambda step: 1e-4 * step, "slowdown"),
+        ("forward", lambda step: 0.02 * (step > 200), "slowdown"),
+        ("fetch", lambda step: 0.8 * (step % 100 == 99), "input"),
+    ],
+    ids=["periodic", "once", "gradual", "sudden", "each epoch"],
+)
+def test_patterns(tmp_path, phase, extra, kind):
+    steps = [(times := noisy(step)()) | {phase: times[phase] + extra(step)} for step in range(400)]
+    planted = sum(map(extra, range(400))) + sum(STEP["fetch"] for _ in steps if kind == "input")
+    assert only_finding(record(tmp_path, steps)) == (kind, None, phase, planted)
+
+
+def test_findings_come_largest_first(tmp_path):
+    steps = [STEP | {"fetch": 0.02, "evaluation": 3 * (step % 50 == 49)} for step in range(200)]
+    assert [f["kind"] for f in report(record(tmp_path, steps))["findings"]] == [
+        "evaluation",
+        "input",
+    ]

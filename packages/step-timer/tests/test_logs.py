@@ -1,0 +1,95 @@
+"""Logs as they are found: live, cut off, damaged, incomplete or old."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from step_timer import LogError, report
+
+from .simulation import PHASES, lockstep, record, simulated
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
+"""Written by a release: never remake it."""
+
+
+def test_version_1_still_opens():
+    result = report(VERSION_1)
+    assert (result["steps"], result["ranks"], result["warnings"]) == (12, 2, [])
+    assert result["rates"]["tokens"]["total"] == 2 * 12 * 80
+    seconds = {name: row["seconds"] for name, row in result["phases"].items() if row}
+    expected = {"fetch": 1.2, "forward": 2.05, "gc": 0.05, "compile": 0.3, "checkpoint": 2}
+    assert {name: seconds[name] for name in expected} == pytest.approx(expected)
+    assert result["phases"]["forward"]["device_seconds"] == pytest.approx(2.05)
+
+
+def test_a_live_log_can_be_read(tmp_path):
+    with simulated(tmp_path) as (recorder, time):
+        for _ in range(20):
+            time.now += 1
+            recorder.step()
+        result = report(tmp_path)
+    assert (result["steps"], result["finished"]) == (20, False)
+    assert report(tmp_path)["finished"]
+
+
+def test_a_missing_rank_and_a_cut_off_line_are_reported(tmp_path):
+    _, second, third = sorted(lockstep(tmp_path, 3, lambda *_: PHASES).iterdir())
+    second.unlink()
+    third.write_bytes(third.read_bytes()[:-1000])
+    result = report(tmp_path)
+    assert (result["missing_ranks"], result["findings"]) == ([1], [])
+    assert 50 < result["steps"] < 100
+    for words in "rank 2's log is cut off", "no log of rank 1", "rank 2 has no end":
+        assert words in " ".join(result["warnings"])
+
+
+def test_a_lost_line_spoils_only_its_own_steps(tmp_path):
+    (log,) = record(tmp_path, [PHASES] * 300).iterdir()
+    whole, lines = report(tmp_path), log.read_bytes().splitlines(keepends=True)
+    log.write_bytes(b"".join([*lines[:-5], b"\0\0\0 rubbish\n", *lines[-4:]]))
+    result = report(tmp_path)
+    assert (result["steps"], result["wall_s"]) == (300, pytest.approx(whole["wall_s"]))
+    assert result["step_ms"] == pytest.approx(whole["step_ms"])
+    assert result["phases"]["unrecorded"]["seconds"] == pytest.approx(1, abs=0.1)
+    assert "Damaged lines" in result["warnings"][0]
+
+
+def test_a_log_that_passed_through_windows(tmp_path):
+    (log,) = record(tmp_path, [PHASES] * 50).iterdir()
+    expected = report(tmp_path)
+    log.write_bytes(b"\xef\xbb\xbf" + log.read_bytes().replace(b"\n", b"\r\n"))
+    assert report(tmp_path) == expected
+
+
+def test_only_the_latest_run_in_a_folder_counts(tmp_path):
+    lockstep(tmp_path, 2, lambda *_: PHASES)
+    record(tmp_path, [PHASES] * 5, rank=0, world_size=2, epoch=1.8e9)
+    result = report(tmp_path)
+    assert (result["steps"], result["missing_ranks"]) == (5, [1])
+    assert "earlier runs" in result["warnings"][0]
+
+
+def test_a_later_version_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "a.steps").write_text('{"format": "step-timer log", "version": 2}\n')
+    with pytest.raises(LogError, match="upgrade step-timer"):
+        report(tmp_path)
+
+
+@settings(max_examples=400)
+@given(st.data())
+@pytest.mark.filterwarnings("error")
+def test_any_damage_gives_a_report_or_a_clear_error(tmp_path_factory, data):
+    out = tmp_path_factory.getbasetemp() / "damaged"
+    out.mkdir(exist_ok=True)
+    for path in VERSION_1.iterdir():
+        text = path.read_bytes()
+        start = data.draw(st.randoms(use_true_random=False)).randrange(len(text))
+        filler = data.draw(st.text("Ag/9{\n", max_size=3)).encode()
+        stop = start + data.draw(st.sampled_from([len(filler), 0, 12, 240, len(text)]))
+        (out / path.name).write_bytes(text[:start] + filler + text[stop:])
+    with suppress(LogError):
+        json.dumps(report(out), allow_nan=False)
