@@ -68,6 +68,19 @@ def test_ranks_that_wait_for_a_checkpoint_raise_no_second_alarm(tmp_path):
     assert "5 times, every 20 steps" in report(tmp_path)["findings"][0]["summary"]
 
 
+@pytest.mark.parametrize("meets_in", ["backward", "optimizer"])
+def test_a_checkpoint_on_one_rank_hides_no_straggler_on_another(tmp_path, meets_in):
+    def own_time(rank, step):
+        saves = rank == 0 and step % 20 == 19
+        return {"checkpoint": 0.5 * saves} | STEP | {"forward": 0.01 + 0.03 * rank}
+
+    findings = report(lockstep(tmp_path, 2, own_time, meets_in))["findings"]
+    assert [(f["kind"], f["rank"], round(f["seconds"], 1)) for f in findings] == [
+        ("straggler", 1, 3.0),
+        ("checkpoint", 0, 2.5),
+    ]
+
+
 @pytest.mark.parametrize(
     ("phase", "extra", "kind"),
     [

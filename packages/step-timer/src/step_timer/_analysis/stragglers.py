@@ -18,6 +18,7 @@ from step_timer._analysis.timeline import OTHER, Timeline
 
 _FIRST_STEP = 2
 _ANCHOR_EVENTS = 4096
+_RARE = (*warmup.OCCASIONAL, phase.GC)
 
 Slot = tuple[str, bool]
 """A place in the step: a phase, or with True, the `other` time that follows that phase."""
@@ -64,6 +65,7 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
     for name, (intervals, amounts) in taken.items():
         inside = amounts[(intervals >= window.start) & (intervals < window.stop)]
         seconds[name, False] = seconds.get((name, False), 0) + float(inside.sum())
+        squares[name, False] = squares.get((name, False), 0) + float(inside @ inside)
     sample = slice(0, firsts[:1000][-1] - window.start)
     positions = (
         np.arange(sample.stop) - (firsts - window.start)[line.step_of[window][sample] - _FIRST_STEP]
@@ -97,17 +99,13 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
         np.array([[getattr(p, table).get(slot, 0.0) for slot in slots] for p in profiles])
         for table in ("seconds", "squares", "counts")
     )
-    steps, rows = profiles[0].steps, np.arange(len(slots))
+    steps = profiles[0].steps
+    variances = (squares - seconds**2 / counts.clip(1) * (counts >= steps)).clip(0)
     starts = np.array([p.start for p in profiles])
     leaves = (starts - starts.min())[:, None] * steps + np.cumsum(seconds, axis=1)
     leaves -= _skews(profiles, leaves, slots, steps)[:, None]
-    enters = leaves - seconds
-    last = enters.argmax(axis=0)
-    waits = np.minimum(enters[last, rows] - enters, seconds - seconds[last, rows]).clip(0)
-    waits[:, [slot == (phase.FETCH, False) for slot in slots]] = 0  # a loader waits for no rank
-    busy = seconds - waits
+    busy = seconds - _waits(slots, leaves - seconds, seconds, variances)
     usual = np.sort(busy, axis=0)[(len(profiles) - 1) // 2]
-    variances = (squares - seconds**2 / counts.clip(1) * (counts >= steps)).clip(0)
     noise = np.sqrt(variances + np.median(variances, axis=0))
     is_slow = (busy - usual > 2 * noise) & (busy > 1.2 * usual)
     for row in np.flatnonzero(is_slow.any(axis=1)):
@@ -121,6 +119,21 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
                 found.usual[name] = found.usual.get(name, 0) + float(usual[column])
         if found.seconds:
             yield found
+
+
+def _waits(slots: list[Slot], enters: Array, seconds: Array, variances: Array) -> Array:
+    """By rank and slot, the time that only made up for having entered before the last rank."""
+    last, columns = enters.argmax(axis=0), np.arange(len(slots))
+    earliness = enters[last, columns] - enters
+    # Waiting for a rare, long pause such as a checkpoint makes a slot as uneven as the pause is.
+    is_rare = np.array([name in _RARE and not follows for name, follows in slots])
+    usually_enters = enters - np.cumsum(seconds * is_rare, axis=1)
+    is_even = variances < 0.3 * (variances * is_rare).sum(axis=1).max()
+    usual_earliness = np.minimum(earliness, usually_enters.max(axis=0) - usually_enters)
+    excess = seconds - seconds[last, columns]
+    waits: Array = np.minimum(np.where(is_even, usual_earliness, earliness), excess).clip(0)
+    waits[:, [slot == (phase.FETCH, False) for slot in slots]] = 0  # a loader waits for no rank
+    return waits
 
 
 def _skews(profiles: list[Profile], leaves: Array, slots: list[Slot], steps: int) -> Array:

@@ -82,9 +82,12 @@ function drawStack() {
     rule(y(us));
     label(ms(us) + (us === top && sorted[bins - 1] > top ? "+" : ""), -8, y(us), "right");
   }
+  // Interruptions go at the bottom, where a cut bar still shows its cause.
+  const isRare = (phase) => ["checkpoint", "evaluation", "compile", "gc"].includes(phase.name);
+  const upwards = [...data.phases].sort((a, b) => isRare(b) - isRare(a));
   for (let bin = 0; bin < bins; bin++) {
     let below = 0;
-    for (const phase of data.phases) {
+    for (const phase of upwards) {
       cell(bin, y(below + share(phase, bin)), y(below), phase.colour);
       below += share(phase, bin);
     }
