@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 from tensor_registry import RegistryError, _copy, copy, diff, scan
+from tensor_registry._memory import View
 
 from .places import COPIED, REFUSED, Box, build
 
@@ -208,6 +209,13 @@ def test_numbers_of_every_type_keep_it(transfer):
     target = [0.5] * len(source)
     transfer(source, target)
     assert repr(target) == repr(source)
+
+
+def test_thousands_of_columns_are_not_compared_in_pairs(transfer, monkeypatch):
+    monkeypatch.delattr(View, "meets")
+    source, target = torch.rand(1000, 3), torch.zeros(3, 1000)
+    transfer([row.clone() for row in source], list(target.T))
+    assert torch.equal(target.T, source)
 
 
 def test_tensors_of_many_pieces(transfer):

@@ -41,8 +41,34 @@ def clashes(group: list[Claim]) -> Iterator[tuple[Claim, Claim]]:
     """The claims of one group that put elements from two origins in one place."""
     if len({_shift(claim) for claim in group}) == 1 and all(map(_keeps_layout, group)):
         return
+    for column in _columns(group):
+        yield from _pairwise(column)
+
+
+def _columns(group: list[Claim]) -> Iterable[list[Claim]]:
+    """Columns of one matrix all span it. Fold its rows together, and most no longer meet."""
+    widths = [claim.place.layout.dtype.itemsize for claim in group]
+    pitches = {
+        max(c.place.layout.strides, default=0) * w for c, w in zip(group, widths, strict=True)
+    }
+    if len(pitches) > 1 or not (pitch := pitches.pop()):
+        return [group]
+
+    def first_row(claim: Claim) -> View:
+        layout, start = claim.place.layout, (claim.place.start - group[0].place.start) % pitch
+        strides = tuple(
+            stride * (stride * layout.dtype.itemsize < pitch) for stride in layout.strides
+        )
+        return View("", start, start + layout._replace(strides=strides).extent, layout)
+
+    if any(first_row(claim).end > pitch for claim in group):
+        return [group]
+    return (sorted(c, key=lambda claim: claim.place.start) for c in overlapping(group, first_row))
+
+
+def _pairwise(claims: list[Claim]) -> Iterator[tuple[Claim, Claim]]:
     earlier: list[Claim] = []
-    for claim in group:
+    for claim in claims:
         if claim.place.may_overlap_itself() and not _keeps_layout(claim):
             yield claim, claim
         earlier = [other for other in earlier if other.place.end > claim.place.start]

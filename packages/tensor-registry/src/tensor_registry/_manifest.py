@@ -174,4 +174,7 @@ def _number(spelled: str) -> Any:
 
 def is_same_number(a: Any, b: Any) -> bool:
     """NaN is NaN, and -0.0 is not 0.0."""
-    return repr(complex(a)) == repr(complex(b))
+    try:
+        return repr(complex(a)) == repr(complex(b))
+    except OverflowError:  # an integer beyond any float
+        return False
