@@ -1,9 +1,12 @@
 """Unedited programs, in each framework. Sleeps stand for work, so that its phase is known."""
 
 import gc
+import os
+import pickle
 import re
 import sys
 import threading
+import traceback
 from queue import Queue
 from time import sleep
 
@@ -126,6 +129,109 @@ def test_styles_of_loop(run, style):
     assert spent["forward"] > 0.17 * (2 if style == "teacher" else 1)
     assert spent["evaluation"] >= 0.2 if "evaluating" in style else spent["evaluation"] == 0
     assert ("fetch" in spent) == ("no loader" not in style and style != "prefetched")
+
+
+def evaluating(style):
+    """12 updates, on a batch each. A batch for evaluation takes 10 ms to load."""
+    import toy
+
+    optimizer, teacher = toy.optimizer_for(model := toy.Model()), toy.Model()
+    extra = iter(toy.loader(20))
+    if style == "trained in eval mode":
+        model.eval()
+    for _ in range(3):
+        if style == "no sign":
+            for batch in toy.loader(3, 0.01):
+                model(batch)
+        for batch in toy.loader(4):
+            if style == "train() after the fetch":
+                model.train()
+            with toy.framework.no_grad():
+                for _ in range({"generating": 4, "teacher": 1}.get(style, 0)):
+                    teacher(batch)
+            loss = model(next(extra) if style == "teacher" else batch)
+            if style == "trained in eval mode":
+                next(extra)
+            loss.backward()
+            toy.update(optimizer)
+        if style == "train() after the fetch":
+            model.eval()
+            for batch in toy.loader(3, 0.01):
+                model(batch)
+        if style == "unseen calls":
+            model.eval()
+            sleep(0.03)
+            model.train()
+    return len(batch)
+
+
+@pytest.mark.parametrize(
+    ("style", "batches", "least_seconds"),
+    [
+        ("no sign", 12, 0.06),
+        ("train() after the fetch", 12, 0.06),
+        ("unseen calls", 12, 0.09),
+        ("generating", 12, 0),
+        ("trained in eval mode", 24, None),
+    ],
+)
+def test_evaluation_takes_its_own_batches_and_no_others(run, style, batches, least_seconds):
+    report, size = run(evaluating, style)
+    spent = seconds(report)["evaluation"]
+    assert (report["steps"], report["rates"]["samples"]["total"]) == (12, batches * size)
+    assert spent == 0 if least_seconds is None else spent > least_seconds
+
+
+def test_a_teacher_between_two_loaders_is_training(run):
+    report, size = run(evaluating, "teacher")
+    assert report["rates"]["samples"]["total"] >= 22 * size  # but for an epoch's first batch
+
+
+def masked_in_the_call(has_loader):
+    import toy
+
+    ids = toy.framework.ones([4, 32], dtype=toy.framework.int64)
+    mask = (ids.cumsum(1) <= 20).to(ids.dtype)
+
+    class Model(toy.Model):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(toy.framework.ones([1, toy.WIDTH]))
+
+    class Pairs(toy.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, _):
+            return ids[0].numpy(), mask[0].numpy()
+
+    optimizer = toy.optimizer_for(model := Model())
+    for x, keep in toy.DataLoader(Pairs(), batch_size=4) if has_loader else [(ids, mask)] * 5:
+        model(x, attention_mask=keep).backward()
+        toy.update(optimizer)
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_mask_that_only_the_call_names(run, has_loader):
+    rates = run(masked_in_the_call, has_loader)[0]["rates"]
+    real, padded = (rates[name]["steady_per_s"] for name in ("tokens", "padded_tokens"))
+    assert real / padded == pytest.approx(80 / 128)
+
+
+def raising():
+    import toy
+
+    optimizer = toy.optimizer_for(model := toy.Model())
+    for batch in toy.loader(2):
+        model(batch).backward()
+        toy.update(optimizer)
+    assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+    with pytest.raises(TypeError) as caught:
+        model()
+    return [frame.filename for frame in traceback.extract_tb(caught.tb)]
+
+
+def test_a_traceback_has_no_frame_of_the_timer(run):
+    assert not [name for name in run(raising)[1] if f"_auto{os.sep}" in name]
 
 
 def failing():

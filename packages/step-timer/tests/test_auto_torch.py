@@ -9,6 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from step_timer import report
+from step_timer._auto import probes
+from step_timer._auto.framework import Framework
+from step_timer._auto.tracker import Tracker
 
 from .programs import FAULTS, command, script, seconds, timed
 
@@ -90,6 +93,44 @@ def test_a_step_is_one_update(tmp_path, how):
     assert (found["steps"], found["warnings"]) == (10, [])
     assert spent["forward"] >= 0.04
     assert spent["checkpoint"] == spent["evaluation"] == 0
+
+
+def accelerated():
+    import accelerate
+    import toy
+
+    accelerator, model = (
+        accelerate.Accelerator(gradient_accumulation_steps=4, cpu=True),
+        toy.Model(),
+    )
+    parts = model, torch.optim.SGD(model.parameters()), DataLoader(toy.Rows(10, 0))
+    model, optimizer, loader = accelerator.prepare(*parts)
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch))
+            optimizer.step()
+
+
+def test_accelerate_steps_only_when_it_has_accumulated(tmp_path):
+    assert timed(tmp_path, accelerated)[0]["steps"] == 3
+
+
+def without_backward():
+    import toy
+
+    optimizer = torch.optim.SGD((model := toy.Model(lambda: sleep(0.005))).parameters())
+    for batch in toy.loader(5):
+        torch.autograd.grad(model(batch), list(model.parameters()))
+        optimizer.step()
+
+
+def test_the_model_is_found_with_no_backward_call(tmp_path):
+    assert seconds(timed(tmp_path, without_backward)[0])["forward"] >= 0.02
+
+
+def test_a_probe_that_was_copied_to_an_untimed_process_only_passes_calls_on():
+    framework = Framework(object, object, object, bool, bool, find_model=lambda: None)
+    assert probes.wrap(abs, Tracker.begin_forward, pickle.loads(pickle.dumps(framework)))(-1) == 1
 
 
 def exported():

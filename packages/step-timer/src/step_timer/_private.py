@@ -72,6 +72,7 @@ def on_hard_exit(action: Callable[[], None]) -> None:
         finally:
             original(status)
 
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # so that it still pickles
     os._exit = _exit
 
 

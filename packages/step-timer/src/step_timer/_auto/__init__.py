@@ -47,7 +47,7 @@ def auto(
         is_fresh = not parent.steps  # or else the parent's training is no part of the child's start
         Process.tracker = parent.successor(started if is_fresh else time.perf_counter())
 
-    if not hasattr(Process, "tracker"):
+    if not Process.tracker:
         started = time.perf_counter() - max(time.time() - launched, 0)
         Process.tracker = Tracker(folder, started)
         os.register_at_fork(after_in_child=restart)

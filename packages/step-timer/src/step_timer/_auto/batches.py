@@ -6,7 +6,7 @@ from typing import Any
 from step_timer._clocks import is_on_device
 
 Counts = tuple[Any, int | None, int | None]
-"""Real tokens, which may be a tensor on the device; tokens with padding; and samples."""
+"""The tokens that a mask keeps, perhaps as a device tensor; those with padding; and samples."""
 
 
 def count(batch: Any, tensor: type) -> Counts | None:
@@ -28,6 +28,13 @@ def count(batch: Any, tensor: type) -> Counts | None:
     return _count(batch, mask if type(mask) is tensor else None)
 
 
+def count_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensor: type) -> Counts | None:
+    """From a model's arguments. The first of `args` is the model."""
+    if len(args) > 1 and "attention_mask" in kwargs:
+        kwargs = {"input_ids": args[1], **kwargs}
+    return count(kwargs if "input_ids" in kwargs or len(args) == 1 else args[1:], tensor)
+
+
 def _first_tensor(batch: Mapping[Any, Any], tensor: type) -> Any:
     return next((value for value in batch.values() if isinstance(value, tensor)), None)
 
@@ -41,12 +48,13 @@ def _count(first: Any, mask: Any) -> Counts | None:
     if len(shape) != 2 or not _HOLDS_IDS[first.dtype] or type(padded := rows * shape[1]) is not int:
         return None, None, rows
     if mask is None or mask.shape != shape:
-        return padded, padded, rows
+        return None, padded, rows
     real = mask.count_nonzero()
     return real if is_on_device(real) else int(real), padded, rows
 
 
 def total(batches: list[Counts]) -> Counts:
+    batches = [(b[1], *b[1:]) if b[0] is None else b for b in batches]  # no mask, so no padding
     known: list[list[Any]] = [[b[i] for b in batches if b[i] is not None] for i in range(3)]
     tokens, padded, samples = (sum(column) if column else None for column in known)
     return tokens, padded, samples

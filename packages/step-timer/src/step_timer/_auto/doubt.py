@@ -32,6 +32,10 @@ class Doubt:
     def extend(self) -> None:
         self.stop = self._tape.written_events + len(self._tape.labels)
 
+    def has_one_unused_batch(self) -> bool:
+        """As when a loop calls `train()` after it has fetched."""
+        return not self.has_batch and len(self._batches) == self._certain + 1
+
     def is_proved_by(self, module: int, *, is_plain: bool) -> bool:
         """Count a call without gradients. `is_plain` is for the trained model in eval mode."""
         self._calls[module] += 1

@@ -16,3 +16,7 @@ class Framework:
     find_model: Callable[[], None] = lambda: None
     after_gradients: Callable[[Any, Callable[[], None]], Any] | None = None
     """With DDP: takes a loss and an action, and gives a hook's handle or None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle takes a script's class with its probes. The search for the model stays."""
+        return Framework, (self.tensor, self.module, self.optimizer, self.is_tracing, self.has_grad)

@@ -117,6 +117,8 @@ def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
     earlier = vars(base).get("__init_subclass__")
 
     def wrap(cls: type) -> None:
+        if cls.__module__.startswith("accelerate."):
+            return  # its `step` runs for every micro-batch, and only at times calls the real one
         for name in updates:
             if isinstance(method := vars(cls).get(name), FunctionType):
                 setattr(cls, name, probes.wrap(method, Tracker.begin_optimizer, framework))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from types import TracebackType
 from typing import Any
 
 from step_timer._auto.framework import Framework
@@ -12,8 +13,8 @@ Begin = Callable[[Tracker, Framework, Arguments, Keywords], End | None]
 
 
 class Process:
-    tracker: Tracker
-    """Replaced in a forked child."""
+    tracker: Tracker = None  # type: ignore[assignment]
+    """Replaced in a forked child. None in an untimed process, where a probe came by pickle."""
 
 
 def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
@@ -22,9 +23,9 @@ def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
 
     @wraps(original)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing():
+        if is_tracing() or (tracker := Process.tracker) is None:
             return original(*args, **kwargs)
-        tracker, end, result = Process.tracker, None, None
+        end = result = None
         try:
             end = begin(tracker, framework, args, kwargs)
         except Exception as error:
@@ -32,6 +33,9 @@ def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
         try:
             result = original(*args, **kwargs)
             return result
+        except BaseException as error:
+            error.__traceback__ = _without_probes(error.__traceback__)
+            raise
         finally:
             if end is not None:
                 try:
@@ -40,3 +44,9 @@ def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
                     tracker.fail(error)
 
     return timed
+
+
+def _without_probes(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
+        traceback = traceback.tb_next
+    return traceback

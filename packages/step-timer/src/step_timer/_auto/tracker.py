@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from step_timer import _private
-from step_timer._auto.batches import Counts, count, total
+from step_timer._auto.batches import Counts, count, count_call, total
 from step_timer._auto.doubt import MOST_HELD, Doubt
 from step_timer._auto.framework import Framework
 from step_timer._flops import Flops
@@ -42,7 +42,7 @@ class Tracker(Recorder):
         *("_thread", "_open_to", "_gap", "_framework", "_has_started", "_doubt", "_batches"),
         *("_iterator", "_makes_iterator", "_fetched_at", "_has_loader", "_trained", "_saw_forward"),
         *("_backward", "_handle", "_has_gradients", "_optimizer", "_stepped", "_has_worked"),
-        "_stepped_in_backward",
+        *("_stepped_in_backward", "_pass_at", "_pass", "_trains_on", "_switched"),
     )
 
     def __init__(self, out: str | None, started: float) -> None:
@@ -53,10 +53,14 @@ class Tracker(Recorder):
         self._has_started = self._has_loader = self._makes_iterator = False
         self._doubt: Doubt | None = None
         self._batches: list[Counts] = []
-        self._iterator = self._optimizer = 0
+        self._iterator = self._optimizer = self._pass = self._trains_on = 0
+        """The ids of objects. `_trains_on` is the iterator before the latest backward pass."""
+        self._pass_at: tuple[int, int] | None = None
+        """Where the newest iterator, `_pass`, began, until a backward pass or an update."""
         self._fetched_at: tuple[int, int] | None = None
         """Where the fetches that no pass has used yet begin, among the events and the batches."""
         self._trained: set[int] = set()
+        self._switched: set[int] = set()
         self._saw_forward = self._has_gradients = self._stepped_in_backward = False
         self._backward: str | None = None
         self._handle: Any = None
@@ -90,6 +94,11 @@ class Tracker(Recorder):
         self._stepped.clear()
         if self._makes_iterator:
             self._makes_iterator, self._iterator = False, id(batch)
+            self._pass, self._pass_at = self._iterator, self._fetched_at
+            if self._trains_on == self._iterator:  # the id of one that is gone
+                self._trains_on = 0
+        elif batch is None:
+            self._end_pass()
         elif counts := count(batch, self._framework.tensor):
             self._has_loader = True
             self._batches.append(counts)
@@ -97,6 +106,15 @@ class Tracker(Recorder):
             self._suspect().has_batch = True
         if self._doubt:
             self._doubt.extend()
+
+    def _end_pass(self) -> None:
+        """A loader ran out with no backward pass. That needs neither `eval()` nor `no_grad`."""
+        began, self._pass_at = self._pass_at, None
+        if not began or self._pass != self._iterator:
+            return
+        if not (self._doubt and self._has_started):  # start-up between two passes stays start-up
+            self._doubt = Doubt(self._tape, began[0], self._batches, began[1])
+        self._doubt.has_batch = True
 
     def begin_forward(self, framework: Framework, args: Arguments, kwargs: Keywords) -> End | None:
         if self._open_to != get_ident():
@@ -109,19 +127,31 @@ class Tracker(Recorder):
         self._open_to, self._has_worked = 0, True
         if has_grad and module.training:
             self._doubt = self._fetched_at = None
-        else:
+        elif not has_grad or id(module) in self._switched:  # some train in eval mode throughout
+            is_trained = id(module) in self._trained
+            is_new_loader = self._pass_at and self._pass == self._iterator
+            may_be_teacher = not is_trained and self._fetched_at and not is_new_loader
+            if self._iterator == self._trains_on:  # as with a prompt: its batch is for training
+                self._fetched_at = None
             doubt = self._suspect()
-            doubt.has_batch = True
-            is_plain = id(module) in self._trained and not module.training
+            doubt.has_batch |= not may_be_teacher
+            is_plain = is_trained and not module.training
             if not has_grad and doubt.is_proved_by(id(module), is_plain=is_plain):
                 return self._end_evaluation_forward
         if has_grad:
+            batches = self._batches
             if not (self._has_loader or self._saw_forward):
-                batch = kwargs if "input_ids" in kwargs else args[1:]
-                self._batches += filter(None, [count(batch, framework.tensor)])
+                batches += filter(None, [count_call(args, kwargs, framework.tensor)])
+            elif "attention_mask" in kwargs and batches and batches[-1][0] is None:
+                self._count_with_mask(count_call(args, kwargs, framework.tensor))
             self._trained.add(id(module))
             self._saw_forward = True
         return self._end_forward
+
+    def _count_with_mask(self, counts: Counts | None) -> None:
+        """The loader's batch had no mask by name, and the model's call has one."""
+        if counts and counts[1:] == self._batches[-1][1:]:
+            self._batches[-1] = counts
 
     def _end_forward(self, _: object) -> None:
         self.mark(FORWARD)
@@ -137,15 +167,17 @@ class Tracker(Recorder):
         """`eval()` and `train()` show where evaluation begins and ends."""
         if self._open_to != get_ident() or is_training == module.training:
             return
+        self._switched.add(id(module))
         if not is_training and not (self._doubt or self._saw_forward):
             self.mark(self._gap)
             self._fetched_at = None
             self._suspect()
         elif is_training and (doubt := self._doubt) and not self._saw_forward:
-            if doubt.is_confirmed or (doubt.has_batch and id(module) in self._trained):
+            is_model = id(module) in self._trained or not self._trained
+            if (doubt.is_confirmed or is_model) and not doubt.has_one_unused_batch():
                 self.mark(self._gap)
                 doubt.extend()
-                doubt.confirm(self._iterator)
+                self._confirm(doubt)
             self._doubt = self._fetched_at = None
 
     def _suspect(self) -> Doubt:
@@ -159,8 +191,12 @@ class Tracker(Recorder):
         """A batch that no backward pass followed was evaluation, as was the end of its loader."""
         doubt = self._doubt
         if doubt and (doubt.has_batch or (is_over and doubt.iterator == self._iterator != 0)):
-            doubt.confirm(self._iterator)
-            self._saw_forward, self._fetched_at = False, None
+            self._confirm(doubt)
+
+    def _confirm(self, doubt: Doubt) -> None:
+        doubt.confirm(self._iterator)
+        self._saw_forward, self._fetched_at = False, None
+        self._has_loader &= bool(self._batches)  # it may be that only evaluation has one
 
     def begin_backward(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
         if self._open_to != get_ident() and not self._adopts_this_thread():
@@ -171,7 +207,8 @@ class Tracker(Recorder):
             self._has_started, self._gap = True, OTHER
         self._open_to, self._backward = 0, BACKWARD
         self._has_worked = self._has_gradients = True
-        self._doubt = self._fetched_at = None
+        self._doubt = self._fetched_at = self._pass_at = None
+        self._trains_on = self._iterator
         if not self._saw_forward:
             framework.find_model()
         if framework.after_gradients and args:
@@ -196,18 +233,21 @@ class Tracker(Recorder):
         """An update that a scaler skips is a step all the same."""
         return self.begin_optimizer(framework, args[1:] or (kwargs.get("optimizer"),), {})
 
-    def begin_optimizer(self, _: Framework, args: Arguments, __: Keywords) -> End | None:
+    def begin_optimizer(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
         if self._backward:
             self._stepped_in_backward = True
         if self._optimizer or (self._open_to != get_ident() and not self._adopts_this_thread()):
             return None
         self.mark(self._gap)
         self._has_started, self._optimizer, self._gap = True, id(args[0]), OPTIMIZER
-        self._doubt = self._fetched_at = None
+        self._doubt = self._fetched_at = self._pass_at = None
+        self._framework = framework
         return self._end_optimizer
 
     def _end_optimizer(self, _: object) -> None:
         """Several optimizers make one step, which ends with the first of them."""
+        if not (self._has_gradients or self._trained or self.steps):  # as with `autograd.grad`
+            self._framework.find_model()
         self.mark(OPTIMIZER)
         optimizer, stepped = self._optimizer, self._stepped
         self._optimizer, self._saw_forward, self._gap = 0, False, OTHER
@@ -224,7 +264,7 @@ class Tracker(Recorder):
             self._has_worked = False
         self._has_gradients = self._stepped_in_backward = False
         self._doubt = self._fetched_at = None
-        self.step(tokens, samples, padded)
+        self.step(padded if tokens is None else tokens, samples, padded)
 
     def _adopts_this_thread(self) -> bool:
         """The training thread is the one that makes the first backward pass or update."""
@@ -293,7 +333,8 @@ class Tracker(Recorder):
 
     def _write(self) -> None:
         settled = len(self._labels)
-        held = self._doubt.start if self._doubt else self._fetched_at and self._fetched_at[0]
+        undecided = self._pass_at or self._fetched_at
+        held = self._doubt.start if self._doubt else undecided and undecided[0]
         if held is not None:
             settled = max(held - self._tape.written_events, settled - MOST_HELD, 0)
         self._tape.write(settled)
@@ -302,5 +343,5 @@ class Tracker(Recorder):
     def _finish(self) -> None:
         if self.steps:
             self._judge(is_over=True)
-            self._doubt = self._fetched_at = None
+            self._doubt = self._fetched_at = self._pass_at = None
             super()._finish()
