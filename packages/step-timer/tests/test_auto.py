@@ -12,6 +12,9 @@ from time import sleep
 
 import pytest
 
+from step_timer._analysis import logs
+from step_timer._analysis.timeline import decode
+
 from .programs import script, seconds, timed
 
 FAULTS = {
@@ -185,6 +188,23 @@ def test_evaluation_takes_its_own_batches_and_no_others(run, style, batches, lea
 def test_a_teacher_between_two_loaders_is_training(run):
     report, size = run(evaluating, "teacher")
     assert report["rates"]["samples"]["total"] >= 22 * size  # but for an epoch's first batch
+
+
+def long_evaluation():
+    import toy
+
+    optimizer, batch = toy.optimizer_for(model := toy.Model()), next(iter(toy.loader(1)))
+    for _ in range(2):
+        model(batch).backward()
+        toy.update(optimizer)
+    for _ in toy.DataLoader(toy.Rows(1500, 0), batch_size=1):
+        model(batch)
+
+
+def test_evaluation_with_no_sign_may_be_longer_than_what_is_held(run, tmp_path):
+    run(long_evaluation)
+    logged = decode(*logs.read(logs.find(tmp_path).logs[0], []))
+    assert (logged.phases == logged.names.index("evaluation")).sum() >= 4 * 1500
 
 
 def masked_in_the_call(has_loader):

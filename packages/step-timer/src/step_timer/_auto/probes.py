@@ -34,7 +34,8 @@ def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
-            error.__traceback__ = _without_probes(error.__traceback__)
+            # Not by assignment, which an exception that is a frozen dataclass refuses.
+            BaseException.with_traceback(error, _without_probes(error.__traceback__))
             raise
         finally:
             if end is not None:

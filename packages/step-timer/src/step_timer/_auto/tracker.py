@@ -333,12 +333,22 @@ class Tracker(Recorder):
 
     def _write(self) -> None:
         settled = len(self._labels)
+        if self._pass_at and self._saw_forward and not self._doubt:
+            self._settle_long_pass(*self._pass_at)
         undecided = self._pass_at or self._fetched_at
         held = self._doubt.start if self._doubt else undecided and undecided[0]
         if held is not None:
             settled = max(held - self._tape.written_events, settled - MOST_HELD, 0)
         self._tape.write(settled)
         self._tape.find_device()
+
+    def _settle_long_pass(self, start: int, certain: int) -> None:
+        """Hundreds of forward passes with no backward one are evaluation, and cannot all wait."""
+        doubt = Doubt(self._tape, start, self._batches, certain)
+        doubt.extend()
+        if doubt.stop - start > MOST_HELD // 2:
+            doubt.confirm(self._iterator)
+            self._pass_at = doubt.stop, certain
 
     def _finish(self) -> None:
         if self.steps:
