@@ -12,6 +12,9 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "types", "tests", "sanitizers", "integration"]
 
+# For the suites that mostly use one core. The others' ranks already fill the machine.
+TWO_WORKERS = ["--numprocesses=2", "--dist=worksteal"]
+
 # One environment for each package and framework, so that a stray import fails.
 per_package = nox.parametrize(
     ("package", "extra"),
@@ -60,7 +63,8 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's tests. Arguments after `--` go to pytest."""
     enter(session, package, extra, "test", *["trainers"] * (extra == "torch"))
     framework = [f"--framework={extra}"] if package == "step-timer" else []
-    session.run("pytest", *framework, *session.posargs)
+    workers = TWO_WORKERS if package in ("tensor-registry", "step-timer") else []
+    session.run("pytest", *framework, *workers, *session.posargs)
 
 
 @nox.session
@@ -94,7 +98,7 @@ def sanitizers(session: nox.Session, kinds: str) -> None:
 def integration(session: nox.Session) -> None:
     """Test the packages together. Arguments after `--` go to pytest."""
     sync(session, "--group=integration")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *TWO_WORKERS, *session.posargs)
 
 
 @nox.session
