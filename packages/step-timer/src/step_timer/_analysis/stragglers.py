@@ -132,6 +132,7 @@ def _waits(slots: list[Slot], enters: Array, seconds: Array, variances: Array) -
     usual_earliness = np.minimum(earliness, usually_enters.max(axis=0) - usually_enters)
     excess = seconds - seconds[last, columns]
     waits: Array = np.minimum(np.where(is_even, usual_earliness, earliness), excess).clip(0)
+    waits[waits < 0.3 * excess] = 0  # a rank that leaves long after the last did not wait for it
     waits[:, [slot == (phase.FETCH, False) for slot in slots]] = 0  # a loader waits for no rank
     return waits
 
