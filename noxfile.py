@@ -113,6 +113,7 @@ def demo(session: nox.Session, package: str, extra: str | None) -> None:
 @per_package
 def bench(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's benchmarks. Keep the machine otherwise idle."""
-    enter(session, package, extra, "bench" if package == "tensor-registry" or extra == "torch" else "demo")
+    has_peers = package == "tensor-registry" or extra == "torch"
+    enter(session, package, extra, "bench" if has_peers else "demo")
     for script in sorted(Path("benchmarks").glob("bench_*.py")):
         session.run("python", str(script))

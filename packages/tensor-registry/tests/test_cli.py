@@ -25,7 +25,7 @@ def test_the_demo_copies_what_state_dict_leaves_stale(monkeypatch, int8):
 
 
 def run(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)))
+    result = CliRunner(env={"COLUMNS": "500"}).invoke(app, list(map(str, arguments)))
     assert result.exit_code == status, result.output
     return json.loads(result.stdout) if "--json" in arguments else result.output
 
