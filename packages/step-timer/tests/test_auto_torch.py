@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 from time import sleep
 
 import pytest
@@ -131,6 +133,20 @@ def test_the_model_is_found_with_no_backward_call(tmp_path):
 def test_a_probe_that_was_copied_to_an_untimed_process_only_passes_calls_on():
     framework = Framework(object, object, object, bool, bool, find_model=lambda: None)
     assert probes.wrap(abs, Tracker.begin_forward, pickle.loads(pickle.dumps(framework)))(-1) == 1
+
+
+def freed():
+    gc.disable()
+    model, temporary = nn.Linear(1, 1), torch.ones(1)
+    optimizer, reference = torch.optim.SGD(model.parameters()), weakref.ref(temporary)
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    del temporary
+    return reference() is None
+
+
+def test_looking_for_the_model_keeps_nothing_alive(tmp_path):
+    assert timed(tmp_path, freed)[1] is True
 
 
 def exported():

@@ -50,7 +50,9 @@ class Roots:
 
     def _modules(self) -> list[Any]:
         base = self._framework.module
-        found = [*gc.get_objects(), *(reference() for reference in self._frozen)]
+        # A list made before this call would be among the objects, and keep them all alive.
+        found = gc.get_objects()
+        found += (reference() for reference in self._frozen)
         return list({id(x): x for x in found if issubclass(type(x), base)}.values())
 
     def _before_freezing(self, *_: object) -> None:
