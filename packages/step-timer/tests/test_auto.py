@@ -43,7 +43,8 @@ def test_a_planted_fault_is_the_top_finding_and_its_control_is_quiet(run, name):
     assert run(script, name, FAULT="0")[0]["findings"] == []
 
 
-def language_model():
+def padded_text():
+    """A model, and a batch for it with 20 real tokens in each row of 32."""
     import toy
 
     ids = toy.framework.ones([4, 32], dtype=toy.framework.int64)
@@ -53,6 +54,14 @@ def language_model():
         def forward(self, input_ids, attention_mask):
             return super().forward(toy.framework.ones([1, toy.WIDTH]))
 
+    return Model(), ids, mask
+
+
+def language_model():
+    import toy
+
+    model, ids, mask = padded_text()
+
     class Texts(toy.Dataset):
         def __len__(self):
             return 4 * 8 * 5
@@ -60,7 +69,7 @@ def language_model():
         def __getitem__(self, _):
             return {"input_ids": ids[0].numpy(), "attention_mask": mask[0].numpy()}
 
-    optimizer = toy.optimizer_for(model := Model())
+    optimizer = toy.optimizer_for(model)
     for count, batch in enumerate(toy.DataLoader(Texts(), batch_size=4), 1):
         model(**batch).backward()
         if count % 8 == 0:
@@ -210,12 +219,7 @@ def test_evaluation_with_no_sign_may_be_longer_than_what_is_held(run, tmp_path):
 def masked_in_the_call(has_loader):
     import toy
 
-    ids = toy.framework.ones([4, 32], dtype=toy.framework.int64)
-    mask = (ids.cumsum(1) <= 20).to(ids.dtype)
-
-    class Model(toy.Model):
-        def forward(self, input_ids, attention_mask):
-            return super().forward(toy.framework.ones([1, toy.WIDTH]))
+    model, ids, mask = padded_text()
 
     class Pairs(toy.Dataset):
         def __len__(self):
@@ -224,7 +228,7 @@ def masked_in_the_call(has_loader):
         def __getitem__(self, _):
             return ids[0].numpy(), mask[0].numpy()
 
-    optimizer = toy.optimizer_for(model := Model())
+    optimizer = toy.optimizer_for(model)
     for x, keep in toy.DataLoader(Pairs(), batch_size=4) if has_loader else [(ids, mask)] * 5:
         model(x, attention_mask=keep).backward()
         toy.update(optimizer)

@@ -44,6 +44,17 @@ class Box:
         return self.t
 
 
+WRAPS = [
+    list,
+    tuple,
+    lambda items: {object(): item for item in items},
+    lambda items: Box(**{f"a{i}": item for i, item in enumerate(items)}),
+    lambda items: lambda: items,
+    lambda items: {Box(items=items)},
+]
+"""Ways to hold a list of objects, for random graphs."""
+
+
 def rand(*shape):
     return torch.randn(shape or (8,))
 

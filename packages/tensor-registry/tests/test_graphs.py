@@ -8,18 +8,10 @@ from hypothesis import strategies as st
 
 from tensor_registry import RegistryError, diff
 
-from .places import Box
+from .places import WRAPS
 from .transports import TRANSPORTS
 
 CELLS = 120
-WRAPS = [
-    list,
-    tuple,
-    lambda items: {object(): item for item in items},
-    lambda items: Box(**{f"a{i}": item for i, item in enumerate(items)}),
-    lambda items: lambda: items,
-    lambda items: {Box(items=items)},
-]
 layouts = st.tuples(st.integers(0, 90), st.integers(0, 9), st.integers(0, 4))
 views = st.tuples(st.tuples(st.integers(0, 3), st.integers(1, 3)), layouts, st.none() | layouts)
 graphs = st.recursive(

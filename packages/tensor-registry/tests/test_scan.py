@@ -11,7 +11,7 @@ from torch import nn
 
 from tensor_registry import scan
 
-from .places import Box
+from .places import WRAPS, Box
 
 
 def test_registered_tensors_keep_their_state_dict_names():
@@ -95,17 +95,7 @@ def test_every_tensor_of_a_random_graph_is_found_once(data):
         wrap, children = shape
         return wrap([*map(build, children), holder])
 
-    wraps = st.sampled_from(
-        [
-            list,
-            tuple,
-            iter,
-            lambda items: {object(): item for item in items},
-            lambda items: Box(**{f"a{i}": item for i, item in enumerate(items)}),
-            lambda items: lambda: items,
-            lambda items: {Box(items=items)},
-        ]
-    )
+    wraps = st.sampled_from([*WRAPS, iter])
     shapes = st.recursive(st.none(), lambda inner: st.tuples(wraps, st.lists(inner, max_size=3)))
     holder.root = build(data.draw(shapes))
     assert sorted(map(id, scan(holder).values())) == sorted(map(id, planted))

@@ -1,5 +1,6 @@
 """What the user says of the model's and the device's FLOPs."""
 
+from collections.abc import Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -26,9 +27,8 @@ class Flops(NamedTuple):
         model = self if self.per_step or self.per_token else other
         return Flops(model.per_step, model.per_token, self.peak or other.peak)
 
-    def per_second(self, steps_per_s: float | None, tokens_per_s: float | None) -> float | None:
-        """From one rank's rates."""
-        work, rate = (
-            (self.per_step, steps_per_s) if self.per_step else (self.per_token, tokens_per_s)
-        )
+    def per_second(self, rates: Mapping[str, float | None]) -> float | None:
+        """From one rank's rates, by the name of what they count."""
+        tokens = rates.get("padded_tokens") or rates.get("tokens")
+        work, rate = (self.per_step, rates["steps"]) if self.per_step else (self.per_token, tokens)
         return work * rate if work and rate else None

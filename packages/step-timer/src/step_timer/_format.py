@@ -1,4 +1,4 @@
-"""The log format. `docs/step-timer-format.md` describes it.
+"""The log format. `docs/step-timer-formats.md` describes it.
 
 A line is a JSON object, or records in base64. Every record is a kind byte and a float64, which
 makes 12 characters. So a step is cheap to write, and a whole file decodes in one call.

@@ -102,10 +102,8 @@ class Recorder:
 
     def metrics(self, last: int = 100) -> dict[str, float]:
         """Flat figures of up to `last` recent steps, with no key for what was not measured."""
-        from step_timer._analysis.metrics import recent_metrics  # loads NumPy
-
         self._guarded(self._write)
-        return recent_metrics(self._tape, last)
+        return self._written_metrics(last)
 
     def close(self) -> None:
         """Write the rest of the log. A recorder that is still open at exit closes itself."""
@@ -124,8 +122,9 @@ class Recorder:
         if self._tape.device:
             self.mark(OTHER)  # the first phase needs an event to start from
 
-    def _enter(self, name: str) -> None:
-        self.mark(PENDING)  # type: ignore[arg-type]
+    def _enter(self, name: str, interrupted: Any = PENDING) -> None:
+        """`interrupted` labels the time before the section."""
+        self.mark(interrupted)
         self._sections.append(InSection(name))
         self._due = -inf
 
@@ -190,11 +189,16 @@ class Recorder:
         self._tape.write()
         self._tape.find_device()
 
+    def _written_metrics(self, last: int) -> dict[str, float]:
+        from step_timer._analysis.metrics import recent_metrics  # loads NumPy
+
+        return recent_metrics(self._tape, last)
+
     def _call_back(self) -> None:
         assert self._callback is not None
         self._guarded(self._write)
         done = self._tape.written_steps
-        metrics = self.metrics(done - self._reported) if done > self._reported else {}
+        metrics = self._written_metrics(done - self._reported) if done > self._reported else {}
         self._reported = done
         try:
             if metrics:

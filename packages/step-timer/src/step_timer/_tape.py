@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from step_timer import _format
-from step_timer._clocks import Clock, current_clock
+from step_timer._clocks import Clock, HostClock, current_clock
 from step_timer._device_times import DeviceTimes
 from step_timer._errors import complain
 from step_timer._log import LogWriter
@@ -70,7 +70,7 @@ class Tape:
         self.recent: deque[bytearray] = deque()
         self.kinds, self.settings = _Kinds(), dict(settings)
         self.device: DeviceTimes | None = None
-        self.clock, self._seeks_device = clock or current_clock(), clock is None
+        self.clock, self._seeks_device = clock or HostClock(), clock is None
         self.out, self.process = out, os.getpid()
         self._log: LogWriter | None = None
         self._recent_bytes, self._collection_started = 0, started

@@ -6,12 +6,10 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from tensor_registry._crc import crc
-from tensor_registry._memory import View
+from tensor_registry._memory import ALIGNMENT, View
 from tensor_registry._pieces import write
 
 T = TypeVar("T")
-
-_ALIGNMENT = 16  # of the widest element
 
 
 class Claim(NamedTuple):
@@ -92,8 +90,9 @@ def conflicts(pairs: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> Iterato
     claims = []
     for path, (target, source) in pairs.items():
         origin = View.of(source)
+        claims.append((Claim(path, View.of(target), origin), target))
         # The source claims its own memory, in case the target shares it.
-        claims += [(Claim(path, View.of(place), origin), place) for place in (target, source)]
+        claims.append((Claim(path, origin, origin), source))
     for group in overlapping(claims, lambda item: item[0].place):
         if any(clashes([claim for claim, _ in group])):
             writes = [(place, pairs[claim.path][1]) for claim, place in group]
@@ -105,9 +104,9 @@ def _survive_rehearsal(writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """The values may happen to agree. Make the writes in scratch memory, and see."""
     if writes[0][0].is_mkldnn:
         return len({crc(value) for _, value in writes}) == 1
-    base = writes[0][0].data_ptr() // _ALIGNMENT * _ALIGNMENT
+    base = writes[0][0].data_ptr() // ALIGNMENT * ALIGNMENT
     size = max(View.of(place).end for place, _ in writes) - base
-    scratch = torch.empty(size + -size % _ALIGNMENT, dtype=torch.uint8)
+    scratch = torch.empty(size + -size % ALIGNMENT, dtype=torch.uint8)
     stand_ins = []
     for place, value in writes:
         offset = (place.data_ptr() - base) // place.element_size()

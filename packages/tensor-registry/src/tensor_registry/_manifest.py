@@ -140,6 +140,11 @@ def with_digests(manifest: Manifest, digests: Mapping[str, str]) -> Manifest:
     return msgspec.structs.replace(manifest, tensors=tensors)
 
 
+def stated_digests(manifest: Manifest) -> dict[str, str]:
+    """Those of the `distinct` tensors. One that is missing is "", which matches no tensor's."""
+    return {path: info.digest or "" for path, info in distinct(manifest).items()}
+
+
 def mismatches(a: Manifest, b: Manifest) -> Iterator[tuple[str, str, str]]:
     """The paths where the structures differ, with what each side has there."""
     ours, theirs = ({p: str(t) for p, t in m.tensors.items()} | m.forms for m in (a, b))

@@ -8,6 +8,7 @@ import torch
 
 from tensor_registry._errors import RegistryError
 
+ALIGNMENT = 16  # of the widest element
 _SOLVER_STEPS = 10_000
 
 

@@ -200,6 +200,6 @@ class _Registered:
             return True
         if view.end <= self._reach.get(view[:2], 0):
             return False
-        if extent(dense) == dense.nbytes and not View.of(dense).may_overlap_itself():  # no gaps
+        if extent(dense) == dense.nbytes and not view.may_overlap_itself():  # it has no gaps
             self._reach[view[:2]] = view.end
         return True

@@ -57,12 +57,12 @@ def refuse(message: object) -> NoReturn:
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Yield a function that announces a stage: a spinner on a terminal, otherwise a line."""
-    console = _console(stderr=True)
-    if not console.is_terminal:
-        yield console.print
+    output = console(stderr=True)
+    if not output.is_terminal:
+        yield output.print
         return
-    with console.status("") as status:
-        yield lambda stage: status.update(console.render_str(stage))
+    with output.status("") as status:
+        yield lambda stage: status.update(output.render_str(stage))
 
 
 def table(title: str, headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -88,11 +88,11 @@ def emit(
     if as_json:
         typer.echo(json.dumps(result, indent=2, allow_nan=False))
         return
-    console = _console()
+    output = console()
     for part in render(result):
-        console.print(part)
+        output.print(part)
 
 
-def _console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> Console:
     # Paths such as `cache[bold]` are text, never markup.
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)

@@ -25,7 +25,8 @@ class Rank:
     host: dict[str, float]
     """Seconds by phase."""
     felt: dict[str, float]
-    device: dict[str, float] | None
+    has_device: bool
+    """Whether `felt` is the device's time."""
     counts: dict[str, float]
     steady_rates: dict[str, float | None]
     bins: dict[str, Array]
@@ -72,19 +73,17 @@ class Job:
 
     def training(self) -> dict[str, Array]:
         """The `mean` of every phase from the end of warm-up to the last step."""
-        apart = (*warmup.OUTSIDE_STEPS, phase.WARMUP)
-        return {name: self.mean(name) for name in self.names if name not in apart}
+        return {name: self.mean(name) for name in self.names if name not in warmup.OUTSIDE_TRAINING}
 
     def add(self, log: Log) -> None:
         line = timeline.decode(*logs.read(log, self.warnings))
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
         warmup_steps = warmup.set_apart(host, line.steps)
-        felt, device = host, None
+        felt = host
         if line.device is not None:
             felt = line.by_step(line.felt())
             warmup.set_apart(felt, line.steps)
-            device = _totals(felt) if not np.isnan(line.device).all() else None
         is_kept = ~line.is_lost[:steps]
         self.reporting[:steps] += is_kept
         self.reporting[-1] += 1
@@ -111,7 +110,7 @@ class Job:
                 warmup_steps,
                 _totals(host),
                 _totals(felt),
-                device,
+                line.device is not None and not np.isnan(line.device).all(),
                 {n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
                 {name: rate(column[is_steady], seconds) for name, column in counts.items()},
                 {name: self._binned(column[:steps]) for name, column in host.items()},

@@ -163,7 +163,7 @@ def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
         records = _decode(block)
         if not _is_sound(records):  # the slow way, to find the lines at fault
             lines = [_sound_records(line) for line in bytes(block).split(b"\n") if line.strip()]
-            lines = [line for line in lines if len(line) or not (damaged := damaged + 1)]
+            damaged += sum(not len(line) for line in lines)
             records = np.concatenate([np.empty(0, RECORD), *lines])
         blocks.append(records)
     # As bytes, since NumPy copies unaligned records one field at a time.

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis import timeline, warmup
 from step_timer._analysis.logs import RECORD, Array
 from step_timer._flops import Flops
@@ -29,7 +28,7 @@ def recent_metrics(tape: Tape, last: int) -> dict[str, float]:
     found = {"step_ms": 1e3 * seconds.mean()}
     found |= {f"step_p{p}_ms": 1e3 * np.percentile(seconds, p) for p in PERCENTILES}
     for name, column in columns.items():
-        if name not in (*warmup.OUTSIDE_STEPS, phase.WARMUP):
+        if name not in warmup.OUTSIDE_TRAINING:
             found[f"{name}_ms"] = 1e3 * column[window].mean()
     if recent.device is not None:
         for name, column in recent.by_step(recent.device).items():
@@ -38,7 +37,7 @@ def recent_metrics(tape: Tape, last: int) -> dict[str, float]:
     rates["steps"] = rate(np.ones_like(seconds), seconds)
     found |= {f"{name}_per_s": value for name, value in rates.items() if value is not None}
     flops = Flops(**tape.settings["flops"])
-    done = flops.per_second(rates["steps"], rates.get("padded_tokens") or rates.get("tokens"))
+    done = flops.per_second(rates)
     if done and flops.peak:
         found["mfu"] = done / flops.peak
     return {name: float(value) for name, value in found.items() if np.isfinite(value)}

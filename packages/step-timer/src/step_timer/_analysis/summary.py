@@ -23,7 +23,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
     missing = sorted(set(range(first.world_size or 0)) - {rank.log.rank or 0 for rank in ranks})
     rates = {name: _rates(job, name, wall) for name in ("steps", *_format.COUNTS)}
     usage = _usage(job, (flops or Flops()).over(first.flops))
-    steps = sum((job.mean(n) for n in job.names if warmup.is_steady(n)), np.zeros(job.length + 1))
+    steps = warmup.step_seconds(job.training(), job.length)
     return {
         "version": VERSION,
         "steps": min(rank.steps for rank in ranks),
@@ -48,7 +48,7 @@ def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]
     measured = {name for rank in job.ranks for name in rank.log.measured}
     own = [name for name in occurring if name not in phase.STANDARD]
     split = phase.STANDARD.index(phase.EVALUATION)
-    devices, steady = [rank.device for rank in job.ranks if rank.device], job.steady
+    devices, steady = [rank.felt for rank in job.ranks if rank.has_device], job.steady
     for name in dict.fromkeys([*phase.STANDARD[:split], *own, *phase.STANDARD[split:]]):
         if name not in measured and name not in occurring:
             yield name, None
@@ -90,10 +90,7 @@ def _rates(job: Job, name: str, wall: float) -> dict[str, float | None] | None:
 
 
 def _usage(job: Job, flops: Flops) -> dict[str, float | None]:
-    speeds = [
-        flops.per_second(rates["steps"], rates.get("padded_tokens") or rates.get("tokens"))
-        for rates in (rank.steady_rates for rank in job.ranks)
-    ]
+    speeds = [flops.per_second(rank.steady_rates) for rank in job.ranks]
     speed = fmean(filter(None, speeds)) if any(speeds) else None
     return {"flops_per_s": speed, "mfu": speed / flops.peak if speed and flops.peak else None}
 

@@ -6,6 +6,7 @@ from step_timer import _names as phase
 from step_timer._analysis.logs import Array
 
 OUTSIDE_STEPS = (phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED)
+OUTSIDE_TRAINING = (*OUTSIDE_STEPS, phase.WARMUP)
 OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.CHECKPOINT)
 """No part of a steady step. Garbage collection is: it comes with the work."""
 
@@ -13,7 +14,7 @@ _MOST_STEPS = 20
 
 
 def is_steady(name: str) -> bool:
-    return name not in (*OUTSIDE_STEPS, *OCCASIONAL, phase.WARMUP)
+    return name not in (*OUTSIDE_TRAINING, *OCCASIONAL)
 
 
 def step_seconds(columns: dict[str, Array], steps: int) -> Array:

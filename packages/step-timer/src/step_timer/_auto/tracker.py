@@ -28,7 +28,6 @@ from step_timer._names import (
     STARTUP,
 )
 from step_timer._recorder import Callback, Recorder
-from step_timer._tape import InSection
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -285,9 +284,8 @@ class Tracker(Recorder):
             return None
         if not self._saw_forward:
             self._judge(is_over=True)
-        self.mark(self._gap)
-        self._sections.append(InSection(name))
-        self._open_to, self._due = 0, -inf
+        self._enter(name, self._gap)
+        self._open_to = 0
         return self._end_section
 
     def _end_section(self, _: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
@@ -54,13 +54,9 @@ def render(report: text.Report) -> Iterator[RenderableType]:
         yield Text(f"warning: {text.printable(warning)}", "yellow")
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
 def after_run(folder: Path, launched: float) -> None:
     """Whatever happens here, the program's exit status stands."""
-    output = console(stderr=True)
+    output = shell.console(stderr=True)
     try:
         run = logs.find(folder)
         if all(log.opened < launched for log in run.logs):
@@ -90,7 +86,7 @@ def follow(folder: Path, interval: float) -> Iterator[text.Report | str]:
 
 
 def show(updates: Iterator[text.Report | str]) -> None:
-    output = console()
+    output = shell.console()
     views = (Text(news) if isinstance(news, str) else Group(*render(news)) for news in updates)
     if not output.is_terminal:
         for view in views:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis import warmup
 from step_timer._analysis.job import Job
 from step_timer._views import text
@@ -52,7 +51,7 @@ def _findings(report: text.Report) -> Iterator[str]:
 
 def _charts(job: Job, report: text.Report) -> dict[str, Any]:
     """Microseconds a step, by phase, row of ranks and bin of steps."""
-    hidden = (*warmup.OUTSIDE_STEPS, phase.WARMUP)
+    hidden = warmup.OUTSIDE_TRAINING
     totals = {n: row["seconds"] for n, row in report["phases"].items() if row and n not in hidden}
     kept = sorted(filter(totals.get, totals), key=lambda name: -totals[name])[:_MOST_PHASES]
     groups = {name: [name] for name in totals if name in kept}

@@ -20,7 +20,7 @@ from tensor_registry._files.checkpoint import (
     stored,
     to_path,
 )
-from tensor_registry._manifest import distinct
+from tensor_registry._manifest import stated_digests
 from tensor_registry._pieces import fill, read
 from tensor_registry._receiver import Receiver
 from tensor_registry._snapshot import SCALARS, Snapshot
@@ -72,7 +72,7 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
                 f"{path} has no manifest, so tensor_registry.save did not write it. Load an "
                 "ordinary checkpoint with safetensors.torch.load_model."
             )
-        digests = {name: info.digest or "" for name, info in distinct(checkpoint.manifest).items()}
+        digests = stated_digests(checkpoint.manifest)
         target = Target(model, Exclusion(exclude))
         receiver = Receiver(target, checkpoint.manifest, lambda _: digests)
         checkpoint.verified()

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from tensor_registry._errors import RegistryError
 from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._manifest import Manifest, distinct
+from tensor_registry._manifest import Manifest, distinct, stated_digests
+from tensor_registry._memory import ALIGNMENT
 from tensor_registry._network.wire import Refusal
 from tensor_registry._pieces import as_bytes, dense, is_packed, mark_changed, memory, pieces, write
 from tensor_registry._receiver import Receiver
@@ -17,7 +18,6 @@ from tensor_registry._snapshot import INTEGERS, Snapshot
 from tensor_registry._target import Target, writing
 
 _BUCKET_BYTES = 16 << 20
-_ALIGNMENT = 16  # of the widest element
 
 _Bucket = list[tuple[int, int, torch.Tensor | None]]
 """Each piece's offset and size, and this rank's tensor for it, unless it does not want one."""
@@ -73,7 +73,7 @@ def _receive(model: object, exclude: Patterns, ranks: "_Ranks") -> None:
     text = ranks.share(b"")
     with ranks.together():
         manifest = Manifest.from_json(text)
-        digests = {path: info.digest or "" for path, info in distinct(manifest).items()}
+        digests = stated_digests(manifest)
         receiver = Receiver(target, manifest, lambda _: digests)
         places = {path: dense(place.detach()) for path, place in receiver.places.items()}
     with writing("Broadcast again to repair it."):
@@ -95,7 +95,7 @@ def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterato
         for piece in pieces(whole, _BUCKET_BYTES // width):
             size = piece.numel() * width
             # A large piece goes alone, so that it need not be copied.
-            room = _BUCKET_BYTES if size > _BUCKET_BYTES // 8 else size + -size % _ALIGNMENT
+            room = _BUCKET_BYTES if size > _BUCKET_BYTES // 8 else size + -size % ALIGNMENT
             if used + room > _BUCKET_BYTES:
                 yield bucket
                 bucket, used = [], 0

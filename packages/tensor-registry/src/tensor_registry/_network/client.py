@@ -73,7 +73,7 @@ def pull(
             incomplete. Another pull repairs that.
     """
     started = time.perf_counter()
-    wire.check_settings(token, timeout)
+    wire.check_settings(token, ssl, timeout)
     if transport not in ("tcp", "nixl"):
         raise RegistryError(f"transport is 'tcp' or 'nixl', not {transport!r}.")
     exclusion = Exclusion(exclude)
@@ -106,8 +106,6 @@ def pull(
 @contextmanager
 def _connected(address: str, ssl: SSLContext | None, timeout: float) -> Iterator[wire.Channel]:
     host, port = _parse(address)
-    if ssl is not None and not isinstance(ssl, SSLContext):
-        raise RegistryError(f"ssl takes an ssl.SSLContext, not {ssl!r}.")
     try:
         connection = socket.create_connection((host, port), timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

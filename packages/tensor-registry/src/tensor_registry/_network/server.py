@@ -53,9 +53,7 @@ def serve(
         exclude: Paths to leave out, as for `scan`.
         timeout: The seconds for which a client may stall before it is dropped.
     """
-    wire.check_settings(token, timeout)
-    if ssl is not None and not isinstance(ssl, SSLContext):
-        raise RegistryError(f"ssl takes an ssl.SSLContext, not {ssl!r}.")
+    wire.check_settings(token, ssl, timeout)
     exclusion = Exclusion(exclude)
     return Server(model, _listen(host, port, token), token, ssl, exclusion, timeout)
 

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ssl import SSLContext
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -110,7 +111,7 @@ def proof(token: str | None, role: str, server_nonce: bytes, client_nonce: bytes
     return hmac.digest(token.encode(), role.encode() + server_nonce + client_nonce, "sha256")
 
 
-def check_settings(token: str | None, timeout: float) -> None:
+def check_settings(token: str | None, ssl: SSLContext | None, timeout: float) -> None:
     if token is not None and not (isinstance(token, str) and token and token.isprintable()):
         raise RegistryError(
             "a token is one line of text, such as secrets.token_urlsafe() gives. If it came from "
@@ -118,6 +119,8 @@ def check_settings(token: str | None, timeout: float) -> None:
         )
     if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise RegistryError(f"timeout is a positive number of seconds, not {timeout!r}.")
+    if ssl is not None and not isinstance(ssl, SSLContext):
+        raise RegistryError(f"ssl takes an ssl.SSLContext, not {ssl!r}.")
 
 
 class Channel:
@@ -129,7 +132,8 @@ class Channel:
 
     def send(self, message: Message) -> None:
         body = msgspec.json.encode(message)
-        self.write(len(body).to_bytes(4, "little") + body)
+        with self.failures():
+            self.connection.sendall(len(body).to_bytes(4, "little") + body)
 
     def expect(self, kind: type[M], limit: int = MESSAGE_LIMIT) -> M:
         message: M = self.receive(kind, limit)
@@ -150,10 +154,6 @@ class Channel:
 
     def garbled(self, detail: str) -> RegistryError:
         return RegistryError(f"{self.peer} does not follow tensor-registry's protocol ({detail}).")
-
-    def write(self, data: bytes | memoryview) -> None:
-        with self.failures():
-            self.connection.sendall(data)
 
     def read(self, size: int, deadline: float | None = None) -> bytearray:
         data = bytearray(size)
