@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from torch_optim_patch._shard import distribute_like
+from torch_optim_patch._sharding.shard import distribute_like
 from torch_optim_patch._trial.training import Probe, Trial, gradient
 
 

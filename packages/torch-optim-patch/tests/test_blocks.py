@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torch_optim_patch import OptimizerStateError, _blocks, _storage
+from torch_optim_patch import OptimizerStateError
 from torch_optim_patch._adapters.flashoptim import block_format
-from torch_optim_patch._blocks import BlockFormat, SavedScales, pack, unpack
-from torch_optim_patch._layout import Cut, Layout
+from torch_optim_patch._sharding.layout import Cut, Layout
+from torch_optim_patch._state import quantization, scales_format
+from torch_optim_patch._state.quantization import BlockFormat, SavedScales, pack, unpack
 
 FORMAT = block_format(SimpleNamespace(signed=True, softsign=False, sqrt=False))
 
@@ -24,7 +25,7 @@ def layouts(shape):
 
 
 def reblock(codes, box, old, scales, form):
-    return _blocks.reblock(codes, box, SavedScales(old.boxes, scales), form, torch.float16)
+    return quantization.reblock(codes, box, SavedScales(old.boxes, scales), form, torch.float16)
 
 
 def index(box):
@@ -76,8 +77,8 @@ def test_an_outlier_that_leaves_a_block_does_not_coarsen_it():
 
 @given(shapes.flatmap(layouts))
 def test_every_shard_has_slots_of_its_own(layout):
-    length, slots, _ = _storage._plan(layout, 32)
-    assert length == _storage._plan(Layout(layout.shape), 32)[0]
+    length, slots, _ = scales_format._plan(layout, 32)
+    assert length == scales_format._plan(Layout(layout.shape), 32)[0]
     owners, covered = np.zeros(length), np.zeros(layout.shape)
     for box, slot in zip(layout.boxes, slots, strict=True):
         covered[index(box)] += 1
@@ -85,12 +86,14 @@ def test_every_shard_has_slots_of_its_own(layout):
         assert len(owners[slot]) == -(-covered[index(box)].size // 32)
     assert owners.max() == 1
     assert (covered == 1).all()
-    assert _storage.load_layout(_storage.store_layout(layout, "cpu"), layout.shape) == layout
+    assert (
+        scales_format.load_layout(scales_format.store_layout(layout, "cpu"), layout.shape) == layout
+    )
 
 
 @pytest.mark.parametrize(("elements", "length"), [(101, 105), (65_536, 6_144), (2**20, 40_960)])
 def test_the_stored_length_of_format_version_1(elements, length):
-    assert _storage._plan(Layout((elements,)), 32)[0] == length
+    assert scales_format._plan(Layout((elements,)), 32)[0] == length
 
 
 def test_fsdp_cuts_what_tensor_parallelism_has_already_cut():
@@ -100,13 +103,13 @@ def test_fsdp_cuts_what_tensor_parallelism_has_already_cut():
 
 def test_limits_and_later_versions_are_refused():
     with pytest.raises(OptimizerStateError, match="more than 4096 shards"):
-        _storage._plan(Layout((8192,), (Cut(0, 8192),)), 32)
+        scales_format._plan(Layout((8192,), (Cut(0, 8192),)), 32)
     with pytest.raises(OptimizerStateError, match="at most 5"):
-        _storage.store_layout(Layout((4,), (Cut(0, 1),) * 6), "cpu")
+        scales_format.store_layout(Layout((4,), (Cut(0, 1),) * 6), "cpu")
     with pytest.raises(OptimizerStateError, match="version 2"):
-        _storage.load_layout(torch.tensor([2, 0, 2, 0]), (4,))
+        scales_format.load_layout(torch.tensor([2, 0, 2, 0]), (4,))
     with pytest.raises(OptimizerStateError, match="does not fit"):
-        _storage.load_layout(torch.tensor([1, 3, 2, 0]), (4,))
+        scales_format.load_layout(torch.tensor([1, 3, 2, 0]), (4,))
 
 
 @given(st.lists(st.floats(-1, 1, width=32), min_size=1, max_size=50))

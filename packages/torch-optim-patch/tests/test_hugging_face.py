@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torch_optim_patch import patch
-from torch_optim_patch._shard import whole
+from torch_optim_patch._sharding.shard import whole
 from torch_optim_patch._trial.checkpoints import load, save
 from torch_optim_patch._trial.optimizers import Recipe
 from torch_optim_patch._trial.ranks import run_ranks

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from torch_optim_patch._shard import distribute_like, local
+from torch_optim_patch._sharding.shard import distribute_like, local
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
 from torch_optim_patch._trial.ranks import run_ranks

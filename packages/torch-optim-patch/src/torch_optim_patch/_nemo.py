@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_optim_patch import _private, _storage
+from torch_optim_patch import _private
 from torch_optim_patch._adapters.flashoptim import (
     BLOCK_SIZE,
     CODES,
@@ -14,14 +14,15 @@ from torch_optim_patch._adapters.flashoptim import (
     as_scales,
     block_format,
 )
-from torch_optim_patch._blocks import BlockFormat
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._fields import Place
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._quantized import Blocks
-from torch_optim_patch._shard import Shard, distribute_like, local
-from torch_optim_patch._storage import LAYOUT as STORED_LAYOUT
-from torch_optim_patch._storage import SCALES as STORED_SCALES
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.shard import Shard, distribute_like, local
+from torch_optim_patch._state import scales_format
+from torch_optim_patch._state.fields import Place
+from torch_optim_patch._state.quantization import BlockFormat
+from torch_optim_patch._state.quantized_field import Blocks
+from torch_optim_patch._state.scales_format import LAYOUT as STORED_LAYOUT
+from torch_optim_patch._state.scales_format import SCALES as STORED_SCALES
 
 
 def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
@@ -65,9 +66,9 @@ def _export_state(state: dict[str, Any], param: Any) -> None:
         # Go by the name first: the one scale of a one-element shard has the shard's shape.
         if key.endswith(SCALES) and hasattr(param, "to_local"):
             shard = Shard.of(param)
-            stored = _storage.store_scales(as_scales(state.pop(key)), shard, BLOCK_SIZE)
+            stored = scales_format.store_scales(as_scales(state.pop(key)), shard, BLOCK_SIZE)
             state[key.removesuffix(SCALES) + STORED_SCALES] = stored
-            state[STORED_LAYOUT] = _storage.store_layout(shard.layout, stored.device)
+            state[STORED_LAYOUT] = scales_format.store_layout(shard.layout, stored.device)
         elif value.ndim and value.shape == shape and key != STORED_LAYOUT:
             state[key] = distribute_like(value, param)
 

@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _loading, _private, _saving, _shared
+from torch_optim_patch import _private
+from torch_optim_patch._checkpoint import load, save
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._fields import BLANK
-from torch_optim_patch._groups import nested, positions
-from torch_optim_patch._stepping import Stepper
-from torch_optim_patch._twin import Twins
+from torch_optim_patch._probe import global_state
+from torch_optim_patch._probe.clone import Twins
+from torch_optim_patch._sharding.groups import nested, positions
+from torch_optim_patch._state.fields import BLANK
+from torch_optim_patch._step import Stepper
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -64,7 +66,7 @@ class _Patch:
         self.twins = twins or Twins(optimizer)
         self._stepper = Stepper(self.twins, gather)
         self.adapter, self.schemas = self._stepper.adapter, self._stepper.schemas
-        self._form: _saving.Form | None = None
+        self._form: save.Form | None = None
         self._positions: dict[Tensor, tuple[int, int]] | None = None
         self._borrowed_options: list[tuple[dict[str, Any], str]] = []
 
@@ -94,16 +96,16 @@ class _Patch:
 
     def state_dict(self) -> dict[str, Any]:
         if _private.dcp_action() == "set":
-            self._form = _saving.Form(self.adapter, self.schemas)
+            self._form = save.Form(self.adapter, self.schemas)
             return self._form.state_dict
         self._tidy()
-        return _saving.export(self.adapter, self.schemas)
+        return save.export(self.adapter, self.schemas)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         form = self._form if _private.dcp_action() else None
         self._tidy()
         self.twins.notice_new_groups()
-        _loading.load(self.adapter, self.schemas, state_dict, form)
+        load.load(self.adapter, self.schemas, state_dict, form)
         self.has_stepped |= bool(len(self.optimizer.state)) and self.adapter.local_state
         self._watch_state()
 
@@ -116,8 +118,8 @@ class _Patch:
             group[key] = BLANK
             self._borrowed_options.append((group, key))
         keys = [key for name, field in schema.fields.items() for key in field.keys(name)]
-        if schema.shared is not None and param is _saving.carrier(self.optimizer):
-            keys += [_saving.SHARED + name for name in schema.shared.fields]
+        if schema.shared is not None and param is save.carrier(self.optimizer):
+            keys += [save.SHARED + name for name in schema.shared.fields]
         return dict.fromkeys(keys)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +132,7 @@ class _Patch:
         """So that this is not found out at the first checkpoint."""
         if type(self.optimizer).state_dict is not Optimizer.state_dict:
             try:
-                _shared.own_state_dict(self.adapter)
+                global_state.own_state_dict(self.adapter)
             except Exception as error:
                 warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
 

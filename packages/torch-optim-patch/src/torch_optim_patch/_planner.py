@@ -14,15 +14,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from torch_optim_patch._adapters import flashoptim
-from torch_optim_patch._blocks import SavedScales
+from torch_optim_patch._checkpoint.load import FROZEN
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._fields import BLANK, Entry
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._layout import Box, ceil_div, overlap, volume
-from torch_optim_patch._loading import FROZEN
 from torch_optim_patch._patch import patch_of, unwrap
-from torch_optim_patch._shard import Shard
-from torch_optim_patch._storage import SCALES as STORED_SCALES
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.layout import Box, ceil_div, overlap, volume
+from torch_optim_patch._sharding.shard import Shard
+from torch_optim_patch._state.fields import BLANK, Entry
+from torch_optim_patch._state.quantization import SavedScales
+from torch_optim_patch._state.scales_format import SCALES as STORED_SCALES
 
 
 class LoadPlanner(DefaultLoadPlanner):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._blocks import BlockFormat, Quantized
 from torch_optim_patch._errors import needs_gather
-from torch_optim_patch._groups import positions
 from torch_optim_patch._private import BITSANDBYTES_NEST as NEST
+from torch_optim_patch._sharding.groups import positions
+from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _BLOCK_SIZE = 256
 _TABLES = {"1": "dynamic", "2": "udynamic"}

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._blocks import BlockFormat, Quantized
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._shard import local
+from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 CODES, SCALES = "::quantized", "::scales"
 BLOCK_SIZE = 32

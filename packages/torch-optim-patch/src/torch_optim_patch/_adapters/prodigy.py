@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._fields import Sampled
-from torch_optim_patch._shard import Shard
+from torch_optim_patch._sharding.shard import Shard
+from torch_optim_patch._state.fields import Sampled
 
 
 class Prodigy(Adapter):

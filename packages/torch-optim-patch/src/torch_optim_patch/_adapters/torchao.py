@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._blocks import BlockFormat, Quantized
-from torch_optim_patch._shard import Shard, local
+from torch_optim_patch._sharding.shard import Shard, local
+from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _MIN_ELEMENTS = 4096
 _CODES, _SCALES = (torch.empty(0, dtype=it, device="meta") for it in (torch.uint8, torch.float32))

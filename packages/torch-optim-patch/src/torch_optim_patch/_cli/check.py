@@ -14,9 +14,9 @@ import torch
 from rich.console import RenderableType
 
 from torch_optim_patch._cli import shell
+from torch_optim_patch._cli.metadata import Checkpoint
 from torch_optim_patch._cli.options import Shape
-from torch_optim_patch._metadata import Checkpoint
-from torch_optim_patch._storage import SCALES
+from torch_optim_patch._state.scales_format import SCALES
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.names import resolve
 from torch_optim_patch._trial.optimizers import Recipe

@@ -9,12 +9,12 @@ from typing import Any
 from rich.console import RenderableType
 from torch import Tensor
 
-from torch_optim_patch import _storage
 from torch_optim_patch._adapters import flashoptim
+from torch_optim_patch._checkpoint.save import IRREGULAR
 from torch_optim_patch._cli import shell
-from torch_optim_patch._fields import is_blank
-from torch_optim_patch._metadata import Checkpoint
-from torch_optim_patch._saving import IRREGULAR
+from torch_optim_patch._cli.metadata import Checkpoint
+from torch_optim_patch._state import scales_format
+from torch_optim_patch._state.fields import is_blank
 
 _PLANNER = "Load it with planner=torch_optim_patch.LoadPlanner(optimizer)."
 _GROUP_KEY = re.compile(r"((?:.*\.)?)param_groups\.(.+)\.(params|lr)")
@@ -55,7 +55,7 @@ def _summarize(
             if problem := _problem(checkpoint, key, entry):
                 problems.setdefault(problem, name)
         step, layout = (
-            checkpoint.read_small(entry.get(it, "")) for it in ("step", _storage.LAYOUT)
+            checkpoint.read_small(entry.get(it, "")) for it in ("step", scales_format.LAYOUT)
         )
         if is_blank(step):
             unstepped.append(name)

@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from torch_optim_patch import _private
-from torch_optim_patch._groups import params_of
 from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
 from torch_optim_patch._patch import patch
-from torch_optim_patch._shard import local
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.shard import local
 from torch_optim_patch._trial.names import resolve
 
 

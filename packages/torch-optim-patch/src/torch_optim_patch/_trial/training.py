@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torch_optim_patch._shard import whole
+from torch_optim_patch._sharding.shard import whole
 from torch_optim_patch._trial.checkpoints import Form, load, save
 
 STEPS_BEFORE, STEPS = 3, 5

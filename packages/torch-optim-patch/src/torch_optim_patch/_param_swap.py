@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._fields import Place
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._shard import Shard, local, whole
-from torch_optim_patch._tree import map_tensors
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._sharding.tree import map_tensors
+from torch_optim_patch._state.fields import Place
 
 
 def place_of(param: Tensor, adapter: Adapter) -> Place:

@@ -10,7 +10,7 @@ import torch.distributed.tensor as distributed
 
 from torch_optim_patch import _private
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._layout import Box, Cut, Layout, volume
+from torch_optim_patch._sharding.layout import Box, Cut, Layout, volume
 
 
 def local(tensor: Any) -> Any:

@@ -12,10 +12,10 @@ from math import prod
 
 import torch
 
-from torch_optim_patch._blocks import SavedScales
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._layout import Cut, Layout, ceil_div, volume
-from torch_optim_patch._shard import Shard, local, whole
+from torch_optim_patch._sharding.layout import Cut, Layout, ceil_div, volume
+from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._state.quantization import SavedScales
 
 SCALES, LAYOUT = "::sharded::scales", "sharded::layout"
 """The end of the key of a moment's scales, and the key of a parameter's layout.

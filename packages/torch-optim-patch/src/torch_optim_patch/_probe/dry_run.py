@@ -14,20 +14,21 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from torch_optim_patch import _private, _twin
+from torch_optim_patch import _private
 from torch_optim_patch._adapters import PerTensor
 from torch_optim_patch._errors import needs_gather
-from torch_optim_patch._groups import params_of, positions
-from torch_optim_patch._lending import Lender
-from torch_optim_patch._ops import Watch, without_randomness
-from torch_optim_patch._schema import Schemas
-from torch_optim_patch._shard import Shard, first_complaint, local, whole
-from torch_optim_patch._tree import leaves
+from torch_optim_patch._param_swap import Lender
+from torch_optim_patch._probe import clone
+from torch_optim_patch._probe.op_tracer import Watch, without_randomness
+from torch_optim_patch._probe.schema import Schemas
+from torch_optim_patch._sharding.groups import params_of, positions
+from torch_optim_patch._sharding.shard import Shard, first_complaint, local, whole
+from torch_optim_patch._sharding.tree import leaves
 
 _SCALES = (1.0, 1e3, 1e-3)  # of the gradients, so that a threshold on a norm is crossed
 
 
-def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
+def runs_on_dtensors(twins: clone.Twins, schemas: Schemas) -> bool:
     """Whether the optimizer's own step is right on DTensors. A collective.
 
     Raises:
@@ -68,7 +69,7 @@ def runs_on_dtensors(twins: _twin.Twins, schemas: Schemas) -> bool:
     return not complaint
 
 
-def steps_separately(twins: _twin.Twins) -> bool:
+def steps_separately(twins: clone.Twins) -> bool:
     """Whether one step for each parameter gives the bits of one step for all. A collective."""
     try:
         together, apart = (_Run(twins, varied=True, separately=it) for it in (False, True))
@@ -112,7 +113,7 @@ class _Run:
 
     def __init__(
         self,
-        twins: _twin.Twins,
+        twins: clone.Twins,
         *,
         distributed: bool = False,
         separately: bool = False,
@@ -132,11 +133,11 @@ class _Run:
         self._distributed, self._varied = distributed, varied
         self.moves_for_its_closure = False
         self._generator = torch.Generator().manual_seed(0)
-        with _twin.isolated():
+        with clone.isolated():
             torch.default_generator.manual_seed(0)
             self._starts = [self._draw(param, 0.1) for param in self._real]
             roles = [
-                _twin.Role(i, j, self._place(start.clone(), param))
+                clone.Role(i, j, self._place(start.clone(), param))
                 for (i, j, param), start in zip(chosen, self._starts, strict=True)
             ]
             self._twin = twins.make(roles)
@@ -173,7 +174,7 @@ class _Run:
 
     def _train(self, run: Callable[..., Any] | None, watch: Watch | None) -> None:
         params = params_of(self._twin)
-        for step in range(_twin.STEPS):
+        for step in range(clone.STEPS):
             gradients = [
                 self._place(self._draw(real, _SCALES[(step // 2 + i * (step % 2)) % 3]), real)
                 for i, real in enumerate(self._real)
@@ -190,7 +191,7 @@ class _Run:
                     param.grad = None if gradient is None else gradient.clone()
 
             with watch or torch.no_grad():
-                _twin.step(self._twin, set_gradients, run, offer_closure=self._varied and step > 8)
+                clone.step(self._twin, set_gradients, run, offer_closure=self._varied and step > 8)
 
     def _draw(self, real: Tensor, scale: float) -> Tensor:
         values = torch.randn(_small_shape(real), generator=self._generator) * scale

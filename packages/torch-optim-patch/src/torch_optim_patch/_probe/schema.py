@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_optim_patch import _shared, _twin
 from torch_optim_patch._adapters import TorchElementwise
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._blocks import Quantized
-from torch_optim_patch._fields import Elementwise, Field, Place, Whole
-from torch_optim_patch._lending import place_of
-from torch_optim_patch._ops import Watch
-from torch_optim_patch._quantized import Blocks
-from torch_optim_patch._tree import leaves
+from torch_optim_patch._param_swap import place_of
+from torch_optim_patch._probe import clone, global_state
+from torch_optim_patch._probe.op_tracer import Watch
+from torch_optim_patch._sharding.tree import leaves
+from torch_optim_patch._state.fields import Elementwise, Field, Place, Whole
+from torch_optim_patch._state.quantization import Quantized
+from torch_optim_patch._state.quantized_field import Blocks
 
 # No checkpoint has this key, so loading one fails with it as the message.
 UNKNOWN = "unknown until the first step, so load with torch_optim_patch's LoadPlanner"
@@ -52,7 +52,7 @@ class Schema:
 
 
 class Schemas:
-    def __init__(self, twins: _twin.Twins, adapter: Adapter) -> None:
+    def __init__(self, twins: clone.Twins, adapter: Adapter) -> None:
         self.twins, self._adapter = twins, adapter
         self._known: dict[Any, Schema] = {}
         self._places: dict[Tensor, Place] = {}
@@ -83,26 +83,26 @@ class Schemas:
         if key not in self._known:
             # The meta device needs no memory, but not every step can run there.
             is_known = type(self._adapter) is not Adapter
-            attempts = [("meta", 2 if is_known else _twin.STEPS), (param.device, 2)][is_small:]
+            attempts = [("meta", 2 if is_known else clone.STEPS), (param.device, 2)][is_small:]
             for device, steps in attempts:
-                with suppress(Exception), _twin.isolated():
+                with suppress(Exception), clone.isolated():
                     values = torch.ones(shape, dtype=param.dtype, device=device)
                     self._known[key] = self._learn(
-                        _twin.Role(number, index, values), options, steps
+                        clone.Role(number, index, values), options, steps
                     )
                     break
             else:  # nothing shows which attributes a step changes, so any tensor may be state
                 optimizer = self.twins.optimizer
-                lost = _shared.left_behind(optimizer, _shared.holding_tensors(optimizer))
+                lost = global_state.left_behind(optimizer, global_state.holding_tensors(optimizer))
                 self._known[key] = Schema({UNKNOWN: Whole()}, [frozenset()], left_behind=lost)
         return self._known[key]
 
-    def _learn(self, role: _twin.Role, options: Mapping[str, Any], steps: int) -> Schema:
+    def _learn(self, role: clone.Role, options: Mapping[str, Any], steps: int) -> Schema:
         twin = self.twins.make([role], options)
         adapter, (group,) = type(self._adapter)(twin), twin.param_groups
         (param,), first_options = group["params"], set(group)
         shared, watch, found = Schema(), Watch(), []
-        schema, before = Schema(shared=shared), _shared.fingerprints(twin)
+        schema, before = Schema(shared=shared), global_state.fingerprints(twin)
 
         def set_gradient() -> None:
             param.grad = torch.randn_like(param)
@@ -110,17 +110,17 @@ class Schemas:
         for done in range(steps + 1):
             if done:
                 with watch:
-                    _twin.step(twin, set_gradient)
-            after = _shared.fingerprints(twin)
+                    clone.step(twin, set_gradient)
+            after = global_state.fingerprints(twin)
             schema.attributes |= {name for name in after if after[name] != before.get(name)}
-            state_dict = _shared.own_state_dict(adapter)
+            state_dict = global_state.own_state_dict(adapter)
             state = dict(state_dict["state"].get(0, {}))
             schema.observe(adapter.describe(state, param) if state else {}, param)
-            found.append(_shared.collect(twin, state_dict, after))
+            found.append(global_state.collect(twin, state_dict, after))
         for values in found:
             changing = {k: v for k, v in values["attributes"].items() if k in schema.attributes}
             shared.observe(values | {"attributes": changing}, None)
-        schema.left_behind = _shared.left_behind(twin, schema.attributes)
+        schema.left_behind = global_state.left_behind(twin, schema.attributes)
         added = group.keys() - first_options
         schema.lazy_options = {key: field_of(key, group[key], None) for key in sorted(added)}
         schema.across = watch.across

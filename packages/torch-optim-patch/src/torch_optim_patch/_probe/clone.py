@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_optim_patch import _private
-from torch_optim_patch._groups import nested, params_of
-from torch_optim_patch._shard import local
-from torch_optim_patch._tree import map_tensors
+from torch_optim_patch._sharding.groups import nested, params_of
+from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._sharding.tree import map_tensors
 
 STEPS = 12
 """Enough to reach what optimizers do only every few steps, or after a short warm-up."""

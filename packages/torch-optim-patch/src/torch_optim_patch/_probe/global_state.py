@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._tree import leaves
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.tree import leaves
 
 _STANDARD = ("state", "param_groups")
 

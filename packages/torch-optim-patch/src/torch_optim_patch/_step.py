@@ -7,15 +7,16 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torch_optim_patch import _private, _rehearsal
+from torch_optim_patch import _private
 from torch_optim_patch._adapters import find_adapter
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import OptimizerStateError, needs_gather
-from torch_optim_patch._groups import params_of, positions
-from torch_optim_patch._lending import Lender
-from torch_optim_patch._schema import Schemas
-from torch_optim_patch._tree import rebuild
-from torch_optim_patch._twin import Twins
+from torch_optim_patch._param_swap import Lender
+from torch_optim_patch._probe import dry_run
+from torch_optim_patch._probe.clone import Twins
+from torch_optim_patch._probe.schema import Schemas
+from torch_optim_patch._sharding.groups import params_of, positions
+from torch_optim_patch._sharding.tree import rebuild
 
 _STEPS = {"step", "_init_group"}
 
@@ -45,7 +46,7 @@ class Stepper:
             if adapter.local_state:
                 _align_gradients(optimizer)
             with (
-                _rehearsal.DTensorGuard(optimizer)
+                dry_run.DTensorGuard(optimizer)
                 if self._is_sharded and not self._is_known
                 else nullcontext()
             ):
@@ -68,10 +69,10 @@ class Stepper:
         if self._is_sharded and any(param.requires_grad for param in params):
             adapter = self.adapter
             if not self._is_known and not self.gather:
-                is_native = _rehearsal.runs_on_dtensors(self.twins, self.schemas)
+                is_native = dry_run.runs_on_dtensors(self.twins, self.schemas)
                 adapter.stepping = "distributed" if is_native else "whole"
             if adapter.stepping == "whole" and not self._may_separate:
-                adapter.separately = _rehearsal.steps_separately(self.twins)
+                adapter.separately = dry_run.steps_separately(self.twins)
         self._planned = key
 
     def _start_state(self, params: set[Tensor]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_optim_patch._layout import Box, ceil_div, overlap, volume
+from torch_optim_patch._sharding.layout import Box, ceil_div, overlap, volume
 
 
 @dataclass(frozen=True)

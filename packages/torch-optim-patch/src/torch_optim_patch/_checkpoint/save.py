@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torch_optim_patch import _private, _shared
+from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._fields import Entry, Place
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._schema import Schema, Schemas, field_of
-from torch_optim_patch._shard import local
-from torch_optim_patch._tree import leaves
+from torch_optim_patch._probe import global_state
+from torch_optim_patch._probe.schema import Schema, Schemas, field_of
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._sharding.tree import leaves
+from torch_optim_patch._state.fields import Entry, Place
 
 SHARED = "optimizer::"
 """Starts the keys of what belongs to no one parameter, in the first trainable one's entry."""
@@ -53,7 +54,7 @@ def carrier(optimizer: Any) -> Tensor | None:
 @torch.no_grad()
 def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[str, Any]:
     """The state dict, with blanks for state that is still to come, or with `blank` for all."""
-    optimizer, own = adapter.optimizer, _shared.own_state_dict(adapter)
+    optimizer, own = adapter.optimizer, global_state.own_state_dict(adapter)
     entries, groups, first = {}, own["param_groups"], carrier(optimizer)
     for slot in slots(optimizer, own):
         param, state = slot.param, {} if blank else dict(own["state"].get(slot.key) or {})
@@ -62,7 +63,7 @@ def export(adapter: Adapter, schemas: Schemas, *, blank: bool = False) -> dict[s
         schema, place = schemas.of(slot.group, slot.position), schemas.place(param)
         entry = _entry(adapter.describe(state, param) if state else {}, schema, place, param)
         if param is first and schema.shared is not None:
-            shared = {} if blank else _shared.collect(optimizer, own, schema.attributes)
+            shared = {} if blank else global_state.collect(optimizer, own, schema.attributes)
             entry |= {SHARED + k: v for k, v in _entry(shared, schema.shared, place, None).items()}
         for key, field in schema.lazy_options.items():
             if key not in groups[slot.group]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_optim_patch import _private
-from torch_optim_patch._tree import leaves, map_tensors
+from torch_optim_patch._sharding.tree import leaves, map_tensors
 
 # Ops that only make, move or pick elements, and that ATen does not tag as pointwise.
 _PLAIN = frozenset(

@@ -12,18 +12,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _storage
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._blocks import Quantized
+from torch_optim_patch._checkpoint.save import ANCHOR, IRREGULAR, SHARED, Form, Slot, carrier, slots
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._fields import Entry, Field, Place, is_blank, stored_under
-from torch_optim_patch._groups import params_of
-from torch_optim_patch._quantized import Blocks
-from torch_optim_patch._saving import ANCHOR, IRREGULAR, SHARED, Form, Slot, carrier, slots
-from torch_optim_patch._schema import UNKNOWN, Schema, Schemas, field_of
-from torch_optim_patch._shard import first_complaint, gather_bytes, local
-from torch_optim_patch._storage import LAYOUT
-from torch_optim_patch._tree import leaves, map_tensors, rebuild
+from torch_optim_patch._probe.schema import UNKNOWN, Schema, Schemas, field_of
+from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._sharding.shard import first_complaint, gather_bytes, local
+from torch_optim_patch._sharding.tree import leaves, map_tensors, rebuild
+from torch_optim_patch._state import scales_format
+from torch_optim_patch._state.fields import Entry, Field, Place, is_blank, stored_under
+from torch_optim_patch._state.quantization import Quantized
+from torch_optim_patch._state.quantized_field import Blocks
+from torch_optim_patch._state.scales_format import LAYOUT
 
 FROZEN = (
     "it is frozen and has state, which set_optimizer_state_dict leaves out. Set its requires_grad "
@@ -95,10 +95,10 @@ class _Part:
 
     def _has_other_layout(self, blocks: dict[str, Blocks]) -> bool:
         layout = self.place.shard.layout
-        stored = [self.entry.get(name + _storage.SCALES) for name in blocks]
+        stored = [self.entry.get(name + scales_format.SCALES) for name in blocks]
         if not (layout.cuts and stored and all(isinstance(it, DTensor) for it in stored)):
             return False
-        return _storage.load_layout(self.entry[LAYOUT], layout.shape) != layout
+        return scales_format.load_layout(self.entry[LAYOUT], layout.shape) != layout
 
 
 @torch.no_grad()

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
-from torch_optim_patch import _blocks, _storage
-from torch_optim_patch._blocks import BlockFormat, Quantized, SavedScales
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._fields import Entry, Field, Place, check_shape, stored_under
-from torch_optim_patch._layout import Layout, ceil_div
-from torch_optim_patch._shard import Shard, local, whole
-from torch_optim_patch._storage import LAYOUT, SCALES
+from torch_optim_patch._sharding.layout import Layout, ceil_div
+from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._state import quantization, scales_format
+from torch_optim_patch._state.fields import Entry, Field, Place, check_shape, stored_under
+from torch_optim_patch._state.quantization import BlockFormat, Quantized, SavedScales
+from torch_optim_patch._state.scales_format import LAYOUT, SCALES
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Blocks(Field):
             codes = place.blank_vector(self._codes_shape(shard)[0], self.code_dtype)
         else:
             codes = shard.distribute(place.blank(shard.shape, self.code_dtype))
-        length = _storage.stored_length(shard.layout, self.format.block_size)
+        length = scales_format.stored_length(shard.layout, self.format.block_size)
         return {
             self._codes_key(name): codes,
             name + SCALES: place.blank_vector(length, self.scale_dtype),
-            LAYOUT: _storage.store_layout(shard.layout, place.device),
+            LAYOUT: scales_format.store_layout(shard.layout, place.device),
         }
 
     def keys(self, name: str) -> list[str]:
@@ -57,13 +57,13 @@ class Blocks(Field):
             (length,) = self._codes_shape(shard)
             codes = shard.vector(value.codes[: len(shard.piece(length))], length)
         else:
-            unpacked = shard.distribute(_blocks.unpack(value.codes, shard.shape))
-            codes = shard.scatter(_blocks.pack(whole(unpacked)))
+            unpacked = shard.distribute(quantization.unpack(value.codes, shard.shape))
+            codes = shard.scatter(quantization.pack(whole(unpacked)))
         scales = value.scales[: form.count(prod(shard.shape))]
         return {
             self._codes_key(name): codes,
-            name + SCALES: _storage.store_scales(scales, shard, form.block_size),
-            LAYOUT: _storage.store_layout(shard.layout, place.device),
+            name + SCALES: scales_format.store_scales(scales, shard, form.block_size),
+            LAYOUT: scales_format.store_layout(shard.layout, place.device),
         }
 
     def check(self, name: str, entry: Entry, place: Place) -> None:
@@ -75,8 +75,8 @@ class Blocks(Field):
         wanted = [self._codes_key(name), name + SCALES]
         if set(keys) != set(wanted) or LAYOUT not in entry:
             raise OptimizerStateError(f"it has {keys}, and needs {[*wanted, LAYOUT]}.")
-        saved = _storage.load_layout(entry[LAYOUT], shard.layout.shape)
-        length = _storage.stored_length(saved, self.format.block_size)
+        saved = scales_format.load_layout(entry[LAYOUT], shard.layout.shape)
+        length = scales_format.stored_length(saved, self.format.block_size)
         check_shape(wanted[0], entry[wanted[0]], self._codes_shape(shard))
         return check_shape(wanted[1], entry[wanted[1]], (length,))
 
@@ -84,12 +84,14 @@ class Blocks(Field):
         shard, form, value = place.shard, self.format, entry.get(name)
         if isinstance(value, Tensor):
             values = shard.take(value).to(place.device)
-            return self._for_optimizer(*_blocks.quantize(values, form, self.scale_dtype), place)
+            return self._for_optimizer(
+                *quantization.quantize(values, form, self.scale_dtype), place
+            )
 
         codes, saved = self._read(name, entry, place)
         if shard.box not in saved.boxes:
             codes = self._unpack(codes, shard)
-            blocks = _blocks.reblock(codes, shard.box, saved, form, self.scale_dtype)
+            blocks = quantization.reblock(codes, shard.box, saved, form, self.scale_dtype)
             return self._for_optimizer(*blocks, place)
         scales = saved.scales[saved.boxes.index(shard.box)]
         scales = scales.to(place.device, self.scale_dtype, copy=True)
@@ -102,7 +104,9 @@ class Blocks(Field):
         field, shard = cls(value.format, value.codes.dtype, torch.float32), place.shard
         field._check_native("state", value, shard)
         codes, saved = field._read("", {"": value}, place)
-        values = _blocks.dequantize(field._unpack(codes, shard), shard.box, saved, value.format)
+        values = quantization.dequantize(
+            field._unpack(codes, shard), shard.box, saved, value.format
+        )
         return shard.distribute(values)
 
     def _read(self, name: str, entry: Entry, place: Place) -> tuple[Tensor, SavedScales]:
@@ -110,8 +114,8 @@ class Blocks(Field):
         shard, value = place.shard, entry.get(name)
         if value is None:
             codes = entry[self._codes_key(name)]
-            layout = _storage.load_layout(entry[LAYOUT], shard.layout.shape)
-            saved = _storage.load_scales(
+            layout = scales_format.load_layout(entry[LAYOUT], shard.layout.shape)
+            saved = scales_format.load_scales(
                 entry[name + SCALES], layout, shard, self.format.block_size
             )
         elif self._is_shard(value, shard):
@@ -127,7 +131,9 @@ class Blocks(Field):
         elif _pairs_are_local(shard):
             codes = shard.own_piece(codes)
         else:
-            codes = _blocks.pack(shard.cut(_blocks.unpack(whole(codes), shard.layout.shape)))
+            codes = quantization.pack(
+                shard.cut(quantization.unpack(whole(codes), shard.layout.shape))
+            )
         return codes.to(place.device, self.code_dtype), saved
 
     def _for_optimizer(self, codes: Tensor, scales: Tensor, place: Place) -> Quantized:
@@ -135,10 +141,10 @@ class Blocks(Field):
         form = self.format
         codes = place.pad(codes, form.encode(torch.zeros(1)).item())
         scales = pad(scales, (0, form.count(codes.numel()) - len(scales)))
-        return Quantized(_blocks.pack(codes) if form.bits == 4 else codes, scales, form)
+        return Quantized(quantization.pack(codes) if form.bits == 4 else codes, scales, form)
 
     def _unpack(self, codes: Tensor, shard: Shard) -> Tensor:
-        return _blocks.unpack(codes, shard.shape) if self.format.bits == 4 else codes
+        return quantization.unpack(codes, shard.shape) if self.format.bits == 4 else codes
 
     def _check_native(self, name: str, value: Quantized, shard: Shard) -> None:
         theirs, ours = ((it.name, it.block_size) for it in (value.format, self.format))

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._layout import ceil_div
-from torch_optim_patch._shard import Shard, local, whole
+from torch_optim_patch._sharding.layout import ceil_div
+from torch_optim_patch._sharding.shard import Shard, local, whole
 
 Entry = dict[str, Any]
 BLANK = -0.0

@@ -1,0 +1,1 @@
+"""Implements the patched `state_dict` and `load_state_dict`."""
