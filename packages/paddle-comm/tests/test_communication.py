@@ -10,7 +10,7 @@ import pytest
 from paddle.distributed import fleet
 
 from paddle_comm import CommError, communication
-from paddle_comm._hosts import Hosts
+from paddle_comm._backends.gloo import Hosts
 from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.communication import (
     decode_alltoall_transpose,

@@ -14,7 +14,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from paddle_comm import CommError, Communicator, _native, _rendezvous
+from paddle_comm import CommError, Communicator, _native
+from paddle_comm._backends import rendezvous
 from paddle_comm._trial.ranks import run_ranks
 
 from .groups import give_each_group_its_own_store, hosts_of, on_hosts
@@ -206,8 +207,8 @@ def lose_shared_memory(obstacle):
     if obstacle == "limit" and dist.get_rank() == 0:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, resource.RLIM_INFINITY))
     if obstacle == "container" and dist.get_rank() == 1:
-        real = _rendezvous._whereabouts()
-        _rendezvous._whereabouts = lambda: {**real, "account": "another"}
+        real = rendezvous._whereabouts()
+        rendezvous._whereabouts = lambda: {**real, "account": "another"}
     with warnings.catch_warnings(record=True, action="always") as caught:
         communicator = Communicator()
         check_reduce_scatter(communicator, None)

@@ -12,14 +12,15 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 from paddle.jit.marker import unified
 
-from paddle_comm import _calls, _groups, _rendezvous, _static
+from paddle_comm import _calls, _groups, _static
+from paddle_comm._backends import rendezvous
+from paddle_comm._backends.base import transpose_blocks
+from paddle_comm._backends.cuda import selection
+from paddle_comm._backends.cuda.kernels import MAX_BYTES
+from paddle_comm._backends.gloo import Hosts
+from paddle_comm._backends.nccl import Nccl
 from paddle_comm._calls import OP_CODES, Call
-from paddle_comm._cuda import set_up
-from paddle_comm._cuda.kernels import MAX_BYTES
 from paddle_comm._errors import CommError
-from paddle_comm._hosts import Hosts
-from paddle_comm._nccl import Nccl
-from paddle_comm._paddle_group import transpose_blocks
 from paddle_comm._private import note_write
 
 
@@ -52,12 +53,12 @@ class Communicator:
         self.size = _groups.size_of(group)
         self.rank = _groups.rank_in(group)
         if group is not None and self.size > 1 and shared_memory:
-            self._layout = _rendezvous.connect(group, timeout)
-            self._gpu = set_up.choose(group, len(self._layout.hosts), timeout)
+            self._layout = rendezvous.connect(group, timeout)
+            self._gpu = selection.choose(group, len(self._layout.hosts), timeout)
         else:
             hosts = [[rank] for rank in range(self.size)]
-            self._layout = _rendezvous.Layout(hosts, _rendezvous.alone(), [])
-            self._gpu = set_up.Choice(reason="shared_memory is false")
+            self._layout = rendezvous.Layout(hosts, rendezvous.alone(), [])
+            self._gpu = selection.Choice(reason="shared_memory is false")
 
         # The host's memory also holds the state of being failed or closed, on every path.
         self._host = self._layout.memory
@@ -216,7 +217,7 @@ class Communicator:
             result = result.detach().clone().reshape(call.result_shape)
         if call.norm is not None:
             if on_cpu:
-                _rendezvous.alone().all_reduce_rms_norm(result, *call.norm)
+                rendezvous.alone().all_reduce_rms_norm(result, *call.norm)
             else:
                 _static.add_rms_norm(result, *call.norm)
         return result

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from paddle_comm._cuda.library import DTYPES, Kind, Work
+from paddle_comm._backends.cuda.library import DTYPES, Kind, Work
 
 from ..tensors import narrow, total, values, widen
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from paddle_comm._cuda.library import Endpoint, Geometry, load
+from paddle_comm._backends.cuda.library import Endpoint, Geometry, load
 
 ARENA_BYTES, GUARD = 1 << 30, np.full(32, 0x5A, "u1")
 

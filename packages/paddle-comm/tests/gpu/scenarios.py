@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from paddle_comm import CommError
-from paddle_comm._cuda.library import DTYPES, Kind, Work
+from paddle_comm._backends.cuda.library import DTYPES, Kind, Work
 
 from .cases import Case, every_kernel, extremes
 from .machine import CudaError, Machine

@@ -6,8 +6,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_comm._backends.cuda.library import DTYPES, Endpoint, Kind, Work
 from paddle_comm._calls import SUM, Call
-from paddle_comm._cuda.library import DTYPES, Endpoint, Kind, Work
 from paddle_comm._private import allocate
 
 MAX_BYTES = 8 << 20

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from paddle_comm import Communicator
 from paddle_comm._trial.ranks import run_ranks
 
-from .tensors import values
+from ..tensors import values
 
 
 def stand_in_for_nccl(memory):

@@ -13,15 +13,15 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_comm import CommError, Communicator, communication
+from paddle_comm._backends.cuda import kernels, selection, self_check
+from paddle_comm._backends.cuda.kernels import choose_shots
+from paddle_comm._backends.cuda.library import Endpoint, Geometry, Kind
 from paddle_comm._cli import doctor
-from paddle_comm._cuda import kernels, self_check, set_up
-from paddle_comm._cuda.kernels import choose_shots
-from paddle_comm._cuda.library import Endpoint, Geometry, Kind
 from paddle_comm._trial.ranks import run_ranks
 
+from ..launcher import launch
+from ..tensors import assert_same, expected_sum, mine
 from .cuda_checks import WITH_KERNELS, check_everything, spy_on
-from .launcher import launch
-from .tensors import assert_same, expected_sum, mine
 from .test_nccl import stand_in_for_nccl
 
 
@@ -38,9 +38,9 @@ class PretendGpu:
 
 def pretend(library):
     stand_in_for_nccl(Communicator())
-    set_up.LIBRARY, set_up.GEOMETRY = library, Geometry(2, 1, 1 << 18)
+    selection.LIBRARY, selection.GEOMETRY = library, Geometry(2, 1, 1 << 18)
     self_check._LARGE_SHAPE = [130, 1024]  # which still takes two rounds
-    set_up._gpu_of = lambda group: PretendGpu(group.rank)
+    selection._gpu_of = lambda group: PretendGpu(group.rank)
 
 
 def as_on_a_gpu(communicator):
@@ -92,11 +92,11 @@ def wrong_place(work):
 # What rank 1 does wrong, and the reason that all ranks then give.
 OBSTACLES = [
     (
-        lambda patch: patch.setattr(set_up, "LIBRARY", Path("missing.so")),
+        lambda patch: patch.setattr(selection, "LIBRARY", Path("missing.so")),
         "on rank 1, cannot load the kernels",
     ),
     (
-        lambda patch: patch.setattr(set_up, "_gpu_of", lambda group: PretendGpu(8)),
+        lambda patch: patch.setattr(selection, "_gpu_of", lambda group: PretendGpu(8)),
         "on rank 0, the GPU has no peer access to that of rank 1",
     ),
     (
@@ -125,14 +125,14 @@ def meet_each_obstacle(library):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if "did not join" in reason:
-                patch.setattr(set_up, "CHECK_SECONDS", 0.05)
+                patch.setattr(selection, "CHECK_SECONDS", 0.05)
             if dist.get_rank() == 1:
                 spoil(patch)
             communicator = as_on_a_gpu(Communicator())
         assert_same(communicator.all_reduce(mine((9,))), expected_sum(range(2), (9,)))
         ours = [str(it.message) for it in caught if it.category is RuntimeWarning]
         outcomes.append([communicator.gpu_path, ours])
-    set_up._gpu_of = lambda group: PretendGpu(8 * group.rank)
+    selection._gpu_of = lambda group: PretendGpu(8 * group.rank)
     return outcomes, doctor.examine()["findings"]
 
 
@@ -155,7 +155,7 @@ def go_without(library):
         os.environ[name] = value
         paths.append(Communicator().gpu_path)
         del os.environ[name]
-    set_up.LIBRARY = Path("missing.so")
+    selection.LIBRARY = Path("missing.so")
     paths.append(Communicator().gpu_path)
     os.environ["PADDLE_COMM_GPU"] = "ncl" * rank
     with pytest.raises(ValueError, match="on rank 1, PADDLE_COMM_GPU must be nccl or unset"):
@@ -214,11 +214,11 @@ def test_two_shots_are_for_larger_messages_on_more_ranks():
 def test_on_real_gpus_through_paddle(cuda_library, tmp_path, size):
     program = tmp_path / "program.py"
     program.write_text(
-        f"import pathlib, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
-        "from paddle_comm._cuda import set_up\n"
-        "if not set_up.LIBRARY.exists():\n"
-        f"    set_up.LIBRARY = pathlib.Path({str(cuda_library)!r})\n"
-        "from tests.cuda_checks import main; main()\n"
+        f"import pathlib, sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})\n"
+        "from paddle_comm._backends.cuda import selection\n"
+        "if not selection.LIBRARY.exists():\n"
+        f"    selection.LIBRARY = pathlib.Path({str(cuda_library)!r})\n"
+        "from tests.backends.cuda_checks import main; main()\n"
     )
     status, outputs = launch(tmp_path, size, program)
     assert status == 0, outputs

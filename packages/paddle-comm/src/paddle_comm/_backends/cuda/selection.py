@@ -11,12 +11,12 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_comm import _native
-from paddle_comm._cuda.kernels import Gpu, Kernels
-from paddle_comm._cuda.library import MAX_RANKS, Endpoint, Geometry, load
-from paddle_comm._cuda.self_check import compare_with_nccl
+from paddle_comm._backends.cuda.kernels import Gpu, Kernels
+from paddle_comm._backends.cuda.library import MAX_RANKS, Endpoint, Geometry, load
+from paddle_comm._backends.cuda.self_check import compare_with_nccl
+from paddle_comm._backends.nccl import Nccl
+from paddle_comm._backends.rendezvous import gather
 from paddle_comm._errors import CommError
-from paddle_comm._nccl import Nccl
-from paddle_comm._rendezvous import gather
 
 LIBRARY = Path(_native.__file__).with_name("libpaddle_comm_cuda.so")
 GEOMETRY = Geometry()

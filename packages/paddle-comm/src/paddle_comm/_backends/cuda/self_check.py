@@ -9,12 +9,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_comm import _calls
+from paddle_comm._backends.base import transpose_blocks
+from paddle_comm._backends.cuda.kernels import Kernels
+from paddle_comm._backends.cuda.library import DTYPES
+from paddle_comm._backends.nccl import Nccl
 from paddle_comm._calls import Call
-from paddle_comm._cuda.kernels import Kernels
-from paddle_comm._cuda.library import DTYPES
 from paddle_comm._errors import CommError
-from paddle_comm._nccl import Nccl
-from paddle_comm._paddle_group import transpose_blocks
 from paddle_comm._static import add_rms_norm
 
 # The norm adds its squares in another order, so a 16-bit result may be one place off.

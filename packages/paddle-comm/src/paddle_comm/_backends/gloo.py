@@ -17,10 +17,10 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
+from paddle_comm._backends.base import PaddleGroup, failures, gather_rows
 from paddle_comm._calls import AVG, SUM, Call
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
-from paddle_comm._paddle_group import PaddleGroup, failures, gather_rows
 from paddle_comm._private import allocate
 
 # A collective opens with a message of fixed size: the call in words, and a small tensor.

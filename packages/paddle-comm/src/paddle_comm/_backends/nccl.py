@@ -6,8 +6,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from paddle_comm._backends.base import PaddleGroup, gather_rows
 from paddle_comm._calls import AVG, MAX, MIN, SUM, Call
-from paddle_comm._paddle_group import PaddleGroup, gather_rows
 from paddle_comm._private import allocate
 
 _OPS: dict[int, Any] = {

@@ -13,10 +13,10 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
+from paddle_comm._backends.base import failures, gather_rows
 from paddle_comm._calls import tensor_reader
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
-from paddle_comm._paddle_group import failures, gather_rows
 
 _MESSAGE_BYTES = 2048
 

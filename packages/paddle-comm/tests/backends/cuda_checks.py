@@ -8,10 +8,10 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_comm import Communicator, communication
-from paddle_comm._cuda.kernels import MAX_BYTES
-from paddle_comm._cuda.library import DTYPES
+from paddle_comm._backends.cuda.kernels import MAX_BYTES
+from paddle_comm._backends.cuda.library import DTYPES
 
-from .tensors import assert_same, expected_sum, mine, total, values, widen
+from ..tensors import assert_same, expected_sum, mine, total, values, widen
 
 WITH_KERNELS = "CUDA kernels up to 8 MiB, then NCCL through Paddle"
 
