@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from paddle_spmd._rule_testing.examples import EXAMPLES
+from paddle_spmd._rule_testing.query import Query
 from paddle_spmd._rules import RULES
-from paddle_spmd._verifier.examples import EXAMPLES
-from paddle_spmd._verifier.query import Query
 from paddle_spmd.rules import Draw, Reduction
 
 PADDLE_NAMES = Path(__file__).with_name("paddle_rule_names.txt").read_text().split()

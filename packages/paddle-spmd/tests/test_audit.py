@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from paddle_spmd._private import NO_REVERSE_RULE, NOT_CALLABLE
-from paddle_spmd._verifier import audit
-from paddle_spmd._verifier.installed import InstalledRules
+from paddle_spmd._rule_testing import audit
+from paddle_spmd._rule_testing.installed import InstalledRules
 from paddle_spmd.rules import Draw
 
 from .queries import PADDLE_NAMES, distinct

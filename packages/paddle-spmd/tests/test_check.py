@@ -9,7 +9,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_spmd as ps
-from paddle_spmd._hazards import registry
+from paddle_spmd._prediction.hazards import registry
 from tests import ranks
 from tests.hazard_cases import CASES, CPU_ONLY, UNDEFINED, observe
 from tests.models import MEGATRON, Calls, Llama

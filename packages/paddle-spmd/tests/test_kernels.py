@@ -10,7 +10,7 @@ from paddle.vision import models
 
 from paddle_spmd import trace
 from paddle_spmd._graph import all_values, mapped
-from paddle_spmd._paddle.kernels import run
+from paddle_spmd._pir.kernels import run
 from tests.models import Calls, Llama, MixtureOfExperts
 
 SHARDED = 7

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_spmd import Mesh, Sharding
-from paddle_spmd._devices import assemble, distribute
+from paddle_spmd._simulator import assemble, distribute
 from paddle_spmd.rules import Draw, Reduction, reshard
 
 COMBINE = {"SUM": np.sum, "MAX": np.max, "AVG": np.mean}

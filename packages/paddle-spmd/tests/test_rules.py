@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from paddle_spmd import Mesh, Sharding
+from paddle_spmd._rule_testing.examples import EXAMPLES
 from paddle_spmd._rules import RULES
-from paddle_spmd._verifier.examples import EXAMPLES
 from paddle_spmd.rules import Draw, Policy, Strategy, describe, verify_rule
 
 from .queries import DISTINCT, PADDLE_NAMES, ask, queries, query

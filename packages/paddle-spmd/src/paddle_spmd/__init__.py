@@ -4,14 +4,14 @@
 """
 
 from paddle_spmd._apply import apply
-from paddle_spmd._check import Hazard, check
-from paddle_spmd._cluster import Cluster, Link
-from paddle_spmd._devices import VerificationError
 from paddle_spmd._graph import Graph
-from paddle_spmd._plan import Collective, Memory, Plan
-from paddle_spmd._propagate import propagate
-from paddle_spmd._search import NoPlanError, search
+from paddle_spmd._planning.check import Hazard, check
+from paddle_spmd._planning.cluster import Cluster, Link
+from paddle_spmd._planning.plan import Collective, Memory, Plan
+from paddle_spmd._planning.propagate import propagate
+from paddle_spmd._planning.search import NoPlanError, search
 from paddle_spmd._sharding import Mesh, Sharding
+from paddle_spmd._simulator import VerificationError
 from paddle_spmd._trace import trace
 from paddle_spmd._verify import Verification, verify
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 
 from paddle_spmd import _private
-from paddle_spmd._check import check
-from paddle_spmd._plan import Plan
+from paddle_spmd._planning.check import check
+from paddle_spmd._planning.plan import Plan
 from paddle_spmd._sharding import Sharding
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def apply(plan: Plan, layer: Model, *, ranks: Sequence[int] | None = None) -> Mo
         ValueError: The plan does not fit the layer or the ranks. The layer is then unchanged.
     """
     paddle = _private.import_paddle()
-    from paddle_spmd._paddle.layers import named_tensors
+    from paddle_spmd._pir.layers import named_tensors
 
     if not isinstance(plan, Plan) or not isinstance(layer, paddle.nn.Layer):
         raise ValueError("apply takes a plan, and then a paddle.nn.Layer")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paddle_spmd._graph import Graph
-from paddle_spmd._outline import outline_of
+from paddle_spmd._planning.graph_analysis import outline_of
 from paddle_spmd._private import import_paddle, missing_kernel, ordinary_mode
 
 if TYPE_CHECKING:
@@ -39,11 +39,11 @@ def trace(
         FileNotFoundError: There is no such file.
     """
     paddle = import_paddle()
-    from paddle_spmd._paddle.backward import differentiate
-    from paddle_spmd._paddle.halves import HALVES, narrowed
-    from paddle_spmd._paddle.layers import read_layer
-    from paddle_spmd._paddle.quiet import quiet
-    from paddle_spmd._paddle.saved import read_saved
+    from paddle_spmd._pir.backward import differentiate
+    from paddle_spmd._pir.layers import read_layer
+    from paddle_spmd._pir.low_precision import HALVES, narrowed
+    from paddle_spmd._pir.quiet import quiet
+    from paddle_spmd._pir.saved import read_saved
 
     if not isinstance(layer, paddle.nn.Layer | str | PathLike):
         raise ValueError(

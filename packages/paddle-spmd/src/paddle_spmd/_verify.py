@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_spmd._annotations import annotate
-from paddle_spmd._check import check
-from paddle_spmd._devices import Array, VerificationError, assemble, distribute
 from paddle_spmd._graph import Graph, Op, Value, all_values, mapped, values_in
-from paddle_spmd._plan import Plan
+from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.check import check
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._prediction.execution import Site
 from paddle_spmd._private import import_paddle
-from paddle_spmd._runtime.site import Site
-from paddle_spmd._schedule import Schedule
 from paddle_spmd._sharding import Device
+from paddle_spmd._simulator import Array, VerificationError, assemble, distribute
 
 MOST_ELEMENTS = 100_000_000
 """In all of a graph's tensors together. They are held as float64."""
@@ -120,7 +120,7 @@ def _random(value: Value, graph: Graph, rng: np.random.Generator) -> Array:
 
 
 def _run(op: Op, operands: Sequence[Array], shapes: Sequence[Any] | None) -> list[Array]:
-    from paddle_spmd._paddle.kernels import run
+    from paddle_spmd._pir.kernels import run
 
     def named(items: Mapping[str, Any], flat: Sequence[Any]) -> dict[str, Any]:
         rest = iter(flat)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from paddle_spmd import _private
-from paddle_spmd._call import Call, plain
 from paddle_spmd._rules import RULES, Rule, find_rule
+from paddle_spmd._rules.call import Call, plain
 from paddle_spmd._sharding import Mesh, Reduction, Sharding
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_spmd._cli import audit, demo, parsing, rule, shell, whole_model
+from paddle_spmd._cli import audit, demo, model_commands, parsing, rule, shell
 from paddle_spmd._cli.refusal import refusing
 
 app = shell.make_app(
@@ -16,9 +16,11 @@ MeshOption = Annotated[str, typer.Option("--mesh", help="The devices, such as dp
 
 
 _EXAMPLE = "Example: paddle-spmd {} model.py:build --mesh dp=2,mp=4 --training {}".format
-app.command(epilog=_EXAMPLE("explain", "--shardings tp.toml --html tp.html"))(whole_model.explain)
-app.command(epilog=_EXAMPLE("check", "--shardings tp.toml"))(whole_model.check)
-app.command(epilog=_EXAMPLE("plan", "--memory 80GiB --output plan.json"))(whole_model.plan)
+app.command(epilog=_EXAMPLE("explain", "--shardings tp.toml --html tp.html"))(
+    model_commands.explain
+)
+app.command(epilog=_EXAMPLE("check", "--shardings tp.toml"))(model_commands.check)
+app.command(epilog=_EXAMPLE("plan", "--memory 80GiB --output plan.json"))(model_commands.plan)
 
 
 @app.command("demo", epilog="Example: paddle-spmd demo --json")

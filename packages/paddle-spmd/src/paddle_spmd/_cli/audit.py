@@ -10,9 +10,9 @@ from rich.console import RenderableType
 
 from paddle_spmd._cli import shell
 from paddle_spmd._private import import_paddle
+from paddle_spmd._rule_testing import audit
+from paddle_spmd._rule_testing.examples import EXAMPLES
 from paddle_spmd._rules import RULES
-from paddle_spmd._verifier import audit
-from paddle_spmd._verifier.examples import EXAMPLES
 
 _HEADINGS = {
     (audit.WRONG, False): "Wrong forward",

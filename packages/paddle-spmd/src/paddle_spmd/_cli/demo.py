@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from paddle_spmd._check import check
 from paddle_spmd._cli import shell, units
+from paddle_spmd._planning.check import check
+from paddle_spmd._planning.propagate import propagate
+from paddle_spmd._planning.search import search
 from paddle_spmd._private import import_paddle
-from paddle_spmd._propagate import propagate
-from paddle_spmd._search import search
 from paddle_spmd._sharding import Mesh, Spec
 from paddle_spmd._trace import trace
 

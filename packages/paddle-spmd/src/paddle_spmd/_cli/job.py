@@ -7,12 +7,12 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from paddle_spmd._annotations import Annotations
 from paddle_spmd._cli import models, parsing, shardings_file
-from paddle_spmd._cluster import LINKS, PRESETS, Cluster, Link, link_named
 from paddle_spmd._graph import Graph
-from paddle_spmd._plan import Plan
-from paddle_spmd._plan_file import is_plan
+from paddle_spmd._planning.annotations import Annotations
+from paddle_spmd._planning.cluster import LINKS, PRESETS, Cluster, Link, link_named
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.plan_file import is_plan
 from paddle_spmd._sharding import Mesh
 
 Model = Annotated[

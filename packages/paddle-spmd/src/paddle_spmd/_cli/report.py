@@ -9,14 +9,14 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from paddle_spmd._annotations import annotate
-from paddle_spmd._check import check
 from paddle_spmd._cli import shardings_file, shell, units
-from paddle_spmd._cli.folding import Row, fold
+from paddle_spmd._cli.grouping import Row, fold
 from paddle_spmd._graph import Value
-from paddle_spmd._plan import Plan
-from paddle_spmd._propagate import Evaluation
-from paddle_spmd._schedule import Schedule
+from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.check import check
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.propagate import Evaluation
+from paddle_spmd._planning.schedule import Schedule
 
 Report = dict[str, Any]
 

@@ -8,11 +8,11 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-from paddle_spmd._call import Call
 from paddle_spmd._cli import parsing, shell
-from paddle_spmd._description import ABSENT
-from paddle_spmd._reshard import reshard
+from paddle_spmd._inference.description import ABSENT
+from paddle_spmd._inference.reshard import reshard
 from paddle_spmd._rules import Rule, find_rule
+from paddle_spmd._rules.call import Call
 from paddle_spmd._sharding import Mesh, Shape, Sharding
 
 _MOST_DEVICES_DRAWN = 64

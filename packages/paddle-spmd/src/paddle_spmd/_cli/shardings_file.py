@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_spmd._cli import parsing
-from paddle_spmd._cli.folding import pattern
+from paddle_spmd._cli.grouping import pattern
 from paddle_spmd._sharding import Axes, Mesh, Sharding, Spec
 
 MOST_BYTES = 2**20

@@ -2,8 +2,8 @@
 
 from math import gcd
 
-from paddle_spmd._description import WHOLE, Description, Dim, Factor
-from paddle_spmd._policy import Policy
+from paddle_spmd._inference.description import WHOLE, Description, Dim, Factor
+from paddle_spmd._inference.policy import Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import agree, expect, stretch, uncut
 from paddle_spmd._sharding import Shape

@@ -1,6 +1,6 @@
 """Ops that slide a window over an image. A spatial cut would need its neighbours' rows."""
 
-from paddle_spmd._description import WHOLE, Description, Dim
+from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import agree, channels_last, expect, uncut
 from paddle_spmd._sharding import Reduction, Shape

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from paddle_spmd._description import WHOLE, Description
-from paddle_spmd._policy import ELEMENTWISE, EVEN, Policy
+from paddle_spmd._inference.description import WHOLE, Description
+from paddle_spmd._inference.policy import ELEMENTWISE, EVEN, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import along, broadcast, expect, factors
 from paddle_spmd._sharding import Shape

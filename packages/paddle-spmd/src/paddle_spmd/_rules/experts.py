@@ -1,6 +1,6 @@
 """Routing of tokens to experts, and back."""
 
-from paddle_spmd._description import WHOLE, Description
+from paddle_spmd._inference.description import WHOLE, Description
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import expect, uncut
 from paddle_spmd._sharding import Reduction, Shape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd
 
-from paddle_spmd._description import Description, Dim
+from paddle_spmd._inference.description import Description, Dim
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import uncut
 from paddle_spmd._sharding import Shape

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from paddle_spmd._description import WHOLE, Description, Dim, Factor
-from paddle_spmd._policy import STACKING, Policy
+from paddle_spmd._inference.description import WHOLE, Description, Dim, Factor
+from paddle_spmd._inference.policy import STACKING, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import (
     agree,

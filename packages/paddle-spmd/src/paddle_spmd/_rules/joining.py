@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from paddle_spmd._description import WHOLE, Description
-from paddle_spmd._merges import cheapest
-from paddle_spmd._policy import Policy
+from paddle_spmd._inference.description import WHOLE, Description
+from paddle_spmd._inference.merges import cheapest
+from paddle_spmd._inference.policy import Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import agree, along, expect_at_least, factors, resolve
 from paddle_spmd._sharding import Shape

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from paddle_spmd._description import ABSENT, WHOLE, Description, Dim, Factor
-from paddle_spmd._policy import EVEN, Policy
+from paddle_spmd._inference.description import ABSENT, WHOLE, Description, Dim, Factor
+from paddle_spmd._inference.policy import EVEN, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import agree, broadcast, expect, expect_at_least, factors, stretch
 from paddle_spmd._sharding import Reduction, Shape

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from paddle_spmd._description import WHOLE, Description, Dim
-from paddle_spmd._policy import ELEMENTWISE, Policy
+from paddle_spmd._inference.description import WHOLE, Description, Dim
+from paddle_spmd._inference.policy import ELEMENTWISE, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import expect, expect_at_least, factors, resolve, stretch
 from paddle_spmd._sharding import Shape

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from typing import SupportsInt
 
-from paddle_spmd._description import WHOLE, Description
+from paddle_spmd._inference.description import WHOLE, Description
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import AxisList, factors, resolve_all
 from paddle_spmd._sharding import Reduction, Shape

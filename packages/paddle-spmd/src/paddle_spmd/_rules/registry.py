@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from paddle_spmd._description import Description
-from paddle_spmd._operation import Operation
-from paddle_spmd._policy import Policy
+from paddle_spmd._inference.description import Description
+from paddle_spmd._inference.operation import Operation
+from paddle_spmd._inference.policy import Policy
 from paddle_spmd._sharding import Shape
 
 Describe = TypeVar("Describe", bound=Callable[..., Description])

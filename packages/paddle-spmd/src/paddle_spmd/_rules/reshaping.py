@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from paddle_spmd._description import WHOLE, Description, Dim, Factor
-from paddle_spmd._merges import outermost
-from paddle_spmd._policy import ELEMENTWISE, Policy
+from paddle_spmd._inference.description import WHOLE, Description, Dim, Factor
+from paddle_spmd._inference.merges import outermost
+from paddle_spmd._inference.policy import ELEMENTWISE, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import AxisList, factors, listed, resolve, resolve_all
 from paddle_spmd._sharding import Shape

@@ -1,7 +1,7 @@
 """Ops that scan, sort or search along a dimension."""
 
-from paddle_spmd._description import WHOLE, Description
-from paddle_spmd._policy import STACKING
+from paddle_spmd._inference.description import WHOLE, Description
+from paddle_spmd._inference.policy import STACKING
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import AxisList, along, listed, resolve, resolve_all, uncut
 from paddle_spmd._sharding import Shape

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import index
 from typing import Any
 
-from paddle_spmd._description import WHOLE, Description, Dim
+from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._sharding import Shape
 
 AxisList = int | Sequence[int]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paddle_spmd._description import WHOLE, Description, Dim
-from paddle_spmd._policy import STACKING, Policy
+from paddle_spmd._inference.description import WHOLE, Description, Dim
+from paddle_spmd._inference.policy import STACKING, Policy
 from paddle_spmd._rules.registry import rule
 from paddle_spmd._rules.shapes import (
     AxisList,

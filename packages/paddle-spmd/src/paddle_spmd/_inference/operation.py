@@ -1,0 +1,174 @@
+"""An op with its arguments, and the sound ways of running it on a mesh."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations, product
+from typing import NamedTuple
+
+from paddle_spmd._inference.description import ABSENT, Description, Dim, Factor, factors_of
+from paddle_spmd._sharding import Axes, Mesh, Reduction, Shape, Sharding
+
+Cuts = Mapping[Factor, Axes]
+"""The mesh axes that cut each factor, outermost first."""
+
+Term = tuple[str, Reduction]
+Passing = Mapping[Term, Collection[int]]
+"""Partial values that pass through an op, each with the inputs that have it."""
+
+_ADDITIVE = Reduction.SUM, Reduction.AVG
+_EXTREMES = Reduction.MAX, Reduction.MIN
+_NONE: frozenset[Term] = frozenset()
+_SCALAR = Sharding(())
+
+
+class Strategy(NamedTuple):
+    """With inputs sharded so, the op runs on each device alone and gives outputs sharded so."""
+
+    inputs: tuple[Sharding, ...]
+    outputs: tuple[Sharding, ...]
+
+    def __str__(self) -> str:
+        return " -> ".join(", ".join(map(str, side)) for side in self)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Knows what is legal. `_policy` chooses among it."""
+
+    description: Description
+    shapes: Sequence[Shape]
+    """Of each input."""
+    sizes: dict[Factor, int] = field(init=False)
+    """Of every factor that can be cut. -1 is not known."""
+
+    def __post_init__(self) -> None:
+        op = self.description
+        sizes: dict[Factor, int] = {}
+        in_products: list[Factor] = []
+        for dims, shape in zip(op.inputs, self.shapes, strict=True):
+            for dim, size in zip(dims, shape, strict=True):
+                if isinstance(dim, tuple):
+                    in_products += dim
+                elif sizes.get(dim, -1) < 0:
+                    sizes[dim] = size
+        for dims in op.outputs:
+            for dim in dims:
+                if isinstance(dim, tuple):
+                    in_products += dim
+                elif dim not in sizes:
+                    sizes[dim] = -1
+        for factor in in_products:
+            sizes.pop(factor, None)
+        sizes |= op.even
+        for factor in op.whole:
+            sizes.pop(factor, None)
+        object.__setattr__(self, "sizes", sizes)
+
+    def can_cut(self, factor: Factor, axes: Axes, mesh: Mesh) -> bool:
+        """As far as this factor alone goes."""
+        if (size := self.sizes.get(factor)) is None:
+            return False
+        kind = self.description.reduced.get(factor)
+        if factor in self.description.even or kind == Reduction.AVG:
+            return size > 0 and size % mesh.devices(axes) == 0
+        if kind in _EXTREMES:  # an empty shard has neither
+            return size > 0 and _smallest_shard(size, [mesh[axis] for axis in axes]) > 0
+        return True
+
+    def allowed(self, cuts: Cuts, mesh: Mesh) -> dict[Factor, Axes]:
+        """Those of the cuts that can be made together, when each can be made alone."""
+        op, kept = self.description, dict(cuts)
+        if not op.even and len({*op.reduced.values()}) < 2:
+            return kept
+        kinds = [op.reduced[factor] for factor in cuts if factor in op.reduced]
+        for factor in cuts if not commute({*kinds}) else ():
+            if op.reduced.get(factor, kinds[0]) != kinds[0]:
+                del kept[factor]
+        while stranded := self._stranded(kept, mesh):
+            kept = {factor: axes for factor, axes in kept.items() if factor not in stranded}
+        return kept
+
+    def _stranded(self, cuts: Cuts, mesh: Mesh) -> set[Factor]:
+        """Cut factors whose parts would not be contiguous in some product."""
+        op = self.description
+        found: set[Factor] = set()
+        for dims in (*op.inputs, *op.outputs) if op.even else ():
+            for dim in dims:
+                for position, outer in enumerate(dim if isinstance(dim, tuple) else ()):
+                    if op.even.get(outer) != mesh.devices(cuts.get(outer, ())):
+                        found.update(cuts.keys() & factors_of(dim)[position + 1 :])
+                        break
+        return found
+
+    def can_pass(self, term: Term, cuts: Cuts, passing: Passing) -> bool:
+        """Whether one more partial value can pass through a linear group."""
+        op, (axis, kind) = self.description, term
+        if any(axis in axes for axes in cuts.values()) or any(axis == a for a, _ in passing):
+            return False
+        others = [op.reduced[factor] for factor in cuts if factor in op.reduced]
+        return (op.copies or kind in _ADDITIVE) and commute(
+            {kind, *others, *(other for _, other in passing)}
+        )
+
+    def strategy(self, cuts: Cuts, passing: Passing) -> Strategy:
+        op = self.description
+        summed = [(f, kind) for f, kind in op.reduced.items() if f in cuts]
+
+        def sharding(dims: Sequence[Dim], terms: Iterable[Term], is_summed: bool) -> Sharding:
+            if dims is ABSENT:
+                return _SCALAR
+            axes: list[Axes] = []
+            present: list[Factor] = []
+            for dim in dims:
+                if isinstance(dim, tuple):
+                    axes.append(sum([cuts.get(factor, ()) for factor in dim], ()) if dim else ())
+                    present += dim
+                else:
+                    axes.append(cuts.get(dim, ()))
+                    present.append(dim)
+            if is_summed and summed:
+                pending = [(a, kind) for f, kind in summed if f not in present for a in cuts[f]]
+                terms = [*terms, *pending]
+            return Sharding(tuple(axes), frozenset(terms) if terms else _NONE)
+
+        inputs = [
+            sharding(dims, passing and [t for t in passing if i in passing[t]], i in op.added)
+            for i, dims in enumerate(op.inputs)
+        ]
+        outputs = [sharding(dims, passing, True) for dims in op.outputs]
+        return Strategy(tuple(inputs), tuple(outputs))
+
+    def strategies(self, mesh: Mesh) -> Iterator[Strategy]:
+        """Each mesh axis replicates, cuts a factor, or carries a partial value through."""
+        op = self.description
+        kinds = tuple(Reduction) if op.copies else _ADDITIVE
+        carried = [(kind, tuple(group)) for group in op.linear for kind in kinds]
+        seen = set()
+        for roles in product([None, *self.sizes, *carried], repeat=len(mesh)):
+            chosen = list(zip(mesh, roles, strict=True))
+            cutters = {f: [a for a, role in chosen if role == f] for f in self.sizes if f in roles}
+            for orders in product(*map(permutations, cutters.values())):
+                cuts = dict(zip(cutters, orders, strict=True))
+                passing: dict[Term, Collection[int]] = {}
+                for axis, role in chosen:
+                    if isinstance(role, tuple) and self.can_pass((axis, role[0]), cuts, passing):
+                        passing[axis, role[0]] = role[1]
+                alone = all(self.can_cut(factor, axes, mesh) for factor, axes in cuts.items())
+                legal = alone and self.allowed(cuts, mesh) == cuts
+                if legal and (found := self.strategy(cuts, passing)) not in seen:
+                    seen.add(found)
+                    yield found
+
+
+def _smallest_shard(size: int, counts: Sequence[int]) -> int:
+    """Not always the last: 7 rows on 2 by 3 devices are 2, 2, 0, 1, 1 and 1."""
+    if not counts:
+        return size
+    chunk = -(-size // counts[0])
+    last = max(size - chunk * (counts[0] - 1), 0)
+    return min(_smallest_shard(part, counts[1:]) for part in {chunk, last}) if counts[1:] else last
+
+
+def commute(kinds: set[Reduction]) -> bool:
+    """Pending reductions have no order, so they must give one result in any."""
+    return len(kinds) < 2 or kinds.issubset(_ADDITIVE)

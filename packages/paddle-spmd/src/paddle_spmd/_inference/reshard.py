@@ -1,0 +1,101 @@
+"""The cheapest collectives that take a tensor from one sharding to another."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import count
+from math import prod
+from typing import NamedTuple
+
+from paddle_spmd._inference.operation import commute
+from paddle_spmd._sharding import Axes, Mesh, Reduction, Shape, Sharding, Spec
+
+_MOST_AXES = 4
+
+
+class Step(NamedTuple):
+    kind: str
+    """`all_reduce`, `reduce_scatter`, `all_gather` or `all_to_all`. Two more need no communication:
+    `slice` keeps a part, and `make_partial` fills the others' terms with neutral values."""
+    axis: str
+    before: Sharding
+    after: Sharding
+    bytes: int
+    """Of each device's input; of the largest, where the shards are uneven."""
+    sent: float
+    """The bytes that each device sends, on a ring."""
+
+
+def bytes_sent(kind: str, size: int, devices: int) -> float:
+    """By each device of a ring, for an input of `size` bytes."""
+    others = devices - 1
+    shares = {"all_gather": devices, "all_reduce": 2, "reduce_scatter": 1, "all_to_all": 1}
+    return shares.get(kind, 0) * others * size / devices
+
+
+def reshard(
+    shape: Shape, mesh: Mesh, source: Spec | Sharding, target: Spec | Sharding, *, itemsize: int = 4
+) -> list[Step]:
+    """The steps that send the fewest bytes, and of those, the fewest collectives.
+
+    Raises:
+        ValueError: A size is not known, or the shardings do not fit or use more than 4 mesh axes.
+    """
+    shape, source, target = tuple(shape), Sharding.of(source), Sharding.of(target)
+    for role, sharding in ("source", source), ("target", target):
+        try:
+            sharding.check(shape, mesh)
+            if not commute({kind for _, kind in sharding.partial}):
+                raise ValueError(f"the value of {sharding} depends on the order of its reductions")
+        except ValueError as error:
+            raise ValueError(f"reshard: {role}: {error}") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"reshard: counting bytes needs every size, not {list(shape)}")
+    if itemsize < 1:
+        raise ValueError(f"reshard: itemsize must be 1 or more, not {itemsize}")
+    axes = [axis for axis in mesh if axis in source.axes + target.axes]
+    if len(axes) > _MOST_AXES:
+        raise ValueError(f"reshard: plans for up to {_MOST_AXES} mesh axes, not {axes}")
+    axes += [axis for axis in mesh if axis not in axes][: _MOST_AXES - len(axes)]
+
+    order, reached = count(), set()
+    frontier: list[tuple[float, int, int, int, Sharding, list[Step]]] = [(0, 0, 0, 0, source, [])]
+    while True:
+        sent, collectives, _, _, before, steps = heappop(frontier)
+        if before == target:
+            return steps
+        if before not in reached:
+            reached.add(before)
+            size = prod(before.local_shape(shape, mesh)) * itemsize
+            for kind, axis, after in _moves(before, target, axes):
+                step = Step(kind, axis, before, after, size, bytes_sent(kind, size, mesh[axis]))
+                cost = round(sent + step.sent, 6), collectives + bool(step.sent), len(steps)
+                if after not in reached:
+                    heappush(frontier, (*cost, next(order), after, [*steps, step]))
+
+
+def _moves(now: Sharding, target: Sharding, axes: list[str]) -> Iterator[tuple[str, str, Sharding]]:
+    """Only a dimension's innermost axis can leave it, and a new one goes innermost."""
+    pending, wanted = dict(now.partial), dict(target.partial)
+    for axis in axes:
+        dims = tuple(own[:-1] if own[-1:] == (axis,) else own for own in now.dims)
+        partial = frozenset(term for term in now.partial if term[0] != axis)
+        if axis in pending:
+            to_whole, to_cut = "all_reduce", "reduce_scatter"
+        elif dims != now.dims:
+            to_whole, to_cut = "all_gather", "all_to_all"
+        elif axis not in now.axes:
+            to_whole, to_cut = None, "slice"
+        else:
+            continue
+        if to_whole:
+            yield to_whole, axis, Sharding(dims, partial)
+        for dim in range(len(dims)):
+            yield to_cut, axis, Sharding(_extended(dims, dim, axis), partial)
+        # A shard padded with zeros is a term of a sum.
+        is_free = not to_whole or (axis not in pending and wanted.get(axis) is Reduction.SUM)
+        if axis in wanted and is_free and partial <= target.partial:
+            yield "make_partial", axis, Sharding(dims, partial | {(axis, wanted[axis])})
+
+
+def _extended(dims: tuple[Axes, ...], dim: int, axis: str) -> tuple[Axes, ...]:
+    return (*dims[:dim], (*dims[dim], axis), *dims[dim + 1 :])

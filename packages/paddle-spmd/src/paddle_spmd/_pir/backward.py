@@ -1,0 +1,132 @@
+"""Appends a loss and its backward pass.
+
+Paddle's own derivative of each op is used, but not `ir_backward`, which takes quadratic time and
+does not say which forward op each new op belongs to.
+"""
+
+from collections import defaultdict
+from functools import reduce
+
+import paddle
+
+from paddle_spmd import _private
+from paddle_spmd._graph import Graph, Op, Value, all_values, values_in
+from paddle_spmd._pir.reader import Handle, Origin, Reader
+
+
+def differentiate(reader: Reader) -> Graph:
+    parameters = dict.fromkeys(reader.sources[name] for name in reader.parameters)
+    trainable = [v for v in parameters if v.is_floating and not reader.handles[v].stop_gradient]
+    if not trainable:
+        raise ValueError(
+            "there is nothing to differentiate: the model uses no trainable parameter. "
+            "Unfreeze one, or trace with training=False."
+        )
+    with _private.building(reader.program):
+        loss = _append_loss(reader)
+        handles = _Backward(reader, trainable).run(loss)
+    if not handles:
+        raise ValueError(
+            "there is nothing to differentiate: no floating output depends on a trainable "
+            "parameter. Look for detach() and no_grad(), or trace with training=False."
+        )
+    reader.read()
+    return reader.graph(loss, {value: reader.value_of(x) for value, x in handles.items()})
+
+
+def _append_loss(reader: Reader) -> Value:
+    means = [paddle.mean(reader.handles[value]) for value in reader.outputs if value.is_floating]
+    if not means:
+        raise ValueError(
+            "there is nothing to differentiate: the model has no floating output. "
+            "Return its logits or its loss, or trace with training=False."
+        )
+    if len({mean.dtype for mean in means}) > 1:
+        means = [mean.astype("float32") for mean in means]
+    loss = reduce(paddle.add, means)
+    reader.read()
+    return reader.value_of(loss)
+
+
+class _Backward:
+    def __init__(self, reader: Reader, trainable: list[Value]) -> None:
+        self.reader, self.handles, self.trainable = reader, reader.handles, trainable
+        self.terms: dict[Value, list[Handle]] = defaultdict(list)
+        """Of each value's gradient: one from each use."""
+        self.varying = set(trainable)
+        """The values through which a gradient can reach a trainable parameter."""
+        for op in reader.ops:
+            if op.name == "assign_out_":  # Paddle marks its result as having no gradient
+                self.handles[op].result(0).stop_gradient = False
+            if not self.varying.isdisjoint(all_values(op.operands)):
+                self.varying.update(filter(self._passes_gradient, all_values(op.results)))
+
+    def run(self, loss: Value) -> dict[Value, Handle]:
+        if loss in self.varying:
+            self.terms[loss].append(paddle.full_like(self.handles[loss], 1))
+            self.reader.mark(Origin(backward=True))
+        for op in reversed(self.reader.ops):
+            if any(value in self.terms for value in all_values(op.results)):
+                self._differentiate(op)
+        return {value: self._gradient(value) for value in self.trainable if value in self.terms}
+
+    def _passes_gradient(self, value: Value) -> bool:
+        if value not in self.handles or not (value.is_floating or "complex" in value.dtype):
+            return False
+        return not self.handles[value].stop_gradient
+
+    def _gradient(self, value: Value) -> Handle:
+        match self.terms.pop(value, []):
+            case []:
+                total = paddle.full_like(self.handles[value], 0)
+            case [total]:
+                pass
+            case terms:
+                total = paddle.add_n(terms)
+        self.reader.mark(Origin(value.layer, backward=True))
+        return total
+
+    def _differentiate(self, op: Op) -> None:
+        handle = self.handles[op]
+        if not _private.has_vjp(handle):
+            if _private.is_forward_only(handle):
+                return
+            raise ValueError(
+                f"Paddle has no gradient for {op.name} in layer {op.layer!r}. "
+                "Trace with training=False."
+            )
+        operands = list(map(values_in, op.operands.values()))
+        results = [
+            [v for v in values_in(item) if v in self.handles] for item in op.results.values()
+        ]
+        differentiable = [
+            values
+            for values, flag in zip(operands, handle.get_input_grad_semantics(), strict=True)
+            if flag
+        ]
+        if all(self.varying.isdisjoint(values) for values in differentiable):
+            return
+        gradients = _private.append_vjp(
+            handle,
+            [
+                [self.handles[value] for value in values] or [absent]
+                for values, absent in zip(operands, handle.operands_source(), strict=True)
+            ],
+            [
+                [self.handles[value] for value in values] or [absent]
+                for values, absent in zip(results, handle.results(), strict=True)
+            ],
+            [
+                [self._gradient(value) for value in values] or [absent]
+                for values, absent in zip(results, handle.results(), strict=True)
+            ],
+            [
+                [value not in self.varying for value in values] or [True]
+                for values in differentiable
+            ],
+        )
+        self.reader.mark(Origin(op.layer, backward=True, forward=op))
+        for values, terms in zip(differentiable, gradients, strict=False):
+            for value, term in zip(values, terms, strict=False):
+                if value in self.varying and term is not None and term.initialized():
+                    self.terms[value].append(term)

@@ -1,0 +1,193 @@
+"""Converts a program in Paddle's IR to a graph.
+
+A handle is an op or a value of Paddle's IR. It is valid only while its program is alive.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from paddle_spmd import _private
+from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, values_in
+from paddle_spmd._pir.constant_folding import READS_ONLY_SIZES, fold
+
+Handle = Any
+
+_NOT_COMPUTATION = ("pd_op.data", "pd_op.fetch")
+
+
+class Origin(NamedTuple):
+    """Why an op is in the program."""
+
+    layer: str = ""
+    backward: bool = False
+    forward: Op | None = None
+
+
+class Reader:
+    """Reads a program as it grows, dissolving the ops that only pack or unpack lists."""
+
+    def __init__(self, program: Any) -> None:
+        self.program = program
+        self.origins: dict[int, Origin] = {}
+        """By an op's id, the origin of that op and of the unmarked ones before it."""
+        self.handles: dict[Op | Value, Handle] = {}
+        self.ops: list[Op] = []
+        self.sources: dict[str, Value] = {}
+        self.inputs: tuple[str, ...] = ()
+        self.parameters: tuple[str, ...] = ()
+        self.outputs: tuple[Value, ...] = ()
+        self._defined: dict[int, Operand] = {}
+        self._overwritten: dict[int, Operand] = {}
+        self._count = 0
+
+    def mark(self, origin: Origin) -> None:
+        """Give an origin to the ops appended since the last mark."""
+        block = self.program.global_block()
+        if not block.empty():
+            self.origins.setdefault(block.back().id(), origin)
+
+    def read_forward(
+        self,
+        sources: Mapping[str, Handle],
+        inputs: Iterable[str],
+        parameters: Iterable[str],
+        outputs: Iterable[Handle],
+    ) -> None:
+        self.inputs, self.parameters = tuple(inputs), tuple(parameters)
+        for name, handle in reversed(list(sources.items())):  # a tied tensor has its first owner
+            owner = "" if name in self.inputs else name.rpartition(".")[0]
+            self.origins[handle.get_defining_op().id()] = Origin(owner)
+        self.read()
+        self.sources = {name: self.value_of(handle) for name, handle in sources.items()}
+        self.outputs = tuple(value for x in outputs for value in values_in(self._operand(x)))
+        self._overwritten.clear()  # what is appended from now on names the version that it means
+
+    def read(self) -> None:
+        """Read the ops appended since the last call."""
+        handles = self.program.global_block().ops[self._count :]
+        self._count += len(handles)
+        origins = [Origin()]
+        for handle in reversed(handles):
+            origins.append(self.origins.get(handle.id(), origins[-1]))
+        for handle in handles:
+            self._read_op(handle, origins.pop())
+
+    def value_of(self, handle: Handle) -> Value:
+        (value,) = values_in(self._defined[handle.hash()])
+        return value
+
+    @property
+    def has_dynamic_sizes(self) -> bool:
+        operands = (value for op in self.ops for value in all_values(op.operands))
+        return any(-1 in value.shape for value in (*operands, *self.outputs))
+
+    def graph(self, loss: Value | None = None, gradients: Mapping[Value, Value] = {}) -> Graph:
+        ops = _without_leftovers(self.ops, [*self.outputs, *gradients.values()])
+        return Graph(
+            self.sources, ops, self.outputs, self.inputs, self.parameters, loss, dict(gradients)
+        )
+
+    def _operand(self, handle: Handle) -> Operand:
+        key = handle.hash()
+        return self._overwritten.get(key) or self._defined.get(key)
+
+    def _read_op(self, handle: Handle, origin: Origin) -> None:
+        kind = handle.name()
+        if handle.num_regions():
+            raise ValueError(
+                f"layer {origin.layer!r} branches or loops on a tensor's value, or has its own "
+                "backward function, which cannot be traced. Trace the layers inside on their own."
+            )
+        operands = list(map(self._operand, handle.operands_source()))
+        results: Sequence[Operand]
+        if kind == "builtin.combine":
+            results = [tuple(value for item in operands for value in values_in(item))]
+        elif kind == "builtin.split":
+            results = values_in(operands[0])
+        elif kind == "builtin.slice":
+            results = [values_in(operands[0])[handle.attrs()["index"]]]
+        else:
+            results = [describe(result, origin.layer) for result in handle.results()]
+            if not kind.startswith("builtin.") and kind not in _NOT_COMPUTATION:
+                op = _op(handle, operands, results, origin)
+                self.ops.append(op)
+                self.handles[op] = handle
+                results = list(op.results.values())
+        for result, item in zip(handle.results(), results, strict=True):
+            if item is not None:
+                self._defined[result.hash()] = item
+            if isinstance(item, Value):
+                self.handles[item] = result
+        # The underscore is Paddle's mark of an op that works in place. `detach` only has the mark.
+        if kind.endswith("_") and kind != "pd_op.share_data_":
+            for result, operand in _private.overwritten_operands(handle).items():
+                self._overwritten[handle.operand_source(operand).hash()] = results[result]
+
+
+def describe(result: Handle, layer: str = "") -> Operand:
+    def value(tensor: Any) -> Value:
+        dtype = tensor.dtype
+        return Value(tuple(tensor.shape), _plain(dtype), _private.itemsize(dtype), layer)
+
+    if not result.initialized():  # an optional result that is absent
+        return None
+    if result.is_combine():
+        return tuple(map(value, result.type().as_vec_type().as_list()))
+    return value(result)
+
+
+def _op(
+    handle: Handle, operands: Sequence[Operand], results: Sequence[Operand], origin: Origin
+) -> Op:
+    dialect, _, name = handle.name().partition(".")
+    if not name.startswith("assign_"):  # these take one operand more than their namesakes
+        name = name.removesuffix("_")
+    if dialect == "pd_op":
+        read = dict(zip(handle.get_input_names(), operands, strict=False))
+        written = dict(zip(handle.get_output_names(), results, strict=True))
+        keys = [key for key in handle.get_attr_names() if key != "place"]
+    else:
+        read = {str(index): item for index, item in enumerate(operands)}
+        written = {f"out{index}": item for index, item in enumerate(results)}
+        keys = []
+    stored = handle.attrs() if keys else {}
+    attributes = {key: _plain(stored.get(key)) for key in keys}
+    if len(results) == 1 and isinstance(result := results[0], Value):
+        constant = fold(name, read, attributes, result)
+        if constant is not None:
+            written = dict.fromkeys(written, replace(result, constant=constant))
+            read = {} if name in READS_ONLY_SIZES else read
+    if origin.forward and name.endswith("_grad"):
+        read = _named_after(origin.forward, read)
+    return Op(name, read, attributes, written, *origin)
+
+
+def _named_after(forward: Op, operands: Mapping[str, Operand]) -> dict[str, Operand]:
+    """Undo the few renamings by gradient ops, such as `einsum`'s `xshape` to `x_shape`."""
+    known = {**forward.operands, **forward.results}
+    names = {item: name for name, item in known.items() if item}
+    return {
+        name if name.removesuffix("_grad") in known else names.get(item or (), name): item
+        for name, item in operands.items()
+    }
+
+
+def _plain(attribute: Any) -> Any:
+    if attribute is None or isinstance(attribute, int | float | str):
+        return attribute
+    if isinstance(attribute, list | tuple):
+        return list(map(_plain, attribute))
+    return attribute.name.lower() if _private.is_data_type(attribute) else str(attribute)
+
+
+def _without_leftovers(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[Op, ...]:
+    """Drop the constants and the gradients that nothing uses."""
+    used, kept = set(wanted), []
+    for op in reversed(ops):
+        results = all_values(op.results)
+        is_constant = bool(results) and all(value.constant is not None for value in results)
+        if not (op.backward or is_constant) or not used.isdisjoint(results):
+            kept.append(op)
+            used.update(all_values(op.operands))
+    return tuple(reversed(kept))

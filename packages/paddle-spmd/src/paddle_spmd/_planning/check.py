@@ -1,0 +1,66 @@
+"""Finds the places where Paddle will compute a wrong result, or crash."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+from paddle_spmd._graph import Graph
+from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._prediction.hazards import Fault, faults
+
+
+@dataclass(frozen=True)
+class Hazard:
+    kind: str
+    """`wrong` for a silently wrong result, or `crash`."""
+    op: str
+    layer: str
+    reason: str
+    fix: str
+    modes: tuple[str, ...]
+    """Where it was found: in `static` mode, in `dynamic` mode, or in both."""
+
+    def __str__(self) -> str:
+        place = f"layer {self.layer!r}" if self.layer else "the top layer"
+        outcome = "gives a wrong result" if self.kind == "wrong" else "crashes"
+        return f"{self.op} in {place} {outcome}: {self.reason}. {self.fix}"
+
+
+def check(plan: Plan) -> list[Hazard]:
+    """The plan's hazards, in the order of execution. An empty list means that none is known.
+
+    Dynamic mode is always examined, since `apply` leads to it, and static mode too unless the plan
+    was made with `dynamic=True`. Ops in `plan.unknown_ops` are not.
+    """
+    if not isinstance(plan, Plan):
+        raise ValueError(f"expected a plan from propagate or search, not {type(plan).__name__}")
+    schedule = Schedule(plan.graph, plan.mesh)
+    sources = annotate(plan.graph, plan.mesh, plan.shardings)
+    on_cpu = may_run_on_cpu(plan.graph, plan.cluster)
+    faults_at = cache(lambda site: list(faults(site, on_cpu=on_cpu)))
+    runs = {dynamic: schedule.run(sources, dynamic=dynamic)[0] for dynamic in modes(plan.dynamic)}
+    found: dict[tuple[str, str, Fault], set[str]] = defaultdict(set)
+    for time, step in enumerate(schedule.steps):
+        if schedule.outline.is_distributed(step):
+            for dynamic, sites in runs.items():
+                for fault in faults_at(sites[time]):
+                    mode = "dynamic" if dynamic else "static"
+                    found[step.op.name, step.op.layer, fault].add(mode)
+    return [
+        Hazard(fault.kind, op, layer, fault.reason, fault.fix, tuple(sorted(where, reverse=True)))
+        for (op, layer, fault), where in found.items()
+    ]
+
+
+def modes(dynamic: bool) -> tuple[bool, ...]:
+    """Those that a plan must be safe in, its own first."""
+    return (True,) if dynamic else (False, True)
+
+
+def may_run_on_cpu(graph: Graph, cluster: Cluster) -> bool:
+    """A model with 16-bit weights is meant for GPUs: Paddle cannot even shard them on a CPU."""
+    halves = any(value.dtype.endswith("float16") for value in graph.sources.values())
+    return cluster.device == "cpu" or (cluster.device == "any" and not halves)

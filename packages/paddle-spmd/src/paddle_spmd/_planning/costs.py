@@ -1,0 +1,124 @@
+"""The time and memory that one op takes on a device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from paddle_spmd._graph import Value
+from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._prediction.execution import Port, Site
+from paddle_spmd._prediction.predictor import UPDATE
+from paddle_spmd._sharding import Mesh, Shape, Sharding
+
+_VIEWS = {"flatten", "reshape", "share_data", "squeeze", "unsqueeze"}
+_LINEAR = {"add", "concat", "expand", "mean", "pad", "roll", "slice", "stack", "subtract", "sum"}
+_MOMENT_BYTES = 4
+
+
+class Transfer(NamedTuple):
+    kind: str
+    axis: str
+    bytes: int
+    seconds: float
+    position: int
+    """Of the tensor, among the site's ports."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    compute_seconds: float
+    transfers: list[Transfer]
+    copies: int
+    """The bytes of the resharded copies that exist while the op runs."""
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.compute_seconds + sum(transfer.seconds for transfer in self.transfers)
+
+
+def local_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
+    """Of the largest shard. A size that depends on the data counts as 1."""
+    return prod(_local(value, sharding, mesh)) * value.itemsize
+
+
+def optimizer_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
+    """AdamW's two moments, and a float32 master copy of a 16-bit parameter."""
+    tensors = 3 if value.itemsize < _MOMENT_BYTES else 2
+    return tensors * prod(_local(value, sharding, mesh)) * max(value.itemsize, _MOMENT_BYTES)
+
+
+def reads_data(op_name: str, operand: str) -> bool:
+    """The gradient of a linear op needs only the shapes of that op's operands."""
+    name = op_name.removesuffix("_grad")
+    is_linear_gradient = name != op_name and (name in _VIEWS or name in _LINEAR)
+    return not (is_linear_gradient or name.endswith("_like")) or operand.endswith("_grad")
+
+
+def cost_of(site: Site, cluster: Cluster) -> Cost:
+    mesh, name = site.mesh, site.op.name
+    transfers = []
+    for port, (kind, axis, before) in site.moves:
+        size = local_bytes(port.value, before, mesh)
+        seconds = cluster.collective_seconds(kind, axis, size, mesh)
+        transfers.append(Transfer(kind, axis, size, seconds, site.ports.index(port)))
+    seen = [(port, port.after) for port in site.operands] + [(p, p.before) for p in site.results]
+    sizes = [(port, local_bytes(port.value, sharding, mesh)) for port, sharding in seen]
+    traffic = sum(
+        size for port, size in sizes if port in site.results or reads_data(name, port.name)
+    )
+    if name == UPDATE:  # the parameter is written too, and the state is read and written
+        parameter = site.operands[0]
+        traffic += sizes[0][1] + 2 * optimizer_bytes(parameter.value, parameter.after, mesh)
+    elif name.removesuffix("_grad") in _VIEWS:
+        traffic = 0
+    itemsize = site.operands[0].value.itemsize if site.operands else 0
+    copies = sum(size for port, size in sizes if port.before != port.after)
+    return Cost(cluster.op_seconds(_flops(site), itemsize, traffic), transfers, copies)
+
+
+def _local(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
+    shape = value.shape if -1 not in value.shape else tuple(map(abs, value.shape))
+    return sharding.local_shape(shape, mesh)
+
+
+def _flops(site: Site) -> float:
+    """Of a product. Each gradient of one costs as much again. Other ops are bound by memory."""
+    name = site.op.name.removesuffix("_grad")
+    is_gradient = name != site.op.name
+
+    def shape(port: Port) -> Shape:
+        return _local(port.value, port.after, site.mesh)
+
+    if name in ("matmul", "bmm", "linear_v2", "fused_gemm_epilogue"):
+        left = shape(site.operands[0])
+        is_transposed = site.setting("transpose_x") or site.setting("trans_x")
+        depth = left[-2 if is_transposed and len(left) > 1 else -1]
+    elif "conv" in name and site.all("filter"):
+        depth = prod(shape(site["filter"])[1:])
+    elif name == "flash_attn":
+        depth = 2 * shape(site["k"])[1]
+    elif name == "einsum" and not is_gradient:
+        return 2 * prod(_einsum_sizes(site).values())
+    elif name == "einsum" and site.forward:
+        return _flops(site.forward) * len(site.results)
+    else:
+        return 0
+    if name == "conv2d_transpose":
+        outputs = shape(site["x"])
+    elif is_gradient:
+        outputs = shape(site["out_grad"])
+    else:
+        outputs = _local(site.results[0].value, site.results[0].before, site.mesh)
+    return 2 * prod(outputs) * depth * (min(len(site.results), 2) if is_gradient else 1)
+
+
+def _einsum_sizes(site: Site) -> dict[object, int]:
+    sizes: dict[object, int] = {}
+    terms = site.setting("equation").partition("->")[0].split(",")
+    for term, port in zip(terms, site.operands, strict=True):
+        shape = _local(port.value, port.after, site.mesh)
+        before, _, after = term.strip().partition("...")
+        labels = [*before, *range(len(before + after) - len(shape), 0), *after]
+        sizes |= {label: size for label, size in zip(labels, shape, strict=True) if size > 1}
+    return sizes

@@ -1,0 +1,103 @@
+"""What all the plans of a graph share: its steps, which are alike, and how long values live."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from paddle_spmd._graph import Graph, Op, Value, all_values, differentiated, values_in
+from paddle_spmd._planning.costs import reads_data
+from paddle_spmd._prediction.context import Context, Idiom, Neighbours
+from paddle_spmd._prediction.execution import named_values
+from paddle_spmd._prediction.predictor import UPDATE, reads
+
+
+class Kind(NamedTuple):
+    """Ops that behave alike, such as the same op of every block."""
+
+    example: Op
+    forward: int | None
+    """For gradient ops, the kind of those that they differentiate."""
+    context: Context
+
+
+class Step(NamedTuple):
+    op: Op
+    kind: int
+    reads: list[Value]
+    results: list[Value]
+
+    @property
+    def phase(self) -> str:
+        if self.op.name == UPDATE:
+            return "optimizer"
+        return "backward" if self.op.backward else "forward"
+
+
+class Outline:
+    def __init__(self, graph: Graph) -> None:
+        updates = [
+            Op(UPDATE, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
+            for value, gradient in graph.gradients.items()
+        ]
+        self.kinds: list[Kind] = []
+        self.steps = list(self._steps([*graph.ops, *updates]))
+        self.derived = set(graph.sources.values())
+        """The values that depend on a source. In dynamic mode, the others are plain tensors."""
+        self.distributed_kinds: set[int] = set()
+        for step in self.steps:
+            if self.is_distributed(step):
+                self.derived.update(step.results)
+                self.distributed_kinds.add(step.kind)
+        self.lives = self._lives(graph)
+        """For each activation, the first and the last step during which it takes memory."""
+        self.residents = [v for v in dict.fromkeys(graph.sources.values()) if v not in self.lives]
+        """The parameters and buffers."""
+
+    def is_distributed(self, step: Step) -> bool:
+        idiom = self.kinds[step.kind].context.idiom
+        return idiom is Idiom.TENSOR_ARGUMENT or not self.derived.isdisjoint(step.reads)
+
+    def _steps(self, ops: Sequence[Op]) -> Iterator[Step]:
+        neighbours = Neighbours(ops)
+        numbers: dict[Hashable, int] = {}
+        kind_of: dict[Op, int] = {}
+        for op in ops:
+            results = all_values(op.results)
+            forward = kind_of[source] if (source := differentiated(op)) else None
+            context = neighbours.context(op)
+            key = _signature(op), forward, context
+            kind_of[op] = kind = numbers.setdefault(key, len(numbers))
+            if kind == len(self.kinds):
+                self.kinds.append(Kind(op, forward, context))
+            yield Step(op, kind, reads(op), results)
+
+    def _lives(self, graph: Graph) -> dict[Value, tuple[int, int]]:
+        born = {graph.sources[name]: 0 for name in graph.inputs}
+        born |= {value: time for time, step in enumerate(self.steps) for value in step.results}
+        last = dict(born)
+        for time, step in enumerate(self.steps):
+            for name, value in named_values(step.op.operands):
+                if reads_data(step.op.name, name):
+                    last[value] = time
+        last |= dict.fromkeys(graph.outputs, max(len(self.steps) - 1, 0))
+        kept = set(graph.gradients.values())  # they are counted with their parameters
+        return {value: (born[value], last[value]) for value in born if value not in kept}
+
+
+_OUTLINES: WeakKeyDictionary[Graph, Outline] = WeakKeyDictionary()
+
+
+def outline_of(graph: Graph) -> Outline:
+    """It is made once for a graph, by `trace`, or else when it is first needed."""
+    if graph not in _OUTLINES:
+        _OUTLINES[graph] = Outline(graph)
+    return _OUTLINES[graph]
+
+
+def _signature(op: Op) -> Hashable:
+    tensors = [
+        (name, [(v.shape, v.dtype, v.constant) for v in values_in(item)], isinstance(item, tuple))
+        for named in (op.operands, op.results)
+        for name, item in named.items()
+    ]
+    return op.name, op.backward, repr((tensors, op.attributes))

@@ -1,0 +1,232 @@
+"""A plan as JSON. The records below are version 1 of the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from math import isfinite
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, mapped
+from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.files import write_whole
+from paddle_spmd._planning.plan import Collective, Memory, Plan
+from paddle_spmd._sharding import Mesh, Sharding
+
+FORMAT, VERSION = "paddle-spmd-plan", 1
+MOST_BYTES = 2**30
+
+_Index = Annotated[int, msgspec.Meta(ge=0)]
+_Operands = dict[str, _Index | list[_Index] | None]
+_Spec = list[str | list[str] | None]
+
+
+class _Op(msgspec.Struct):
+    name: str
+    operands: _Operands
+    attributes: dict[str, Any]
+    results: _Operands
+    layer: str
+    backward: bool
+    forward: _Index | None
+
+
+class _Graph(msgspec.Struct):
+    """Values and ops are referred to by their positions."""
+
+    values: list[tuple[list[int], str, int, str, Any]]
+    """Each one's shape, dtype, item size, layer and constant."""
+    sources: dict[str, _Index]
+    inputs: list[str]
+    parameters: list[str]
+    ops: list[_Op]
+    outputs: list[_Index]
+    loss: _Index | None
+    gradients: list[tuple[_Index, _Index]]
+
+
+class _Output(msgspec.Struct):
+    spec: _Spec
+    partial: dict[str, str]
+
+
+class _File(msgspec.Struct):
+    format: str
+    version: int
+    mesh: list[tuple[str, int]]
+    shardings: dict[str, _Spec]
+    dynamic: bool
+    cluster: Cluster
+    seconds: float
+    memory: dict[str, int]
+    collectives: list[Collective]
+    outputs: list[_Output]
+    unknown_ops: list[str]
+    graph: _Graph
+
+
+def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+    record = _File(
+        FORMAT,
+        VERSION,
+        list(plan.mesh.items()),
+        {name: _spec(Sharding.of(spec)) for name, spec in plan.shardings.items()},
+        plan.dynamic,
+        plan.cluster,
+        plan.seconds,
+        plan.memory._asdict(),
+        plan.collectives,
+        [_Output(_spec(output), dict(sorted(output.partial))) for output in plan.outputs],
+        plan.unknown_ops,
+        _graph_record(plan.graph),
+    )
+    write_whole(Path(path), msgspec.json.encode(record) + b"\n")
+
+
+def is_plan(path: Path) -> bool:
+    """By its beginning, to tell it from a saved model."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.read(1024).replace(b"\0", b"")
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    if Path(path).stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is larger than a plan can be, which is {MOST_BYTES >> 30} GiB")
+    try:
+        content = json.loads(Path(path).read_bytes())  # in any encoding that an editor saves
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a saved plan, since it is not JSON: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a saved plan. Give a file that Plan.save wrote.")
+    if content.get("version") != VERSION:
+        raise ValueError(
+            f"{path} is a plan of version {content.get('version')}, and this release reads "
+            f"version {VERSION}. Upgrade paddle-spmd."
+        )
+    try:
+        return _plan(msgspec.convert(content, _File))
+    except (ValueError, TypeError, IndexError, KeyError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Save the plan again.") from None
+
+
+def _plan(record: _File) -> Plan:
+    mesh, graph = Mesh(**dict(record.mesh)), _graph(record.graph)
+    annotate(graph, mesh, record.shardings)
+    return Plan(
+        mesh,
+        record.collectives,
+        [Sharding.of(output.spec, output.partial) for output in record.outputs],
+        record.unknown_ops,
+        {name: Sharding.of(spec).spec for name, spec in record.shardings.items()},
+        record.seconds,
+        Memory(**record.memory),
+        record.cluster,
+        record.dynamic,
+        graph,
+    )
+
+
+def _spec(sharding: Sharding) -> _Spec:
+    return [list(entry) if isinstance(entry, tuple) else entry for entry in sharding.spec]
+
+
+def _graph_record(graph: Graph) -> _Graph:
+    used = (
+        value
+        for op in graph.ops
+        for side in (op.operands, op.results)
+        for value in all_values(side)
+    )
+    values = {
+        v: at
+        for at, v in enumerate(dict.fromkeys([*graph.sources.values(), *used, *graph.outputs]))
+    }
+    ops = {op: at for at, op in enumerate(graph.ops)}
+
+    def indices(named: Mapping[str, Operand]) -> _Operands:
+        return {name: mapped(item, values.__getitem__) for name, item in named.items()}
+
+    return _Graph(
+        [(list(v.shape), v.dtype, v.itemsize, v.layer, _written(v.constant)) for v in values],
+        {name: values[value] for name, value in graph.sources.items()},
+        list(graph.inputs),
+        list(graph.parameters),
+        [
+            _Op(
+                op.name,
+                indices(op.operands),
+                {name: _written(item) for name, item in op.attributes.items()},
+                indices(op.results),
+                op.layer,
+                op.backward,
+                ops[op.forward] if op.forward else None,
+            )
+            for op in graph.ops
+        ],
+        [values[value] for value in graph.outputs],
+        values[graph.loss] if graph.loss else None,
+        [(values[value], values[gradient]) for value, gradient in graph.gradients.items()],
+    )
+
+
+def _graph(record: _Graph) -> Graph:
+    values = [
+        Value(tuple(shape), dtype, itemsize, layer, _read(constant))
+        for shape, dtype, itemsize, layer, constant in record.values
+    ]
+
+    def operand(at: int | list[int] | None) -> Operand:
+        if isinstance(at, list):
+            return tuple(values[index] for index in at)
+        return None if at is None else values[at]
+
+    def operands(named: _Operands) -> dict[str, Operand]:
+        return {name: operand(at) for name, at in named.items()}
+
+    ops: list[Op] = []
+    for op in record.ops:
+        attributes = {name: _read(item) for name, item in op.attributes.items()}
+        forward = None if op.forward is None else ops[op.forward]
+        ops.append(
+            Op(
+                op.name,
+                operands(op.operands),
+                attributes,
+                operands(op.results),
+                op.layer,
+                op.backward,
+                forward,
+            )
+        )
+    sources = {name: values[at] for name, at in record.sources.items()}
+    if missing := {*record.inputs, *record.parameters} - sources.keys():
+        raise ValueError(f"its graph lacks {min(missing)!r}")
+    return Graph(
+        sources,
+        tuple(ops),
+        tuple(values[at] for at in record.outputs),
+        tuple(record.inputs),
+        tuple(record.parameters),
+        None if record.loss is None else values[record.loss],
+        {values[value]: values[gradient] for value, gradient in record.gradients},
+    )
+
+
+def _written(item: Any) -> Any:
+    """JSON has no infinity, which masks use, and no complex number."""
+    if isinstance(item, list | tuple):
+        return list(map(_written, item))
+    if isinstance(item, complex) or (isinstance(item, float) and not isfinite(item)):
+        return {"number": repr(item)}
+    return item
+
+
+def _read(item: Any) -> Any:
+    if isinstance(item, dict):
+        return (complex if "j" in item["number"] else float)(item["number"])
+    return list(map(_read, item)) if isinstance(item, list) else item

@@ -1,0 +1,48 @@
+"""A graph on a mesh: how each of its steps behaves there."""
+
+from collections.abc import Mapping
+
+from paddle_spmd._graph import Graph, Value
+from paddle_spmd._planning.costs import local_bytes, optimizer_bytes
+from paddle_spmd._planning.graph_analysis import outline_of
+from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.predictor import Behaviour
+from paddle_spmd._prediction.quirks import placed
+from paddle_spmd._sharding import Mesh, Sharding
+
+
+class Schedule:
+    def __init__(self, graph: Graph, mesh: Mesh) -> None:
+        if not isinstance(graph, Graph):
+            raise ValueError(f"expected the graph that trace gives, not {type(graph).__name__}")
+        if not isinstance(mesh, Mesh):
+            raise ValueError(f"expected a Mesh, such as Mesh(dp=2, mp=4), not {mesh!r}")
+        self.graph, self.outline = graph, outline_of(graph)
+        self.steps = self.outline.steps
+        self.mesh = Mesh(**{axis: size for axis, size in mesh.items() if size > 1})
+        """An axis of one device cuts nothing, and `apply` leaves it out."""
+        self.behaviours: list[Behaviour] = []
+        """Of each kind of step."""
+        for example, forward, context in self.outline.kinds:
+            source = None if forward is None else self.behaviours[forward]
+            self.behaviours.append(Behaviour(example, self.mesh, source, context))
+
+    def run(
+        self, sources: Mapping[Value, Sharding], *, dynamic: bool
+    ) -> tuple[list[Site], dict[Value, Sharding]]:
+        """How each step runs, and how values lie. A source that is not given is replicated."""
+        held = {value: placed(own, dynamic=dynamic) for value, own in sources.items()}
+        sites = []
+        for step in self.steps:
+            read = tuple([held.get(v) or Sharding.replicated(len(v.shape)) for v in step.reads])
+            sites.append(site := self.behaviours[step.kind].site(read, dynamic=dynamic))
+            for value, port in zip(step.results, site.results, strict=True):
+                held[value] = port.after
+        return sites, held
+
+    def resident_bytes(self, value: Value, sharding: Sharding) -> tuple[int, int, int]:
+        """A parameter's or buffer's own bytes, its gradient's, and its optimizer state's."""
+        own = local_bytes(value, sharding, self.mesh)
+        if value not in self.graph.gradients:
+            return own, 0, 0
+        return own, own, optimizer_bytes(value, sharding, self.mesh)

@@ -1,0 +1,89 @@
+"""Finds the cheapest shardings of a graph's inputs and parameters.
+
+Paddle's rules fix everything else, so a plan is just those shardings, and can always be applied.
+"""
+
+from numbers import Real
+from time import monotonic
+
+from paddle_spmd._graph import Graph
+from paddle_spmd._planning.annotations import Annotations, annotate
+from paddle_spmd._planning.check import check
+from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.propagate import Evaluation, cluster_for
+from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._planning.search.program import Program
+from paddle_spmd._planning.search.tables import Tables
+from paddle_spmd._sharding import Mesh
+
+
+class NoPlanError(ValueError):
+    """No hazard-free plan fits."""
+
+    def __init__(self, message: str, least_memory_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.least_memory_bytes = least_memory_bytes
+        """The smallest limit that some plan meets. None if every plan has a hazard."""
+
+
+def search(
+    graph: Graph,
+    mesh: Mesh,
+    memory_bytes: float | None = None,
+    *,
+    pinned: Annotations | None = None,
+    cluster: Cluster | str = "default",
+    dynamic: bool = False,
+    time_limit: float = 600,
+) -> Plan:
+    """The hazard-free plan with the least modelled time. Repeated layers are sharded alike.
+
+    Args:
+        graph: From `trace`.
+        mesh: The devices.
+        memory_bytes: The most that a device may hold. By default there is no limit.
+        pinned: Shardings that must be kept, as `propagate` takes them.
+        cluster: The hardware, or a preset's name.
+        dynamic: Minimize the time in Paddle's dynamic mode, and not in a compiled program.
+        time_limit: Seconds for the solver. After them, it warns and gives the best plan so far.
+
+    Raises:
+        NoPlanError: No plan fits, or every plan has a hazard. It gives the least memory that would.
+        TimeoutError: No plan was found in time.
+    """
+    for name, number in ("memory_bytes", memory_bytes), ("time_limit", time_limit):
+        if number is not None and not (isinstance(number, Real) and number >= 0):
+            raise ValueError(f"{name} must be a number from 0 up, not {number!r}")
+    schedule, hardware = Schedule(graph, mesh), cluster_for(cluster, mesh)
+    pins = annotate(graph, mesh, pinned or {})
+    tables = Tables(schedule, pins, hardware, dynamic=dynamic)
+    program = Program(tables, monotonic() + time_limit)
+
+    def solve(limit: float | None, *, for_memory: bool = False) -> Evaluation | None:
+        """Memory is limited only at the moments that have been found to be the fullest."""
+        while (sources := program.solve(limit, for_memory=for_memory)) is not None:
+            found = Evaluation(schedule, sources, hardware, dynamic=dynamic)
+            moment, memory = found.fullest()
+            if not for_memory and (limit is None or sum(memory) <= limit):
+                return found
+            if not program.watch(moment):
+                if for_memory:
+                    return found
+                program.exclude_last()  # it was within the solver's tolerance
+        return None
+
+    plain = Evaluation(schedule, pins, hardware, dynamic=dynamic)
+    program.watch(plain.fullest()[0])
+    if best := solve(memory_bytes):
+        return best.plan(mesh)
+    if memory_bytes is not None and (smallest := solve(None, for_memory=True)):
+        least = sum(smallest.fullest()[1])
+        raise NoPlanError(
+            f"no plan on {mesh} fits in {memory_bytes:.0f} bytes a device. The least that would "
+            f"is {least} bytes. Raise the limit, or use more devices or a smaller batch.",
+            least,
+        )
+    hazards = check(plain.plan(mesh))
+    example = f" With only the pinned shardings, {hazards[0]}" if hazards else ""
+    raise NoPlanError(f"every plan on {mesh} has a hazard.{example}")

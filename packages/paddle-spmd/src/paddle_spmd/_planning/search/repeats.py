@@ -1,0 +1,58 @@
+"""Finds the layers that are copies of one another, such as a decoder's blocks."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from functools import cache
+
+from paddle_spmd._graph import Value
+from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._sharding import Sharding
+
+
+class Repeats:
+    """Numbered siblings with the same forward ops and pins, and several weights or sublayers.
+
+    A chain of plain `Linear`s is left alone, since it does best to alternate.
+    """
+
+    def __init__(self, schedule: Schedule, pins: Mapping[Value, Sharding]) -> None:
+        contents: dict[str, list[Hashable]] = defaultdict(list)
+        weights: dict[str, int] = defaultdict(int)
+        for name, value in schedule.graph.sources.items():
+            owner = name.rpartition(".")[0]
+            for block in _numbered(owner):
+                contents[block].append((name[len(block) :], value.shape, pins.get(value)))
+                weights[block] += 2 if owner != block else len(value.shape) > 1
+        for step in schedule.steps:
+            for block in () if step.op.backward else _numbered(step.op.layer):
+                contents[block].append((step.op.layer[len(block) :], step.kind))
+        alike: dict[Hashable, list[str]] = defaultdict(list)
+        for block, content in contents.items():
+            if weights[block] > 1:
+                alike[block.rpartition(".")[0], tuple(content)].append(block)
+        self._copies = {block: group for group in alike.values() if group[1:] for block in group}
+
+    def shared_name(self, path: str) -> str:
+        """The same for a tensor's copies in every repeat."""
+        block = self._block(path)
+        return self._copies[block][0] + path[len(block) :] if block else path
+
+    def shared_layer(self, path: str) -> str:
+        """The same for a layer's copies, but for those in the first and last repeats.
+
+        What enters those from the rest of the model need not lie as it does between the others.
+        """
+        block = self._block(path)
+        if not block or block in (self._copies[block][0], self._copies[block][-1]):
+            return path
+        return self._copies[block][1] + path[len(block) :]
+
+    def _block(self, path: str) -> str:
+        return next((block for block in _numbered(path) if block in self._copies), "")
+
+
+@cache
+def _numbered(path: str) -> list[str]:
+    """The beginnings of a path that end in a number, outermost first."""
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end, part in enumerate(parts, 1) if part[-1:].isdigit()]

@@ -1,0 +1,81 @@
+"""One op as Paddle runs it on some shardings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from paddle_spmd._graph import Op, Operand, Value, values_in
+from paddle_spmd._prediction.collectives import Move, moves
+from paddle_spmd._prediction.context import Context, Idiom
+from paddle_spmd._sharding import Mesh, Reduction, Sharding
+
+
+class Port(NamedTuple):
+    """An operand or result. One of `before` and `after` is how the op's kernel sees it."""
+
+    name: str
+    value: Value
+    before: Sharding
+    """An operand as it arrives, or a result as it is computed."""
+    after: Sharding
+    """An operand as the op needs it, or a result as it is handed on."""
+
+    @property
+    def kinds(self) -> set[Reduction]:
+        return {kind for _, kind in self.before.partial}
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    op: Op
+    mesh: Mesh
+    dynamic: bool
+    operands: Sequence[Port]
+    """In order, with one for each tensor of a list."""
+    results: Sequence[Port]
+    has_rule: bool
+    disputed: bool
+    """Two operands cut one factor by different mesh axes, and the op's rule cannot merge them."""
+    forward: "Site | None"
+    """For a gradient op, the op that it differentiates."""
+    context: Context
+
+    @property
+    def ports(self) -> list[Port]:
+        return [*self.operands, *self.results]
+
+    def __getitem__(self, name: str) -> Port:
+        return self.all(name)[0]
+
+    def all(self, name: str) -> list[Port]:
+        return [port for port in self.ports if port.name == name]
+
+    def is_idiom(self, idiom: Idiom) -> bool:
+        return self.dynamic and self.context.idiom is idiom
+
+    def setting(self, name: str) -> Any:
+        return setting(self.op, name)
+
+    @cached_property
+    def moves(self) -> list[tuple[Port, Move]]:
+        return [
+            (port, move)
+            for port in self.ports
+            if port.before != port.after
+            for move in moves(port.before, port.after, self.mesh, dynamic=self.dynamic)
+        ]
+
+
+def named_values(named: Mapping[str, Operand]) -> Iterator[tuple[str, Value]]:
+    return ((name, value) for name, item in named.items() for value in values_in(item))
+
+
+def setting(op: Op, name: str) -> Any:
+    """An attribute, or an operand that stands for one. None if it is computed at run time."""
+    if name not in op.operands:
+        return op.attributes.get(name)
+    item = op.operands[name]
+    if isinstance(item, tuple):
+        return None if any(v.constant is None for v in item) else [v.constant for v in item]
+    return item and item.constant

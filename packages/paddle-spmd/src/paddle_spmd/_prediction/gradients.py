@@ -1,0 +1,89 @@
+"""How a gradient op is sharded, derived from the description of its forward op."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from paddle_spmd._graph import Op, Operand, Value, all_values, values_in
+from paddle_spmd._inference.description import WHOLE, Description, Dim
+from paddle_spmd._inference.operation import Operation, Strategy
+from paddle_spmd._inference.policy import Policy
+from paddle_spmd._prediction.execution import Site, named_values
+from paddle_spmd._rules import RULES
+from paddle_spmd._sharding import Reduction, Sharding
+
+_VIEWS = "flatten_grad", "squeeze_grad", "unsqueeze_grad"
+"""They hand a partial gradient on, and do not reduce the tensor whose shape they read."""
+
+_Dims = Mapping[str, Sequence[Sequence[Dim]]]
+"""For each operand and result by name, the dimensions of each of its tensors."""
+
+
+class Gradient:
+    """A tensor's gradient has the tensor's factors, and is summed over those that it lacks."""
+
+    def __init__(
+        self, op: Op, forward: Op, operation: Operation, slots: Sequence[Value | None]
+    ) -> None:
+        true = operation.description
+        self._op = op
+        self._names = [name for name, _ in named_values(op.operands)]
+        self._is_product = len(true.linear) > 1 and bool(true.reduced)
+        whole = () if self._is_product else true.reduced
+        dims = _dims_by_name(forward, true, slots)
+        description = Description(
+            list(_dims_of(op.operands, dims)),
+            list(_dims_of(op.results, dims)),
+            {factor: Reduction.SUM for factor in operation.sizes if factor not in whole},
+            whole=[*true.whole, *whole],
+            even=true.even,
+            shunned=true.shunned,
+        )
+        self._operation = Operation(description, [v.shape for v in all_values(op.operands)])
+
+    def infer(self, forward: Site, have: Sequence[Sharding]) -> Strategy:
+        """It follows the incoming gradients, and a product's contraction stays as it was."""
+        name = self._op.name
+        if name == "reshape_grad":
+            return Strategy((forward["x"].after, forward["out"].after), (forward["x"].after,))
+        if name == "concat_grad":  # it aligns the parts and the gradient, as if it joined them all
+            joined = [index for index, own in enumerate(self._names) if own != "axis"]
+            joining = replace(RULES["concat"].policy, heeds=joined)
+            return joining.forward(self._operation, forward.mesh, have)
+        incoming = [index for index, own in enumerate(self._names) if own.endswith("_grad")]
+        wished, heeded = list(have), list(incoming)
+        for index, own in enumerate(self._names):
+            if self._is_product and own in forward.op.operands:
+                wished[index] = forward[own].after
+                heeded.append(index)
+        policy = Policy(stacks=True, heeds=heeded)
+        needs, gives = policy.forward(self._operation, forward.mesh, wished)
+        if name in _VIEWS or name == "expand_grad":
+            kept = range(len(have)) if name in _VIEWS else incoming
+            needs = tuple(
+                replace(need, partial=have[index].partial) if index in kept else need
+                for index, need in enumerate(needs)
+            )
+        if name in _VIEWS:
+            gives = (replace(gives[0], partial=have[incoming[0]].partial),)
+        return Strategy(needs, gives)
+
+
+def _dims_by_name(op: Op, description: Description, slots: Sequence[Value | None]) -> _Dims:
+    """A description has an entry for an absent tensor too."""
+    inputs = [dims for dims, value in zip(description.inputs, slots, strict=True) if value]
+    operands = [name for name, _ in named_values(op.operands)]
+    results = [name for name, item in op.results.items() for _ in values_in(item) or [None]]
+    found = defaultdict(list)
+    for names, side in (operands, inputs), (results, description.outputs):
+        for name, dims in zip(names, side, strict=False):
+            found[name].append(dims)
+    return found
+
+
+def _dims_of(named: Mapping[str, Operand], dims: _Dims) -> Iterator[Sequence[Dim]]:
+    for name, item in named.items():
+        known = dims.get(name) or dims.get(name.removesuffix("_grad")) or []
+        for index, value in enumerate(values_in(item)):
+            fits = index < len(known) and len(known[index]) == len(value.shape)
+            yield known[index] if fits else [WHOLE] * len(value.shape)

@@ -1,0 +1,13 @@
+"""The conditions under which Paddle computes a wrong result, or crashes."""
+
+from paddle_spmd._prediction.hazards import (  # noqa: F401
+    arithmetic,
+    convolution,
+    gradients,
+    indexing,
+    resharding,
+    static_mode,
+)
+from paddle_spmd._prediction.hazards.registry import Fault, faults
+
+__all__ = ["Fault", "faults"]

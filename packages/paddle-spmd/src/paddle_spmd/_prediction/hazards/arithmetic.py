@@ -1,0 +1,214 @@
+"""Rules that mistake uneven shards, an axis, or a partial value."""
+
+from paddle_spmd._prediction.context import Idiom
+from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.hazards.registry import (
+    ADDITIVE,
+    CRASH,
+    MAKE_EVEN,
+    REDUCE_FIRST,
+    WRONG,
+    cut,
+    hazard,
+    uneven,
+)
+
+
+@hazard(
+    "transpose softmax log_softmax",
+    WRONG,
+    "the shards are uneven, and Paddle labels each rank's piece of the result as the whole",
+    MAKE_EVEN,
+)
+def _mislabelled(site: Site) -> object:
+    return uneven(site, site["x"], site["x"].after)
+
+
+@hazard("mean mean_all", WRONG, "it takes the mean of the means of uneven shards", MAKE_EVEN)
+def _mean_of_means(site: Site) -> bool:
+    x, averaged = site["x"], dict(site["out"].before.partial).keys()
+    return any(averaged & set(x.after.dims[dim]) for dim in uneven(site, x, x.after))
+
+
+@hazard(
+    "reshape expand expand_as",
+    CRASH,
+    "Paddle cannot work out the shape of uneven shards",
+    MAKE_EVEN,
+)
+def _uneven_shape(site: Site) -> object:
+    return uneven(site, site["out"], site["out"].before)
+
+
+@hazard(
+    "p_norm",
+    WRONG,
+    "it reduces a sharded dimension, and Paddle adds up the shards' norms",
+    "Write it as (x * x).sum(axis).sqrt(), or leave that dimension whole.",
+)
+def _sum_of_norms(site: Site) -> object:
+    return site["out"].before.partial and site.setting("porder") not in (0, 1)
+
+
+@hazard(
+    "logsumexp",
+    WRONG,
+    "it reduces a sharded dimension, and Paddle adds up the shards' results",
+    "Write it with max, exp, sum and log, or leave that dimension whole.",
+)
+def _sum_of_logarithms(site: Site) -> object:
+    return site["out"].before.partial
+
+
+@hazard(
+    "cumsum",
+    WRONG,
+    "its axis is negative, so Paddle's rule writes out of bounds: the sum restarts on each shard, "
+    "or the process dies",
+    "Count the axis from the front.",
+)
+def _negative_axis(site: Site) -> object:
+    return site.setting("axis") < 0 and not site.setting("flatten")
+
+
+@hazard(
+    "label_smooth",
+    WRONG,
+    "the classes are sharded, and each rank smooths by its own number of them",
+    "Leave the last dimension whole.",
+)
+def _local_classes(site: Site) -> object:
+    return site["label"].after.dims[-1] and not site.all("prior_dist")
+
+
+@hazard(
+    "swiglu",
+    WRONG,
+    "its one operand is sharded on the last dimension, and each rank halves its own shard",
+    "Pass the gate and the value as two tensors.",
+)
+def _local_halves(site: Site) -> object:
+    return site["x"].after.dims[-1] and not site.all("y")
+
+
+@hazard(
+    "unsqueeze",
+    WRONG,
+    "with several axes that do not ascend from 0, Paddle puts the shards on the wrong dimension",
+    "Insert one axis at a time.",
+)
+def _unordered_axes(site: Site) -> object:
+    axes = site.setting("axis")
+    ordered = (
+        not isinstance(axes, list) or len(axes) < 2 or (axes == sorted({*axes}) and axes[0] >= 0)
+    )
+    return not ordered and cut(site["x"])
+
+
+@hazard("cast", WRONG, "it rounds each term of a partial sum on its own", REDUCE_FIRST)
+def _rounded_terms(site: Site) -> object:
+    x, out = site["x"].value, site["out"].value
+    rounds = out.dtype == "bool" or (x.is_floating and "int" in out.dtype)
+    return rounds and site["out"].kinds & ADDITIVE
+
+
+@hazard(
+    "multiply",
+    WRONG,
+    "it scales the terms of a partial maximum or minimum, which a negative factor reverses",
+    REDUCE_FIRST,
+)
+def _scaled_extremes(site: Site) -> object:
+    return site["out"].kinds - ADDITIVE
+
+
+@hazard(
+    "expand unbind concat stack",
+    WRONG,
+    "an operand is partial, and Paddle takes the unreduced terms for the result",
+    REDUCE_FIRST,
+)
+def _forgotten_terms(site: Site) -> bool:
+    """Where `concat` and `stack` have no dimension to scatter a partial value along, it stays."""
+    parts = site.all(site.operands[0].name)
+    if site.op.name in ("concat", "stack") and len(parts[0].value.shape) == (
+        site.op.name == "concat"
+    ):
+        kept = site.results[0].before.partial
+        return any(part.before.partial - kept for part in parts)
+    return any(part.after.partial - site.results[0].before.partial for part in parts)
+
+
+@hazard(
+    "add",
+    WRONG,
+    "it is where's broadcast of a partial operand, which dynamic mode expands and does not reduce",
+    REDUCE_FIRST,
+)
+def _broadcast_terms(site: Site) -> object:
+    return site.is_idiom(Idiom.BROADCAST) and site["x"].kinds
+
+
+@hazard(
+    "add",
+    CRASH,
+    "it is where's broadcast of an operand with uneven shards, which dynamic mode cannot expand",
+    MAKE_EVEN,
+)
+def _uneven_broadcast(site: Site) -> object:
+    return site.is_idiom(Idiom.BROADCAST) and uneven(site, site["x"], site["x"].before)
+
+
+@hazard(
+    "argmax argmin",
+    CRASH,
+    "it has no axis, and its rule gives the result a dimension that it lacks",
+    "Flatten the tensor, and pass axis=0.",
+)
+def _flattened(site: Site) -> object:
+    return site.setting("flatten") and len(site["out"].value.shape) != 1
+
+
+@hazard(
+    "rnn",
+    CRASH,
+    "Paddle cannot run an LSTM, GRU or SimpleRNN on distributed tensors",
+    "Call its cell, such as nn.LSTMCell, in a Python loop.",
+    with_no_rule=True,
+)
+@hazard(
+    "einsum",
+    CRASH,
+    "Paddle cannot run it on distributed tensors",
+    "Write it with matmul.",
+    with_no_rule=True,
+)
+@hazard(
+    "instance_norm_grad",
+    CRASH,
+    "its rule expects statistics of another shape, even on replicated tensors",
+    "Use group_norm with a group for each channel.",
+)
+def _always(site: Site) -> bool:
+    return True
+
+
+@hazard(
+    "matmul bmm",
+    WRONG,
+    "its operands cut the contracted dimension by different mesh axes, and a static program cuts "
+    "it by one but sums over both",
+    "Use the same mesh axis for both.",
+)
+def _summed_twice(site: Site) -> object:
+    return dict(site["out"].before.partial).keys() - {*site["x"].after.axes, *site["y"].after.axes}
+
+
+@hazard(
+    "one_hot pad expand take_along_axis embedding_grad",
+    WRONG,
+    "a dimension is cut by several mesh axes, and its rule sees only one",
+    "Cut each dimension by one mesh axis.",
+)
+def _stacked(site: Site) -> bool:
+    return site.dynamic and any(axes[1:] for port in site.operands for axes in port.before.dims)

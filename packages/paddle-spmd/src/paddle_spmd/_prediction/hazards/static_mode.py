@@ -1,0 +1,35 @@
+"""Ops that are right in dynamic mode, and fail in a static program."""
+
+from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.hazards.registry import CRASH, WRONG, hazard
+
+_STAY_DYNAMIC = "Do not compile the model, and plan it with dynamic=True or --dynamic."
+
+
+@hazard(
+    "bicubic_interp bilinear_interp linear_interp nearest_interp trilinear_interp pad_grad",
+    CRASH,
+    "Paddle cannot put it in a static program, even on replicated tensors",
+    _STAY_DYNAMIC,
+    with_no_rule=True,
+)
+def _unbuildable(site: Site) -> bool:
+    return not site.dynamic
+
+
+@hazard(
+    "index_put", CRASH, "in a static program, its rule takes only vectors of indices", _STAY_DYNAMIC
+)
+def _index_matrix(site: Site) -> bool:
+    return not site.dynamic and any(len(port.value.shape) != 1 for port in site.all("indices"))
+
+
+@hazard(
+    "concat_grad stack_grad",
+    WRONG,
+    "a part was resharded to match the others, and a static program does not reshard its gradient "
+    "back",
+    "Shard the parts alike, or stay in dynamic mode.",
+)
+def _unmoved_gradient(site: Site) -> bool:
+    return not site.dynamic and any(port.before.dims != port.after.dims for port in site.results)
