@@ -14,19 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
-from step_timer import _format
 from step_timer._analysis.logs import RECORD
+from step_timer._events import log_format
 
 RANKS, STEPS, SLOW_RANK = 64, 100_000, 37
 NAMES = ["other", "fetch", "forward", "backward", "optimizer"]
-EVENTS = [2, 3, 2, 4, 4, 5, 2, 6, _format.STEP]
+EVENTS = [2, 3, 2, 4, 4, 5, 2, 6, log_format.STEP]
 """The kinds of one step, as `auto` records them."""
 SECONDS = np.array([0.002, 0.01, 0.001, 0.3, 0.01, 0.6, 0.001, 0.07, 0.0])
 
 
 def write_logs(folder):
     rng = np.random.default_rng(0)
-    kinds = [_format.STEPS_BEFORE, _format.TIME_BEFORE, *EVENTS, *_format.COUNTS.values()]
+    kinds = [log_format.STEPS_BEFORE, log_format.TIME_BEFORE, *EVENTS, *log_format.COUNTS.values()]
     for rank in range(RANKS):
         lengths = SECONDS * rng.uniform(0.95, 1.05, (STEPS, len(EVENTS)))
         lengths[:, 3] += 0.2 * (rank == SLOW_RANK)
@@ -37,10 +37,10 @@ def write_logs(folder):
         starts, counts = np.append(0, ends[:-1, -1]), np.tile([8000, 8192, 4], (STEPS, 1))
         records["value"] = np.column_stack([np.arange(STEPS), starts, ends, counts])
         text = np.frombuffer(base64.b64encode(records.tobytes()), np.uint8).reshape(STEPS, -1)
-        header = {"format": _format.FORMAT, "version": 1, "rank": rank, "world_size": RANKS}
+        header = {"format": log_format.FORMAT, "version": 1, "rank": rank, "world_size": RANKS}
         header |= {"host": f"node{rank // 8}", "opened": 1e9, "epoch": 1e9, "started": 0}
         header |= {"flops": dict.fromkeys(["per_step", "per_token", "peak"]), "measured": []}
-        with Path(folder, f"rank{rank}{_format.SUFFIX}").open("wb") as file:
+        with Path(folder, f"rank{rank}{log_format.SUFFIX}").open("wb") as file:
             file.write(f"{json.dumps(header)}\n{json.dumps({'names': NAMES})}\n".encode())
             file.write(np.pad(text, [(0, 0), (0, 1)], constant_values=ord("\n")).tobytes())
             file.write(b'{"closed": true}\n')

@@ -5,7 +5,8 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from step_timer import Recorder, _log, _recorder
+from step_timer import Recorder, _recorder
+from step_timer._events import log_writer
 
 PHASES = {"fetch": 0.001, "forward": 0.010, "backward": 0.020, "optimizer": 0.004}
 
@@ -33,7 +34,7 @@ def simulated(out=None, rank=None, world_size=None, host="host", epoch=1.7e9, **
     ranks = {} if rank is None else {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
     with (
         patch.object(_recorder, "perf_counter", time),
-        patch.object(_log, "time", WallClock(time, epoch)),
+        patch.object(log_writer, "time", WallClock(time, epoch)),
         patch("platform.node", lambda: host),
         patch.dict(os.environ, ranks),
         Recorder(out, **options) as recorder,

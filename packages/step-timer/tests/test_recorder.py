@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
-from step_timer import Recorder, _device_times, report
+from step_timer import Recorder, report
+from step_timer._events import device_times
 
 from .simulation import PHASES, Count, LaggingDevice, Time, record, simulated
 
@@ -154,9 +155,9 @@ def test_a_device_that_never_catches_up_costs_no_more_events(tmp_path, capsys):
 
 
 def test_an_event_that_was_given_up_starts_no_interval(monkeypatch):
-    monkeypatch.setattr(_device_times, "MOST_IN_FLIGHT", 2)
+    monkeypatch.setattr(device_times, "MOST_IN_FLIGHT", 2)
     device = LaggingDevice(Time())
-    times = _device_times.DeviceTimes(device, 0)
+    times = device_times.DeviceTimes(device, 0)
     for seconds in 1, 2, 4, 8:
         device.launch(seconds)
         times.record()

@@ -5,8 +5,8 @@ from typing import Any
 
 from step_timer._auto import auto
 from step_timer._blocking import StepTimer
-from step_timer._clocks import Clock
 from step_timer._errors import LogError
+from step_timer._events.clocks import Clock
 from step_timer._phases import MissingMarkError
 from step_timer._recorder import Recorder
 

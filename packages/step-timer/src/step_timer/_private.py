@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from step_timer._names import CHECKPOINT, COMPILE, EVALUATION, FETCH
+from step_timer._events.names import CHECKPOINT, COMPILE, EVALUATION, FETCH
 
 HOOKS = {
     "torch": [("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", FETCH)],

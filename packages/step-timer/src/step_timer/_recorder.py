@@ -9,11 +9,11 @@ from math import inf
 from time import perf_counter
 from typing import Any, Self
 
-from step_timer._clocks import Clock, is_on_device
 from step_timer._errors import complain
-from step_timer._flops import Flops
-from step_timer._names import GC, OTHER
-from step_timer._tape import PENDING, STEP, InSection, Staged, Tape
+from step_timer._events.buffer import PENDING, STEP, InSection, Staged, Tape
+from step_timer._events.clocks import Clock, is_on_device
+from step_timer._events.flops import Flops
+from step_timer._events.names import GC, OTHER
 
 Callback = Callable[[dict[str, float], int], object]
 

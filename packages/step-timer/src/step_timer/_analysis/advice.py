@@ -1,6 +1,6 @@
 """What to do about each kind of finding."""
 
-from step_timer import _names as phase
+from step_timer._events import names as phase
 
 INPUT = (
     "Raise the loader's num_workers and prefetch_factor. If that is not enough, decode or tokenize "

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis.job import Job
 from step_timer._analysis.logs import Array
 from step_timer._errors import LogError
+from step_timer._events import names as phase
 
 _BLOCKS = 10
 _T_QUANTILE = 2.262  # two-sided 95%, with _BLOCKS - 1 degrees of freedom

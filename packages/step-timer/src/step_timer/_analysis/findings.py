@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis import advice, patterns, stragglers
 from step_timer._analysis.job import Job
 from step_timer._analysis.logs import Array
+from step_timer._events import names as phase
 
 _LEAST_SECONDS, _LEAST_SHARE = 0.5, 0.05
 

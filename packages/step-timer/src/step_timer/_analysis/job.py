@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis import logs, stragglers, timeline, warmup
 from step_timer._analysis.logs import Array, Log, Run
 from step_timer._analysis.metrics import rate
+from step_timer._events import names as phase
 
 MOST_BINS = 240
 

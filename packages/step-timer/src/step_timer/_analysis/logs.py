@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from step_timer import _format
 from step_timer._errors import LogError
-from step_timer._flops import Flops
+from step_timer._events import log_format
+from step_timer._events.flops import Flops
 
 Array = np.ndarray[Any, Any]
 RECORD = np.dtype([("kind", "u1"), ("value", "<f8")])
@@ -66,7 +66,7 @@ def find(location: str | os.PathLike[str]) -> Run:
         raise LogError(f"cannot read {folder}: {cause}. Name a folder given to --out.") from None
     logs, warnings = [], []
     for path in files:
-        if path.name.endswith(_format.SUFFIX) and not path.name.startswith("."):
+        if path.name.endswith(log_format.SUFFIX) and not path.name.startswith("."):
             try:
                 logs.append(_open(path))
             except (OSError, LogError) as error:
@@ -81,7 +81,7 @@ def find(location: str | os.PathLike[str]) -> Run:
 
 def _hint(folder: Path) -> str:
     with suppress(OSError):
-        if inner := next(folder.glob(f"*/*{_format.SUFFIX}"), None):
+        if inner := next(folder.glob(f"*/*{log_format.SUFFIX}"), None):
             return f"Try {inner.parent}."
     return "A process writes one once it has made an optimizer step."
 
@@ -116,8 +116,8 @@ def _open(path: Path) -> Log:
     log.ended = log.started
     if last is not None:
         kinds, values = last["kind"], last["value"]
-        log.steps = int(values[0]) + int((kinds == _format.STEP).sum())
-        log.ended = float(values[kinds < _format.STEPS_BEFORE][-1])
+        log.steps = int(values[0]) + int((kinds == log_format.STEP).sum())
+        log.ended = float(values[kinds < log_format.STEPS_BEFORE][-1])
         if log.steps > size:
             raise LogError("it claims more steps than it could hold")
     return log
@@ -126,9 +126,9 @@ def _open(path: Path) -> Log:
 def _parse_header(path: Path, line: bytes) -> Log:
     try:
         header = json.loads(line)
-        if header["format"] != _format.FORMAT:
+        if header["format"] != log_format.FORMAT:
             raise ValueError
-        if header["version"] > _format.VERSION:
+        if header["version"] > log_format.VERSION:
             raise LogError(f"it has version {header['version']:g}, so upgrade step-timer")
         rank, size = header["rank"], header["world_size"]
         if (rank, size) != (None, None) and not 0 <= int(rank) == rank < size <= _MOST_RANKS:
@@ -194,7 +194,9 @@ def _names(line: bytes, known: list[str]) -> list[str]:
         names = json.loads(line).get("names")
     except (ValueError, RecursionError):
         return known
-    return [str(name) for name in names[: _format.MOST_NAMES]] if isinstance(names, list) else known
+    return (
+        [str(name) for name in names[: log_format.MOST_NAMES]] if isinstance(names, list) else known
+    )
 
 
 def _decode(text: bytes | memoryview) -> Array:
@@ -205,7 +207,7 @@ def _decode(text: bytes | memoryview) -> Array:
 
 
 def _sound_records(line: bytes) -> Array:
-    is_plausible = len(line) % _format.RECORD_CHARACTERS == 0 and _LINE_START.match(line)
+    is_plausible = len(line) % log_format.RECORD_CHARACTERS == 0 and _LINE_START.match(line)
     records = _decode(line if is_plausible else b"")
     return records if _is_sound(records) else records[:0]
 
@@ -213,17 +215,17 @@ def _sound_records(line: bytes) -> Array:
 def _is_sound(records: Array) -> bool:
     """Whether these are whole lines, with known kinds, in which time and steps go forward."""
     kinds, values = np.ascontiguousarray(records["kind"]), records["value"]
-    starts = np.flatnonzero(kinds == _format.STEPS_BEFORE)
+    starts = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
     if not len(starts) or starts[0] or starts[-1] + 2 >= len(kinds):
         return False
     if (
-        kinds.max() > max(_format.PAUSES.values())
-        or (kinds[starts + 1] != _format.TIME_BEFORE).any()
+        kinds.max() > max(log_format.PAUSES.values())
+        or (kinds[starts + 1] != log_format.TIME_BEFORE).any()
     ):
         return False
-    if (kinds[starts + 2] >= _format.STEPS_BEFORE).any():
+    if (kinds[starts + 2] >= log_format.STEPS_BEFORE).any():
         return False
-    times = values[(kinds < _format.STEPS_BEFORE) | (kinds == _format.TIME_BEFORE)]
+    times = values[(kinds < log_format.STEPS_BEFORE) | (kinds == log_format.TIME_BEFORE)]
     return _rises(values[starts], 0, 2**40) and _rises(times, -1e12, 1e12)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from step_timer._analysis import timeline, warmup
 from step_timer._analysis.logs import RECORD, Array
-from step_timer._flops import Flops
-from step_timer._tape import Tape
+from step_timer._events.buffer import Tape
+from step_timer._events.flops import Flops
 
 PERCENTILES = (50, 90, 99)
 

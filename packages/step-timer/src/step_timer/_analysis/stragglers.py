@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis import warmup
 from step_timer._analysis.logs import Array, Log
 from step_timer._analysis.timeline import OTHER, Timeline
+from step_timer._events import names as phase
 
 _FIRST_STEP = 2
 _ANCHOR_EVENTS = 4096

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from step_timer import _format
-from step_timer import _names as phase
 from step_timer._analysis import findings, warmup
 from step_timer._analysis.job import Job
 from step_timer._analysis.logs import Array
 from step_timer._analysis.metrics import PERCENTILES
-from step_timer._flops import Flops
+from step_timer._events import log_format
+from step_timer._events import names as phase
+from step_timer._events.flops import Flops
 
 VERSION = 1
 
@@ -21,7 +21,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
     ranks, first = job.ranks, job.ranks[0].log
     wall, steady = fmean(rank.wall for rank in ranks), job.steady
     missing = sorted(set(range(first.world_size or 0)) - {rank.log.rank or 0 for rank in ranks})
-    rates = {name: _rates(job, name, wall) for name in ("steps", *_format.COUNTS)}
+    rates = {name: _rates(job, name, wall) for name in ("steps", *log_format.COUNTS)}
     usage = _usage(job, (flops or Flops()).over(first.flops))
     steps = warmup.step_seconds(job.training(), job.length)
     return {

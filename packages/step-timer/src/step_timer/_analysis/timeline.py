@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from step_timer import _format
-from step_timer import _names as phase
 from step_timer._analysis.logs import Array
+from step_timer._events import log_format
+from step_timer._events import names as phase
 
 _SHIELDED_FROM = {
     phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
@@ -79,15 +79,15 @@ class Timeline:
 def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeline:
     """`is_whole` is False for recent records, which start at any step and have no end."""
     kinds, values = np.ascontiguousarray(records["kind"]), np.ascontiguousarray(records["value"])
-    lines = np.flatnonzero(kinds == _format.STEPS_BEFORE)
-    places = np.flatnonzero(kinds < _format.STEPS_BEFORE)
+    lines = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
+    places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
     events, ends = kinds[places], values[places]
     firsts = np.searchsorted(places, lines)  # each line's first event
     before, line_steps = values[lines + 1], values[lines].astype(np.int64)
     first_step = 0 if is_whole or not len(lines) else int(line_steps[0])
     line_steps -= first_step
 
-    is_step = events == _format.STEP
+    is_step = events == log_format.STEP
     step_of = np.cumsum(is_step) - is_step
     skipped = np.maximum.accumulate(np.clip(line_steps - step_of[firsts], 0, len(records) * 1000))
     if skipped.any():
@@ -114,8 +114,10 @@ def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeli
         )
         return result[:size]
 
-    device = column(_format.DEVICE, firsts, len(events))
-    columns = {name: column(kind, step_of[firsts], steps) for name, kind in _format.COUNTS.items()}
+    device = column(log_format.DEVICE, firsts, len(events))
+    columns = {
+        name: column(kind, step_of[firsts], steps) for name, kind in log_format.COUNTS.items()
+    }
     counts = {name: found for name, found in columns.items() if found is not None}
 
     is_lost = np.zeros(steps + 1, bool)
@@ -152,12 +154,12 @@ def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeli
 
 def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
     all_names = list(dict.fromkeys([*_FIXED, *names]))
-    table = np.full(_format.STEPS_BEFORE, OTHER)
-    for kind, name in enumerate(names, _format.FIRST_NAME):
-        table[kind] = table[kind + _format.SECTION] = all_names.index(name)
+    table = np.full(log_format.STEPS_BEFORE, OTHER)
+    for kind, name in enumerate(names, log_format.FIRST_NAME):
+        table[kind] = table[kind + log_format.SECTION] = all_names.index(name)
     phases = table[events]
-    if len(pending := np.flatnonzero(events == _format.PENDING)):
-        marks = np.flatnonzero((events != _format.PENDING) & (events < _format.SECTION))
+    if len(pending := np.flatnonzero(events == log_format.PENDING)):
+        marks = np.flatnonzero((events != log_format.PENDING) & (events < log_format.SECTION))
         phases[pending] = np.append(phases[marks], OTHER)[np.searchsorted(marks, pending)]
     return all_names, phases
 
@@ -167,7 +169,7 @@ def _pauses(kinds: Array, values: Array) -> dict[str, tuple[Array, Array]]:
     found: dict[str, tuple[Array, Array]] = {}
     outer_starts = outer_stops = np.empty(0)
     for name in phase.COMPILE, phase.GC:
-        times = values[kinds == _format.PAUSES[name]]
+        times = values[kinds == log_format.PAUSES[name]]
         starts, stops = times[: len(times) // 2 * 2].reshape(-1, 2).T
         is_sound = (starts > -1e12) & (starts <= stops) & (stops < 1e12)
         order = np.argsort(starts[is_sound])

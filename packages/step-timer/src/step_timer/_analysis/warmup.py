@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from step_timer import _names as phase
 from step_timer._analysis.logs import Array
+from step_timer._events import names as phase
 
 OUTSIDE_STEPS = (phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED)
 OUTSIDE_TRAINING = (*OUTSIDE_STEPS, phase.WARMUP)

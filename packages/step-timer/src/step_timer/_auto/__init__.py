@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from step_timer import _private
-from step_timer._flops import Flops
+from step_timer._events.flops import Flops
 from step_timer._recorder import Callback, absolute, check_callback, close_all
 
 DEFAULT_FOLDER = "step-timer-logs"
@@ -30,7 +30,7 @@ def auto(
     """
     import json  # these wait until here, so that importing the package stays quick
 
-    from step_timer._auto import frameworks
+    from step_timer._auto import instrumentation
     from step_timer._auto.probes import Process
     from step_timer._auto.tracker import Tracker
 
@@ -52,7 +52,7 @@ def auto(
         Process.tracker = Tracker(folder, started)
         os.register_at_fork(after_in_child=restart)
         _private.on_hard_exit(close_all)
-        frameworks.install()
+        instrumentation.install()
     Process.tracker.configure(folder, flops, callback, every)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from step_timer._clocks import is_on_device
+from step_timer._events.clocks import is_on_device
 
 Counts = tuple[Any, int | None, int | None]
 """The tokens that a mask keeps, perhaps as a device tensor; those with padding; and samples."""

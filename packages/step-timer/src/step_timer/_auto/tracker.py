@@ -11,10 +11,10 @@ from typing import Any
 
 from step_timer import _private
 from step_timer._auto.batches import Counts, count, count_call, total
+from step_timer._auto.deferred import HoldingRecorder
 from step_timer._auto.framework import Framework
-from step_timer._auto.holding import HoldingRecorder
-from step_timer._flops import Flops
-from step_timer._names import (
+from step_timer._events.flops import Flops
+from step_timer._events.names import (
     BACKWARD,
     BACKWARD_WAIT,
     CHECKPOINT,

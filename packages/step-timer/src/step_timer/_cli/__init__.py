@@ -17,7 +17,7 @@ from step_timer._analysis import comparison, job, logs
 from step_timer._cli import demo, launch, reports, shell
 from step_timer._cli.workloads import Framework
 from step_timer._errors import LogError
-from step_timer._flops import Flops
+from step_timer._events.flops import Flops
 
 app = shell.make_app("step-timer", "Tell where training time goes, in PyTorch or Paddle.")
 

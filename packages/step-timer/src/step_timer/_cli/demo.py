@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from step_timer._analysis import job, logs, summary
 from step_timer._cli import reports, workloads
-from step_timer._names import BACKWARD, FETCH, FORWARD, OPTIMIZER
+from step_timer._events.names import BACKWARD, FETCH, FORWARD, OPTIMIZER
 from step_timer._recorder import Recorder
 
 PHASES = FETCH, FORWARD, BACKWARD, OPTIMIZER

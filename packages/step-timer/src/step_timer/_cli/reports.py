@@ -13,7 +13,7 @@ from rich.text import Text
 from step_timer._analysis import job, logs, summary
 from step_timer._cli import shell
 from step_timer._errors import LogError
-from step_timer._flops import Flops
+from step_timer._events.flops import Flops
 from step_timer._views import files, page, text, trace
 
 

@@ -8,12 +8,12 @@ from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
 
-from step_timer import _names as phase
 from step_timer import _private
 from step_timer._auto import probes, roots
 from step_timer._auto.framework import Framework
-from step_timer._auto.imports import when_imported
+from step_timer._auto.import_hooks import when_imported
 from step_timer._auto.tracker import End, Tracker
+from step_timer._events import names as phase
 
 _LOADER, _SCALER = "loader", "scaler"
 

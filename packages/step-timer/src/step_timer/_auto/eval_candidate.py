@@ -7,8 +7,8 @@ labelled as training, held back from the log, and relabelled if it was evaluatio
 from collections import Counter
 
 from step_timer._auto.batches import Counts
-from step_timer._names import EVALUATION
-from step_timer._tape import STEP, InSection, Tape
+from step_timer._events.buffer import STEP, InSection, Tape
+from step_timer._events.names import EVALUATION
 
 MOST_HELD = 4000
 _EVALUATION_CALLS = 4

@@ -4,7 +4,7 @@ from collections import deque
 from math import nan
 from typing import Any
 
-from step_timer._clocks import Clock
+from step_timer._events.clocks import Clock
 
 MOST_IN_FLIGHT = 4096
 """If the device falls further behind, the oldest events go unmeasured."""

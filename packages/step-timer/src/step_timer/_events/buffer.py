@@ -10,12 +10,12 @@ from math import nan
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from step_timer import _format
-from step_timer._clocks import Clock, HostClock, current_clock
-from step_timer._device_times import DeviceTimes
 from step_timer._errors import complain
-from step_timer._log import LogWriter
-from step_timer._names import GC
+from step_timer._events import log_format
+from step_timer._events.clocks import Clock, HostClock, current_clock
+from step_timer._events.device_times import DeviceTimes
+from step_timer._events.log_writer import LogWriter
+from step_timer._events.names import GC
 
 STEP, PENDING = object(), object()
 """Labels, beside a phase's name and an `InSection`."""
@@ -39,18 +39,18 @@ class _Kinds(dict[object, int]):
     """Numbers the labels as they appear."""
 
     def __init__(self) -> None:
-        super().__init__({STEP: _format.STEP, PENDING: _format.PENDING})
+        super().__init__({STEP: log_format.STEP, PENDING: log_format.PENDING})
         self.names: list[str] = []
 
     def __missing__(self, label: object) -> int:
         name = str(label.name if isinstance(label, InSection) else label)[:200]
-        is_too_many = name not in self.names and len(self.names) >= _format.MOST_NAMES - 1
+        is_too_many = name not in self.names and len(self.names) >= log_format.MOST_NAMES - 1
         name = _OVERFLOW if is_too_many else name
         if name not in self.names:
             self.names.append(name)
-        kind = _format.FIRST_NAME + self.names.index(name)
-        kind += _format.SECTION * isinstance(label, InSection)
-        if len(self) < 4 * _format.MOST_NAMES:
+        kind = log_format.FIRST_NAME + self.names.index(name)
+        kind += log_format.SECTION * isinstance(label, InSection)
+        if len(self) < 4 * log_format.MOST_NAMES:
             self[label] = kind
         return kind
 
@@ -62,9 +62,9 @@ class Tape:
         self.labels: list[object] = []
         self.times: list[float] = []
         self.counts: list[Any] = []
-        """Those of `_format.COUNTS`, for each step."""
+        """Those of `log_format.COUNTS`, for each step."""
         self.pauses: dict[str, deque[tuple[float, float]]] = {
-            name: deque(maxlen=10_000) for name in _format.PAUSES
+            name: deque(maxlen=10_000) for name in log_format.PAUSES
         }
         self.written_events, self.written_steps, self.written_time = 0, 0, started
         self.recent: deque[bytearray] = deque()
@@ -102,32 +102,32 @@ class Tape:
             return
         labels = self.labels if size == len(self.labels) else self.labels[:size]
         kinds = bytearray(map(self.kinds.__getitem__, labels))
-        steps = kinds.count(_format.STEP)
+        steps = kinds.count(log_format.STEP)
         columns = self._counts(kinds, steps) | self._pauses(self.times[size - 1])
         if device:
-            columns[_format.DEVICE] = array("d", device.seconds[:size])
+            columns[log_format.DEVICE] = array("d", device.seconds[:size])
             del device.seconds[:size], device.was_reached[:size]
         values = array("d", (self.written_steps, self.written_time))
         values.fromlist(self.times[:size])
-        kinds[:0] = _format.STEPS_BEFORE, _format.TIME_BEFORE
+        kinds[:0] = log_format.STEPS_BEFORE, log_format.TIME_BEFORE
         for kind, column in columns.items():
             kinds += bytes([kind]) * len(column)
             values += column
-        self._keep(_format.pack(kinds, values))
+        self._keep(log_format.pack(kinds, values))
         self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
         self.written_events += size
-        del self.labels[:size], self.times[:size], self.counts[: len(_format.COUNTS) * steps]
+        del self.labels[:size], self.times[:size], self.counts[: len(log_format.COUNTS) * steps]
 
     def _counts(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
-        columns, width = {}, len(_format.COUNTS)
-        for index, kind in enumerate(_format.COUNTS.values()):
+        columns, width = {}, len(log_format.COUNTS)
+        for index, kind in enumerate(log_format.COUNTS.values()):
             column = self.counts[index : width * steps : width]
             if column and column[0] is None and column.count(None) == steps:
                 continue
             try:
                 columns[kind] = array("d", column)
             except TypeError:
-                ends = [i for i, event in enumerate(kinds) if event == _format.STEP]
+                ends = [i for i, event in enumerate(kinds) if event == log_format.STEP]
                 columns[kind] = array("d", map(self._number, column, ends))
         return columns
 
@@ -139,7 +139,7 @@ class Tape:
     def _pauses(self, until: float) -> "dict[int, array[float]]":
         columns = {}
         for name, pauses in self.pauses.items():
-            columns[_format.PAUSES[name]] = column = array("d")
+            columns[log_format.PAUSES[name]] = column = array("d")
             while pauses and pauses[0][1] <= until:
                 column.extend(pauses.popleft())
         return columns

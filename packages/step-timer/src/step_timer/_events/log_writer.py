@@ -7,7 +7,7 @@ from binascii import b2a_base64
 from collections.abc import Mapping
 from typing import Any
 
-from step_timer import _format
+from step_timer._events import log_format
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -38,10 +38,10 @@ class LogWriter:
         rank, world_size = current_rank()
         self._names = 0
         label = "process" if rank is None else f"rank{rank}"
-        name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{_format.SUFFIX}"
+        name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{log_format.SUFFIX}"
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._file = Path(folder, name).open("xb", buffering=0)  # noqa: SIM115
-        header = {"format": _format.FORMAT, "version": _format.VERSION}
+        header = {"format": log_format.FORMAT, "version": log_format.VERSION}
         header |= {"rank": rank, "world_size": world_size, "host": node(), "opened": time.time()}
         header |= {"epoch": time.time() - time.perf_counter(), "started": started}
         self._write_json({**header, **settings})

@@ -3,9 +3,9 @@
 from math import inf
 
 from step_timer._auto.batches import Counts, total
-from step_timer._auto.doubt import MOST_HELD, Doubt
-from step_timer._flops import Flops
-from step_timer._names import CHECKPOINT, COMPILE, EVALUATION, STARTUP
+from step_timer._auto.eval_candidate import MOST_HELD, Doubt
+from step_timer._events.flops import Flops
+from step_timer._events.names import CHECKPOINT, COMPILE, EVALUATION, STARTUP
 from step_timer._recorder import Callback, Recorder
 
 
