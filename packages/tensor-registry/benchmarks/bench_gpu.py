@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from tensor_registry import _device_crc, digest, scan
+from tensor_registry import digest, scan
+from tensor_registry._checksum import gpu
 
 
 def gigabytes_per_second(work, size, device):
@@ -25,7 +26,7 @@ def compare(task, tensors, device):
     rate = partial(gigabytes_per_second, size=sum(it.nbytes for it in tensors), device=device)
     work = scan(tensors).digests if len(tensors) > 1 else partial(digest, *tensors)
     ours, reading = rate(work), rate(lambda: [it.sum() for it in tensors])
-    with patch.object(_device_crc, "kernel_for", lambda _: None):
+    with patch.object(gpu, "kernel_for", lambda _: None):
         staged = rate(work)
     print(f"{task:24}{ours:9.1f}{reading:9.1f}{staged:9.1f}{ours / reading:14.0%}")
 
@@ -45,7 +46,7 @@ def main(device, mebibytes=(16, 256, 4096)):
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         print("There is no GPU, so nothing was measured.")
-    elif _device_crc.kernel_for(torch.device("cuda", 0)):
+    elif gpu.kernel_for(torch.device("cuda", 0)):
         print(torch.cuda.get_device_name())
         main("cuda")
     else:

@@ -6,12 +6,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tensor_registry import _kernel
+from tensor_registry._checksum import triton_kernel
 
 SIGNATURE = {"words": "*i32", "out": "*i32", "count": "i32", "width": "i32", "LANES": "constexpr"}
 
 if __name__ == "__main__":
-    source = ASTSource(_kernel.fold, SIGNATURE, {"LANES": _kernel.LANES})
+    source = ASTSource(triton_kernel.fold, SIGNATURE, {"LANES": triton_kernel.LANES})
     for architecture in sys.argv[1:]:
         target = GPUTarget("cuda", int(architecture), 32)
         kernel = triton.compile(source, target, {"enable_fp_fusion": False})

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 from tensor_registry import RegistryError, _copy, copy, diff, scan
-from tensor_registry._memory import View
+from tensor_registry._tensors.memory import View
 
 from .places import COPIED, REFUSED, Box, build
 

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensor_registry import RegistryError, _pieces, digest
+from tensor_registry import RegistryError, digest
+from tensor_registry._tensors import chunks
 
 
 def bitwise_crc64_nvme(data):
@@ -27,7 +28,7 @@ def test_it_is_the_crc_of_the_row_major_values(data, shape, dtype):
     steps = tuple(slice(None, None, data.draw(st.integers(1, 2))) for _ in shape)
     expected = bitwise_crc64_nvme(values.transpose(order)[steps].tobytes())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pieces, "PIECE_BYTES", data.draw(st.sampled_from([16, 40, 4096])))
+        patch.setattr(chunks, "PIECE_BYTES", data.draw(st.sampled_from([16, 40, 4096])))
         assert digest(torch.from_numpy(values).permute(order)[steps]) == expected
 
 

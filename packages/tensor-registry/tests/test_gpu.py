@@ -11,17 +11,9 @@ import torch
 import triton
 from awscrt.checksums import crc64nvme
 
-import tensor_registry
-from tensor_registry import (
-    RegistryError,
-    _device_crc,
-    _kernel,
-    _pieces,
-    _streams,
-    diff,
-    digest,
-    scan,
-)
+from tensor_registry import RegistryError, _checksum, diff, digest, scan
+from tensor_registry._checksum import gpu, triton_kernel
+from tensor_registry._tensors import chunks, streams
 from tensor_registry.tensor_utils import safe_checksum
 
 from .transports import TRANSPORTS
@@ -59,19 +51,19 @@ def noise(size, device):
 @pytest.fixture
 def unit(device, monkeypatch):
     """Sends the device's tensors down the GPU's path. Gives a size that the kernel takes."""
-    _device_crc._checked_kernel.cache_clear()
+    gpu._checked_kernel.cache_clear()
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        monkeypatch.setattr(_kernel, "fold", triton.jit(_kernel.fold.fn))
+        monkeypatch.setattr(triton_kernel, "fold", triton.jit(triton_kernel.fold.fn))
         for helper in "_carry", "_append":  # the interpreter takes milliseconds to enter one
-            monkeypatch.setattr(_kernel, helper, getattr(_kernel, helper).fn)
-        monkeypatch.setattr(_kernel, "LANES", 512)
-        monkeypatch.setattr(_device_crc, "takes", lambda tensor: True)
+            monkeypatch.setattr(triton_kernel, helper, getattr(triton_kernel, helper).fn)
+        monkeypatch.setattr(triton_kernel, "LANES", 512)
+        monkeypatch.setattr(gpu, "takes", lambda tensor: True)
         sizes = {"SHORT": BLOCK + 3, "PIECE": BLOCK, "SAMPLE": BLOCK + 7, "SCRATCH": 3 * BLOCK // 2}
         for name, size in sizes.items():
-            monkeypatch.setattr(_device_crc, f"{name}_BYTES", size)
+            monkeypatch.setattr(gpu, f"{name}_BYTES", size)
     yield 2 * BLOCK if device == "cpu" else 2048 * BLOCK
-    _device_crc._checked_kernel.cache_clear()
+    gpu._checked_kernel.cache_clear()
 
 
 @pytest.fixture
@@ -80,11 +72,11 @@ def downloads(monkeypatch):
     sizes = []
 
     def download(small):
-        for data in _pieces.download(small):
+        for data in chunks.download(small):
             sizes.append(len(data))
             yield data
 
-    monkeypatch.setattr(_device_crc, "download", download)
+    monkeypatch.setattr(gpu, "download", download)
     return sizes
 
 
@@ -93,13 +85,13 @@ def test_a_digest_is_the_cpus_and_few_bytes_reach_the_host(device, unit, downloa
         data = noise(size, device)
         downloads.clear()
         assert digest(data) == expected(data), size
-        assert sum(downloads) <= _device_crc.SHORT_BYTES
+        assert sum(downloads) <= gpu.SHORT_BYTES
 
 
 def test_several_passes_and_programs(device, unit, monkeypatch):
     data = noise(32 * BLOCK + 5, device)
     assert digest(data) == expected(data)
-    monkeypatch.setattr(_kernel, "LANES", 128)
+    monkeypatch.setattr(triton_kernel, "LANES", 128)
     data = noise(unit + 9, device)
     assert digest(data) == expected(data)
 
@@ -124,20 +116,20 @@ def test_any_dtype_and_strides(device, unit, downloads):
 
 def test_the_kernel_reads_only_whole_words(device, unit, monkeypatch):
     """A GPU faults on any other address. Foreign memory may start at one, with no offset."""
-    addresses, shorten = [], _kernel.shorten
+    addresses, shorten = [], triton_kernel.shorten
 
     def watched(data, limit):
         addresses.append(data.data_ptr())
         return shorten(data, limit)
 
-    monkeypatch.setattr(_kernel, "shorten", watched)
+    monkeypatch.setattr(triton_kernel, "shorten", watched)
     data = torch.from_dlpack(noise(unit, device)[1:])
     assert digest(data) == expected(data)
     assert {address % 4 for address in addresses} == {0}
 
 
 def test_a_tensor_of_several_launches(device, unit, downloads, monkeypatch):
-    monkeypatch.setattr(_device_crc, "SPAN_BYTES", unit)
+    monkeypatch.setattr(gpu, "SPAN_BYTES", unit)
     data = noise(2 * unit + 3, device)
     assert digest(data) == expected(data)
     assert len(downloads) == 3
@@ -146,7 +138,7 @@ def test_a_tensor_of_several_launches(device, unit, downloads, monkeypatch):
 def test_a_crc_is_continued(device, unit, monkeypatch):
     sparse = noise(90, "cpu").view(9, 10).to_sparse()
     ours = safe_checksum(sparse.to(device))
-    monkeypatch.setattr(_device_crc, "takes", lambda tensor: False)
+    monkeypatch.setattr(gpu, "takes", lambda tensor: False)
     assert ours == safe_checksum(sparse)
 
 
@@ -155,13 +147,13 @@ def test_beyond_four_gibibytes():
     piece, count, value = noise((64 << 20) + 1, "cpu"), 65, 0
     for _ in range(count):
         value = crc64nvme(piece.numpy(), value)
-    assert _device_crc.kernel_for(torch.device("cuda", 0))
+    assert gpu.kernel_for(torch.device("cuda", 0))
     assert digest(piece.cuda().repeat(count)) == f"{value:016x}"
 
 
 def break_the_value(monkeypatch):
-    shorten = _kernel.shorten
-    monkeypatch.setattr(_kernel, "shorten", lambda data, limit: shorten(data, limit) ^ 1)
+    shorten = triton_kernel.shorten
+    monkeypatch.setattr(triton_kernel, "shorten", lambda data, limit: shorten(data, limit) ^ 1)
     return "not the CPU's"
 
 
@@ -169,13 +161,13 @@ def break_the_compiler(monkeypatch):
     def fail(data, limit):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(_kernel, "shorten", fail)
+    monkeypatch.setattr(triton_kernel, "shorten", fail)
     return "no C compiler"
 
 
 def remove_triton(monkeypatch):
-    monkeypatch.delattr(tensor_registry, "_kernel")
-    monkeypatch.delitem(sys.modules, _kernel.__name__)
+    monkeypatch.delattr(_checksum, "triton_kernel")
+    monkeypatch.delitem(sys.modules, triton_kernel.__name__)
     monkeypatch.setitem(sys.modules, "triton", None)
     return "triton"
 
@@ -190,7 +182,7 @@ def test_without_the_kernel_it_warns_once_and_stages(
     assert warning.levelno == logging.WARNING
     assert cause in warning.getMessage()
     assert sum(downloads) == 2 * unit
-    assert max(downloads) <= _device_crc.PIECE_BYTES
+    assert max(downloads) <= gpu.PIECE_BYTES
 
 
 def test_with_no_memory_for_the_kernel_it_stages_for_now(device, unit, downloads, monkeypatch):
@@ -199,10 +191,10 @@ def test_with_no_memory_for_the_kernel_it_stages_for_now(device, unit, downloads
 
     data = noise(unit, device)
     with monkeypatch.context() as patch:
-        patch.setattr(_kernel, "shorten", fail)
+        patch.setattr(triton_kernel, "shorten", fail)
         assert digest(data) == expected(data)
     assert sum(downloads) == unit
-    assert _device_crc.kernel_for(data.device)
+    assert gpu.kernel_for(data.device)
 
 
 def model(seed, device):
@@ -230,8 +222,8 @@ def test_transfers_to_from_and_within_the_device(device, way, monkeypatch):
         return cache(lambda: copy(False))
 
     if device == "cpu":
-        monkeypatch.setattr(_streams, "start", start_late)
-        monkeypatch.setattr(_pieces, "_needs_temporaries", lambda *_: True)
+        monkeypatch.setattr(streams, "start", start_late)
+        monkeypatch.setattr(chunks, "_needs_temporaries", lambda *_: True)
     for origin, destination in {(device, "cpu"), ("cpu", device), (device, device)}:
         target = model(2, destination)
         TRANSPORTS[way](model(1, origin), target)
@@ -240,13 +232,13 @@ def test_transfers_to_from_and_within_the_device(device, way, monkeypatch):
 
 @pytest.mark.parametrize("way", ["file", "tcp"])
 def test_a_staged_write_that_does_not_land_is_caught(device, way, monkeypatch):
-    write, target = _pieces.write, torch.zeros(4, 2, device=device)[:, 0]
+    write, target = chunks.write, torch.zeros(4, 2, device=device)[:, 0]
 
     def skip_the_target(place, *arguments):
         if place.data_ptr() != target.data_ptr():
             write(place, *arguments)
 
-    monkeypatch.setattr(_pieces, "write", skip_the_target)
+    monkeypatch.setattr(chunks, "write", skip_the_target)
     with pytest.raises(RegistryError, match=r"incomplete(?s:.*)\[0\]: its digest"):
         TRANSPORTS[way]([torch.ones(4)], [target])
 
@@ -254,18 +246,18 @@ def test_a_staged_write_that_does_not_land_is_caught(device, way, monkeypatch):
 @pytest.mark.gpus(1)
 def test_the_host_buffers_are_pinned_and_bounded():
     tensor = torch.zeros(16 << 20, device="cuda")
-    for buffers in _pieces.read(tensor), _pieces.fill(tensor):
+    for buffers in chunks.read(tensor), chunks.fill(tensor):
         owners = [buffer.obj.owner for buffer in buffers]
         assert all(owner.is_pinned() for owner in owners)
         assert len({owner.data_ptr() for owner in owners}) == 2
-        assert max(owner.nbytes for owner in owners) == _pieces.PIECE_BYTES
+        assert max(owner.nbytes for owner in owners) == chunks.PIECE_BYTES
 
 
 @pytest.fixture(params=["on the device", "on the host"])
 def later(request, device, monkeypatch):
     """Queues `tensor.add_(1)` on another stream, where it stays pending for a while."""
     # Where digests are taken. Those of pinned memory and of other accelerators are on the host.
-    monkeypatch.setattr(_device_crc, "takes", lambda _: request.param == "on the device")
+    monkeypatch.setattr(gpu, "takes", lambda _: request.param == "on the device")
     if device == "cpu":
         pending = {}
 
@@ -274,7 +266,7 @@ def later(request, device, monkeypatch):
                 if (queued := pending.pop(tensor.data_ptr(), None)) is not None:
                     queued.add_(1)
 
-        monkeypatch.setattr(_streams, "wait_for", wait_for)
+        monkeypatch.setattr(streams, "wait_for", wait_for)
         return lambda tensor: pending.update({tensor.data_ptr(): tensor})
 
     def queue(tensor):
@@ -313,7 +305,7 @@ def test_a_quantized_tensor_is_waited_for_before_its_parts_are_copied(monkeypatc
     old, new = (
         torch.quantize_per_tensor(torch.full([2], x), 1, 0, torch.qint8) for x in (0.0, 5.0)
     )
-    monkeypatch.setattr(_streams, "wait_for", lambda found: [it.copy_(new) for it in found])
+    monkeypatch.setattr(streams, "wait_for", lambda found: [it.copy_(new) for it in found])
     assert scan([old])["[0].int_repr"].tolist() == [5, 5]
 
 
@@ -326,10 +318,10 @@ def test_pinned_memory_and_other_accelerators_are_waited_for(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
     for module in torch.cuda, torch.accelerator:
         monkeypatch.setattr(module, "synchronize", waited.append)
-    _streams.wait_for([torch.zeros(1), torch.zeros(1, device="meta")])
+    streams.wait_for([torch.zeros(1), torch.zeros(1, device="meta")])
     assert not waited
-    _streams.wait_for([pinned, torch.zeros(1)])
-    _streams.wait_for([SimpleNamespace(is_cpu=False, device=xpu)])
+    streams.wait_for([pinned, torch.zeros(1)])
+    streams.wait_for([SimpleNamespace(is_cpu=False, device=xpu)])
     assert waited == [torch.device("cuda", 2), xpu]
 
 
@@ -352,5 +344,5 @@ def test_a_gpu_that_is_not_the_current_one(way):
     target = model(2, "cuda:1")
     TRANSPORTS[way](model(1, "cuda:0"), target)
     assert_equal(target, model(1, "cpu"))
-    assert _device_crc.kernel_for(target[0].device)
+    assert gpu.kernel_for(target[0].device)
     assert torch.cuda.current_device() == 0

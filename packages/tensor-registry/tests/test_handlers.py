@@ -1,14 +1,15 @@
 import pytest
 import torch
 
-from tensor_registry import RegistryError, _handlers, register_handler, scan
+from tensor_registry import RegistryError, register_handler, scan
+from tensor_registry._scan import handlers
 
 from .places import Box
 
 
 @pytest.fixture(autouse=True)
 def _no_handlers_leak(monkeypatch):
-    monkeypatch.setattr(_handlers, "_HANDLERS", {})
+    monkeypatch.setattr(handlers, "_HANDLERS", {})
 
 
 def test_a_generator_continues_where_the_source_would(transfer):

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensor_registry import Manifest, RegistryError, diff, digest, scan
-from tensor_registry._exclusion import Exclusion
-from tensor_registry._receiver import Receiver
-from tensor_registry._target import Target
+from tensor_registry._scan.exclusion import Exclusion
+from tensor_registry._transfer.receiver import Receiver
+from tensor_registry._transfer.target import Target
 
 from .mutations import spoiled_bytes, spoiled_json
 from .places import Box

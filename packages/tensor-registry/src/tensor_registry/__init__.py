@@ -9,12 +9,12 @@ from tensor_registry._diff import Difference, diff
 from tensor_registry._digest import digest
 from tensor_registry._errors import RegistryError
 from tensor_registry._files.saving import load, save
-from tensor_registry._handlers import register_handler
-from tensor_registry._manifest import Manifest, TensorInfo
+from tensor_registry._metadata.manifest import Manifest, TensorInfo
 from tensor_registry._network.broadcast import broadcast
 from tensor_registry._network.client import Transfer, pull
 from tensor_registry._network.server import Server, serve
 from tensor_registry._registry import Registry, scan
+from tensor_registry._scan.handlers import register_handler
 
 __all__ = [
     "Difference",

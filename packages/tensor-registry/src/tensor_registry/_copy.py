@@ -4,16 +4,17 @@ from collections.abc import Mapping
 
 import torch
 
-from tensor_registry import _crc, _streams
-from tensor_registry._aliasing import conflicts
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._memory import has_data
-from tensor_registry._pieces import write
-from tensor_registry._snapshot import INTEGERS, describe
-from tensor_registry._state import State, find_state
-from tensor_registry._target import SHARED, WRONG_DIGEST, Target, refuse, writing
-from tensor_registry._walk import Node
+from tensor_registry._metadata.snapshot import INTEGERS, describe
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._scan.state import State, find_state
+from tensor_registry._scan.walk import Node
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.chunks import write
+from tensor_registry._tensors.memory import has_data
+from tensor_registry._transfer.aliasing import conflicts
+from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, refuse, writing
 
 
 def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
@@ -32,7 +33,7 @@ def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
     """
     exclusion = Exclusion(exclude)
     theirs, ours = find_state(source, exclusion), Target(target, exclusion)
-    _streams.wait_for(entry.tensor for entry in theirs.entries.values())
+    streams.wait_for(entry.tensor for entry in theirs.entries.values())
     floats = ours.match(
         describe(theirs),
         {path: node.value for path, node in theirs.floats.items()},
@@ -46,7 +47,7 @@ def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
             continue
         if not (frozen or source_frozen):
             pairs[path] = place, value
-        elif _crc.crc(place) != _crc.crc(value):
+        elif crc.crc(place) != crc.crc(value):
             problems[path] = f"differs and cannot be written: {frozen or source_frozen}"
     untouched = {path: (tensor, tensor) for path, tensor in ours.excluded().items()}
     refuse(problems | dict.fromkeys(conflicts(pairs | untouched), SHARED))
@@ -71,12 +72,12 @@ def _floats_of_both(source: State, assigned: Mapping[str, Node]) -> dict[str, st
 def _write_and_verify(pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
     # A tied tensor has several paths, and is written once.
     distinct = {(id(place), id(value)): path for path, (place, value) in pairs.items()}.values()
-    expected = _crc.digests({path: pairs[path][1] for path in distinct})
+    expected = crc.digests({path: pairs[path][1] for path in distinct})
     for path in distinct:
         try:
             write(*pairs[path])
         except RuntimeError as error:
             raise RegistryError("a write failed.", {path: str(error)}) from error
-    landed = _crc.digests({path: pairs[path][0] for path in distinct})
+    landed = crc.digests({path: pairs[path][0] for path in distinct})
     if wrong := [path for path in distinct if landed[path] != expected[path]]:
         raise RegistryError("the copy failed.", dict.fromkeys(wrong, WRONG_DIGEST))

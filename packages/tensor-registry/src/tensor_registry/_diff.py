@@ -12,15 +12,21 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
 from tensor_registry._files.checkpoint import Checkpoint, opened
-from tensor_registry._inert import is_a
-from tensor_registry._manifest import Manifest, first_path, is_same_number, mismatches, numbers
-from tensor_registry._parts import as_bits
-from tensor_registry._pieces import as_bytes, dense, memory, pieces
-from tensor_registry._pruning import without
+from tensor_registry._introspect import is_a
+from tensor_registry._metadata.manifest import (
+    Manifest,
+    first_path,
+    is_same_number,
+    mismatches,
+    numbers,
+)
+from tensor_registry._metadata.pruning import without
 from tensor_registry._registry import Registry, scan
-from tensor_registry._target import OPAQUE
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors.chunks import as_bytes, dense, memory, pieces
+from tensor_registry._tensors.parts import as_bits
+from tensor_registry._transfer.target import OPAQUE
 
 _PIECE_ELEMENTS = 1 << 17
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from tensor_registry._crc import crc, spell
+from tensor_registry._checksum.crc import crc, spell
+from tensor_registry._checksum.dtensor import whole_crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._inert import is_a
-from tensor_registry._memory import require_data
-from tensor_registry._parts import is_dtensor, take_apart
-from tensor_registry._shards import whole_crc
+from tensor_registry._introspect import is_a
+from tensor_registry._tensors.memory import require_data
+from tensor_registry._tensors.parts import is_dtensor, take_apart
 
 
 def digest(tensor: torch.Tensor) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._inert import is_a
+from tensor_registry._introspect import is_a
 
 
 def _torch(name: str) -> Any:

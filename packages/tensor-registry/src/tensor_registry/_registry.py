@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._manifest import Manifest
-from tensor_registry._snapshot import SCALARS, describe, digested
-from tensor_registry._state import State, find_state
+from tensor_registry._metadata.manifest import Manifest
+from tensor_registry._metadata.snapshot import SCALARS, describe, digested
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._scan.state import State, find_state
 
 
 class Registry(Mapping[str, torch.Tensor]):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensor_registry._crc import crc
+from tensor_registry._checksum.crc import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._inert import is_a
-from tensor_registry._memory import View, extent, has_data, require_data
-from tensor_registry._parts import take_apart
+from tensor_registry._introspect import is_a
 from tensor_registry._registry import scan
-from tensor_registry._walk import Node, walk
+from tensor_registry._scan.walk import Node, walk
+from tensor_registry._tensors.memory import View, extent, has_data, require_data
+from tensor_registry._tensors.parts import take_apart
 from tensor_registry.accelerators import AcceleratorBackend, CudaAcceleratorBackend
 
 __all__ = [

@@ -13,11 +13,11 @@ from rich.filesize import decimal
 from rich.text import Text
 from rich.tree import Tree
 
-from tensor_registry._crc import crc
-from tensor_registry._exclusion import Exclusion
-from tensor_registry._memory import extent
-from tensor_registry._parts import describe
-from tensor_registry._state import State, find_state
+from tensor_registry._checksum.crc import crc
+from tensor_registry._scan.exclusion import Exclusion
+from tensor_registry._scan.state import State, find_state
+from tensor_registry._tensors.memory import extent
+from tensor_registry._tensors.parts import describe
 
 _INDEX = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)|^\d+(?=\.|$)")
 _STEP = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^.])+")

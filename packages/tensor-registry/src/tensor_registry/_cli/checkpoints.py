@@ -9,14 +9,14 @@ from typing import Any
 from rich.console import RenderableType
 from rich.filesize import decimal
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._cli import shell
 from tensor_registry._diff import diff
 from tensor_registry._errors import DamagedFileError, RegistryError
-from tensor_registry._exclusion import Exclusion
 from tensor_registry._files.checkpoint import Checkpoint, opened
-from tensor_registry._manifest import Manifest, distinct
-from tensor_registry._pruning import relinked, without
+from tensor_registry._metadata.manifest import Manifest, distinct
+from tensor_registry._metadata.pruning import relinked, without
+from tensor_registry._scan.exclusion import Exclusion
 
 _SHOWN = 50
 
@@ -111,6 +111,6 @@ def digest_lines(result: dict[str, Any]) -> Iterator[str]:
         f"{info.get('digest', 'no data'):16}  {path}  {info['dtype']}{info['shape']}"
         for path, info in sorted(result["tensors"].items())
     ]
-    whole = _crc.spell(_crc.crc_of(f"{line}\n".encode() for line in lines))
+    whole = crc.spell(crc.crc_of(f"{line}\n".encode() for line in lines))
     yield from lines
     yield f"{whole}  all {len(lines)} tensors, with their names, dtypes and shapes"

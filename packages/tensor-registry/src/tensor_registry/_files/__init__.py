@@ -1,1 +1,1 @@
-"""Models in safetensors files."""
+"""Saves and loads models as safetensors files, and reads ordinary checkpoints."""

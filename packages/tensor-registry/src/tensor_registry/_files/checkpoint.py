@@ -8,11 +8,11 @@ from pathlib import Path, PurePath
 
 import msgspec
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._errors import DamagedFileError, RegistryError
 from tensor_registry._files import safetensors
 from tensor_registry._files.safetensors import Cursor, Reader, as_registry_error, open_file
-from tensor_registry._manifest import (
+from tensor_registry._metadata.manifest import (
     Manifest,
     TensorInfo,
     decode_text,
@@ -50,7 +50,7 @@ def metadata(manifest: Manifest) -> dict[str, str]:
 
 
 def _text_digest(text: str) -> str:
-    return _crc.spell(_crc.crc_of([text.encode()]))
+    return crc.spell(crc.crc_of([text.encode()]))
 
 
 class Checkpoint:

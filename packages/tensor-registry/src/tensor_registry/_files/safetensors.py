@@ -14,11 +14,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._errors import DamagedFileError, RegistryError
-from tensor_registry._manifest import Count, Shape, TensorInfo
-from tensor_registry._pieces import PIECE_BYTES
-from tensor_registry._snapshot import row_major
+from tensor_registry._metadata.manifest import Count, Shape, TensorInfo
+from tensor_registry._metadata.snapshot import row_major
+from tensor_registry._tensors.chunks import PIECE_BYTES
 
 HEADER_LIMIT = 100_000_000  # the reference library's
 METADATA = "__metadata__"
@@ -139,17 +139,17 @@ class Reader:
     def digests(self) -> dict[str, str]:
         """Of the bytes in the file, by name."""
         spans = [
-            _crc.Span(name, size, partial(self._crc, name, skip, size))
+            crc.Span(name, size, partial(self._crc, name, skip, size))
             for name, slot in self.slots.items()
-            for skip in range(0, slot.nbytes, _crc.SPAN_BYTES)
-            for size in [min(_crc.SPAN_BYTES, slot.nbytes - skip)]
+            for skip in range(0, slot.nbytes, crc.SPAN_BYTES)
+            for size in [min(crc.SPAN_BYTES, slot.nbytes - skip)]
         ]
-        return _crc.join(self.slots, spans)
+        return crc.join(self.slots, spans)
 
     def _crc(self, name: str, skip: int, size: int) -> int:
         buffer = memoryview(bytearray(min(size, PIECE_BYTES)))
         buffers = (buffer[: size - start] for start in range(0, size, PIECE_BYTES))
-        return _crc.pump(buffers, self.cursor(name, skip).read_into)
+        return crc.pump(buffers, self.cursor(name, skip).read_into)
 
 
 class Cursor:

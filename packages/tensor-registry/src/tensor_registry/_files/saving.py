@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
 from tensor_registry._files import safetensors
 from tensor_registry._files.checkpoint import (
     Checkpoint,
@@ -20,11 +19,12 @@ from tensor_registry._files.checkpoint import (
     stored,
     to_path,
 )
-from tensor_registry._manifest import stated_digests
-from tensor_registry._pieces import fill, read
-from tensor_registry._receiver import Receiver
-from tensor_registry._snapshot import SCALARS, Snapshot
-from tensor_registry._target import OPAQUE, Target, writing
+from tensor_registry._metadata.manifest import stated_digests
+from tensor_registry._metadata.snapshot import SCALARS, Snapshot
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors.chunks import fill, read
+from tensor_registry._transfer.receiver import Receiver
+from tensor_registry._transfer.target import OPAQUE, Target, writing
 
 
 def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
@@ -46,8 +46,8 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
         paths = {key_of(name): name for name in snapshot.tensors}
         changed = {}
         for name in map(paths.__getitem__, slots):
-            written = _crc.pump(read(snapshot.tensors[name]), file.write)
-            if _crc.spell(written) != manifest.tensors[name].digest:
+            written = crc.pump(read(snapshot.tensors[name]), file.write)
+            if crc.spell(written) != manifest.tensors[name].digest:
                 changed[name] = "changed"
         if changed := changed | snapshot.changes(snapshot.again()):
             raise RegistryError(
@@ -78,7 +78,7 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
         checkpoint.verified()
         with writing("Load it again."):
             arrived = {
-                name: _crc.spell(_crc.pump(fill(place), checkpoint.cursor(name).read_into))
+                name: crc.spell(crc.pump(fill(place), checkpoint.cursor(name).read_into))
                 for name, place in receiver.places.items()
             }
             receiver.finish(digests, arrived)

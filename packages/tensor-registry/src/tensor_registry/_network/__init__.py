@@ -1,1 +1,1 @@
-"""Copies between processes."""
+"""Copies models between processes: `serve` and `pull` over TCP or NIXL, and `broadcast`."""

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._manifest import Manifest, distinct, stated_digests
-from tensor_registry._memory import ALIGNMENT
+from tensor_registry._metadata.manifest import Manifest, distinct, stated_digests
+from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
 from tensor_registry._network.wire import Refusal
-from tensor_registry._pieces import (
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors.chunks import (
     as_bytes,
     dense,
     editing,
@@ -22,9 +22,9 @@ from tensor_registry._pieces import (
     pieces,
     write,
 )
-from tensor_registry._receiver import Receiver
-from tensor_registry._snapshot import INTEGERS, Snapshot
-from tensor_registry._target import Target, writing
+from tensor_registry._tensors.memory import ALIGNMENT
+from tensor_registry._transfer.receiver import Receiver
+from tensor_registry._transfer.target import Target, writing
 
 _BUCKET_BYTES = 16 << 20
 

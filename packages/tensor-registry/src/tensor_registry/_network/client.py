@@ -14,16 +14,16 @@ from urllib.parse import urlsplit
 
 import torch
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
-from tensor_registry._manifest import Manifest, distinct
+from tensor_registry._metadata.manifest import Manifest, distinct
 from tensor_registry._network import nixl, wire
 from tensor_registry._network.direct import read_directly
 from tensor_registry._network.progress import Progress, reporting
-from tensor_registry._pieces import fill
-from tensor_registry._receiver import Receiver
-from tensor_registry._target import Target, writing
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors.chunks import fill
+from tensor_registry._transfer.receiver import Receiver
+from tensor_registry._transfer.target import Target, writing
 
 T = TypeVar("T")
 
@@ -172,7 +172,7 @@ class _Source:
     def digests(self, paths: Collection[str]) -> dict[str, str]:
         found: dict[str, str] = {}
         sizes = {path: self.manifest.tensors[path].nbytes for path in paths}
-        for batch in _crc.batches(list(sizes), sizes.__getitem__, _DIGEST_BATCH_BYTES):
+        for batch in crc.batches(list(sizes), sizes.__getitem__, _DIGEST_BATCH_BYTES):
             self._channel.send(wire.AskDigests(self._numbered(batch)))
             found |= self._paired(batch, self._channel.expect(wire.Digests).digests)
         return found
@@ -194,11 +194,11 @@ class _Source:
         self._channel.send(wire.AskBytes(self._numbered(places)))
         arrived = {}
         for path, place in places.items():
-            value = _crc.pump(fill(place), receive)
+            value = crc.pump(fill(place), receive)
             if value != int.from_bytes(self._channel.read(8), "little"):
                 cause = "changed in the source while it was sent, or was corrupted on the way"
                 raise RegistryError("a tensor arrived with the wrong digest.", {path: cause})
-            arrived[path] = _crc.spell(value)
+            arrived[path] = crc.spell(value)
         return arrived
 
     def _numbered(self, paths: Collection[str]) -> list[int]:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
+from tensor_registry._checksum.threads import mapping
 from tensor_registry._network import nixl, wire
-from tensor_registry._pieces import as_bytes, mark_changed
-from tensor_registry._threads import mapping
+from tensor_registry._tensors.chunks import as_bytes, mark_changed
 
 _READ_BYTES = 4 << 20
 
 
 class _Move(NamedTuple):
-    span: _crc.Span
+    span: crc.Span
     to: wire.Region
     origin: wire.Region
 
@@ -39,7 +39,7 @@ def read_directly(
     batches = [
         batch
         for _, alike in groupby(moves, lambda move: (move.to[1], move.origin[1]))
-        for batch in _crc.batches(list(alike), lambda move: move.span.size, _READ_BYTES)
+        for batch in crc.batches(list(alike), lambda move: move.span.size, _READ_BYTES)
     ]
 
     def fetch(batch: Sequence[_Move]) -> list[int]:
@@ -58,7 +58,7 @@ def read_directly(
                 channel.send(wire.Alive())
                 channel.expect(wire.Alive)
                 spoke = time.monotonic()
-    return _crc.combine(filled, [move.span for move in moves], values)
+    return crc.combine(filled, [move.span for move in moves], values)
 
 
 def _moves(path: str, place: torch.Tensor, origin: wire.Region | None) -> Iterator[_Move]:
@@ -68,5 +68,5 @@ def _moves(path: str, place: torch.Tensor, origin: wire.Region | None) -> Iterat
     data = as_bytes(place)
     for start in range(0, len(data), _READ_BYTES):
         piece = data[start : start + _READ_BYTES]
-        span = _crc.Span(path, len(piece), partial(_crc.crc, piece))
+        span = crc.Span(path, len(piece), partial(crc.crc, piece))
         yield _Move(span, (to[0] + start, to[1]), (origin[0] + start, origin[1]))

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from tensor_registry import _streams
 from tensor_registry._errors import RegistryError
 from tensor_registry._network.wire import Region
-from tensor_registry._pieces import is_packed
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.chunks import is_packed
 
 READERS = 2
 """The threads that may read at once."""
@@ -76,7 +76,7 @@ class Agent:
     @contextmanager
     def exposing(self, tensors: Collection[torch.Tensor]) -> Iterator[None]:
         """Register the tensors that have a region. Several pulls may expose the same one."""
-        _streams.wait_for(tensors)  # NIXL knows nothing of streams
+        streams.wait_for(tensors)  # NIXL knows nothing of streams
         with ExitStack() as stack:
             for tensor in tensors:
                 if where := region(tensor):

@@ -14,13 +14,13 @@ from typing import Self
 
 import msgspec
 
-from tensor_registry import _crc
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion, Patterns
+from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
 from tensor_registry._network import nixl, splice, wire
 from tensor_registry._network.gate import Gate
-from tensor_registry._pieces import is_plain, read
-from tensor_registry._snapshot import INTEGERS, Snapshot
+from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors.chunks import is_plain, read
 
 _MOST_CLIENTS = 32
 """Further ones wait in the listener's queue."""
@@ -251,7 +251,7 @@ class _Session(ExitStack):
         with self._channel.failures(), splice.sender(connection) as lend:
             for path in paths:
                 tensor = self._snapshot.tensors[path]
-                value = _crc.pump(read(tensor), lend if is_plain(tensor) else connection.sendall)
+                value = crc.pump(read(tensor), lend if is_plain(tensor) else connection.sendall)
                 connection.sendall(value.to_bytes(8, "little"))
         self.is_streaming = False
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._manifest import Count, Digest
+from tensor_registry._metadata.manifest import Count, Digest
 
 PROTOCOL, VERSION = "tensor-registry", 1
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tensor_registry._exclusion import STEP_START, Exclusion
-from tensor_registry._manifest import Manifest, first_path
+from tensor_registry._metadata.manifest import Manifest, first_path
+from tensor_registry._scan.exclusion import STEP_START, Exclusion
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from tensor_registry import _streams
+from tensor_registry._tensors import streams
 
 
 class _Buffer:
@@ -46,5 +46,5 @@ class Staging:
     ) -> Callable[[], None]:
         """Start a copy to or from the buffer that was last taken. Gives what waits for it."""
         device = value.device if place.is_cpu else place.device
-        self._current.wait = _streams.start(partial(copy, place, value), device)
+        self._current.wait = streams.start(partial(copy, place, value), device)
         return self._current.wait

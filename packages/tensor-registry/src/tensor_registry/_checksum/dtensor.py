@@ -13,11 +13,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tensor_registry import _private, _streams
-from tensor_registry._crc import crc
+from tensor_registry import _private
+from tensor_registry._checksum.crc import crc
+from tensor_registry._checksum.raw_crc import START, extend, skip
 from tensor_registry._errors import RegistryError
-from tensor_registry._linear import START, extend, skip
-from tensor_registry._pieces import read
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.chunks import read
 
 _SOUND, _REPLICAS_DIFFER, _UNREADABLE = range(3)
 _FAULTS = {
@@ -106,7 +107,7 @@ def _share(shard: torch.Tensor, shape: torch.Size, held: list[Indices]) -> int:
     (_, stop), *others = islice(_runs(shape, held), 2)
     if not others:  # as with FSDP's rows, which a GPU can then digest where they lie
         return skip(crc(shard, START) ^ START, (math.prod(shape) - stop) * width)
-    _streams.wait_for([shard])
+    streams.wait_for([shard])
     buffers, buffer = read(shard), memoryview(b"")
     value = position = 0
     for start, stop in _runs(shape, held):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tensor_registry._edges import Edges, Reader
 from tensor_registry._errors import RegistryError
+from tensor_registry._scan.edges import Edges, Reader
 
 # By id, since hashing a class runs its metaclass's code.
 _STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from tensor_registry import _crc, _streams
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._exclusion import Exclusion
-from tensor_registry._inert import is_a
-from tensor_registry._manifest import Manifest, is_same_number, mismatches
-from tensor_registry._memory import has_data
-from tensor_registry._snapshot import INTEGERS, describe
-from tensor_registry._state import ARRAYS, State, collect, find_state
-from tensor_registry._walk import Node, walk
+from tensor_registry._introspect import is_a
+from tensor_registry._metadata.manifest import Manifest, is_same_number, mismatches
+from tensor_registry._metadata.snapshot import INTEGERS, describe
+from tensor_registry._scan.exclusion import Exclusion
+from tensor_registry._scan.state import ARRAYS, State, collect, find_state
+from tensor_registry._scan.walk import Node, walk
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.memory import has_data
 
 OPAQUE = "keeps its state in C++, where it cannot be read. Exclude it, or use register_handler"
 SHARED = "shares memory in the target with elements that need other values"
@@ -60,7 +61,7 @@ class Target:
         self.state = find_state(model, exclusion)
         self.manifest = describe(self.state)
         self._floats: dict[str, tuple[Node, Any]] = {}
-        _streams.wait_for(entry.tensor for entry in self.state.entries.values())
+        streams.wait_for(entry.tensor for entry in self.state.entries.values())
 
     def match(
         self, source: Manifest, floats: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
@@ -152,7 +153,7 @@ def _handled(state: State, assigned: Mapping[str, Any]) -> dict[str, str]:
         for path, (tensor, _, node) in state.entries.items()
         if node.is_handled and has_data(tensor)
     }
-    return _crc.digests(tensors) | {
+    return crc.digests(tensors) | {
         path: repr(complex(assigned.get(path, node.value)))
         for path, node in state.floats.items()
         if node.is_handled

@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from awscrt.checksums import combine_crc64nvme, crc64nvme
 
-from tensor_registry import _device_crc, _streams
-from tensor_registry._pieces import dense, is_plain, memory, pieces, read
-from tensor_registry._threads import mapping
+from tensor_registry._checksum import gpu
+from tensor_registry._checksum.threads import mapping
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.chunks import dense, is_plain, memory, pieces, read
 
 T = TypeVar("T")
 
@@ -34,9 +35,9 @@ def spell(value: int) -> str:
 
 def crc(tensor: torch.Tensor, value: int = 0) -> int:
     """Continue the CRC `value` over a dense tensor."""
-    _streams.wait_for([tensor])
-    if _device_crc.takes(tensor):
-        return int(combine_crc64nvme(value, *_device_crc.crcs([tensor]), tensor.nbytes))
+    streams.wait_for([tensor])
+    if gpu.takes(tensor):
+        return int(combine_crc64nvme(value, *gpu.crcs([tensor]), tensor.nbytes))
     return _on_the_host(tensor, value)
 
 
@@ -61,15 +62,15 @@ def pump(buffers: Iterable[memoryview], move: Callable[[memoryview], object]) ->
 
 def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """The digest of each dense tensor, taken on its GPU or on several threads."""
-    _streams.wait_for(tensors.values())
-    on_gpus = {name: tensor for name, tensor in tensors.items() if _device_crc.takes(tensor)}
+    streams.wait_for(tensors.values())
+    on_gpus = {name: tensor for name, tensor in tensors.items() if gpu.takes(tensor)}
     spans = [
         Span(name, piece.nbytes, partial(_on_the_host, piece))
         for name, tensor in tensors.items()
         if name not in on_gpus
         for piece in pieces(dense(tensor.detach()), SPAN_BYTES // tensor.element_size())
     ]
-    values = _device_crc.crcs(list(on_gpus.values()))
+    values = gpu.crcs(list(on_gpus.values()))
     return join(tensors, spans) | dict(zip(on_gpus, map(spell, values), strict=True))
 
 

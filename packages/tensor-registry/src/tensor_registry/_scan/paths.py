@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensor_registry import _private
-from tensor_registry._inert import is_a
+from tensor_registry._introspect import is_a
 
 _LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device)
 

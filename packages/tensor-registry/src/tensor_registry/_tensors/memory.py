@@ -1,12 +1,15 @@
 """Where a dense tensor's elements lie."""
 
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from tensor_registry._errors import RegistryError
+
+T = TypeVar("T")
 
 ALIGNMENT = 16  # of the widest element
 _SOLVER_STEPS = 10_000
@@ -71,6 +74,21 @@ class View(NamedTuple):
             "version": 3,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Iterator[list[T]]:
+    """Group the items whose stretches of memory meet, each group in the order of its addresses."""
+    group: list[T] = []
+    reach = "", 0
+    for item in sorted(items, key=lambda item: view_of(item)[:2]):
+        view = view_of(item)
+        if group and view[:2] >= reach:
+            yield group
+            group = []
+        group.append(item)
+        reach = max(reach, (view.device, view.end))
+    if group:
+        yield group
 
 
 def extent(tensor: torch.Tensor) -> int:

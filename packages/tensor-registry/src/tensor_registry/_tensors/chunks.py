@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from tensor_registry._parts import as_bits
-from tensor_registry._staging import Staging
+from tensor_registry._tensors.parts import as_bits
+from tensor_registry._tensors.staging import Staging
 
 PIECE_BYTES = 1 << 20
 """Small enough that a piece is still in the cache when its CRC is taken."""

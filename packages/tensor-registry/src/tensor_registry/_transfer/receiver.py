@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from tensor_registry import _crc
-from tensor_registry._aliasing import Claim, clashes, overlapping
+from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._manifest import Manifest, first_path, numbers
-from tensor_registry._memory import Layout, View
-from tensor_registry._pieces import is_plain, write
-from tensor_registry._pruning import without
-from tensor_registry._target import SHARED, WRONG_DIGEST, Target, refuse
+from tensor_registry._metadata.manifest import Manifest, first_path, numbers
+from tensor_registry._metadata.pruning import without
+from tensor_registry._tensors.chunks import is_plain, write
+from tensor_registry._tensors.memory import Layout, View, overlapping
+from tensor_registry._transfer.aliasing import Claim, clashes
+from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, refuse
 
 Digests = Callable[[Collection[str]], Mapping[str, str]]
 """From first paths of the source to their digests."""
@@ -71,7 +71,7 @@ class Receiver:
         # Read back whatever was staged, or may have been overwritten through another path.
         paths = [path for holders in self._holders.values() for path in holders.values()]
         unknown = (path for path in paths if path in self._shared or path not in known)
-        known |= _crc.digests({path: self._tensors[path] for path in unknown})
+        known |= crc.digests({path: self._tensors[path] for path in unknown})
         if wrong := [p for p in paths if known[p] != expected[first_path(self._source, p)]]:
             raise RegistryError(
                 "the source changed while it was read.", dict.fromkeys(wrong, WRONG_DIGEST)
@@ -86,7 +86,7 @@ class Receiver:
     def _matching(self, paths: Collection[str], ask: Digests) -> dict[str, str]:
         """The digests of those that equal the source's already."""
         theirs = self._source_digests(paths, ask)
-        ours = _crc.digests({path: self._tensors[path] for path in paths})
+        ours = crc.digests({path: self._tensors[path] for path in paths})
         return {path: value for path, value in ours.items() if value == theirs[path]}
 
     def _conflicts(self, ask: Digests) -> dict[str, str]:

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensor_registry import _crc, _streams
-from tensor_registry._aliasing import overlapping
-from tensor_registry._exclusion import Exclusion
-from tensor_registry._manifest import (
+from tensor_registry._checksum import crc
+from tensor_registry._metadata.manifest import (
     Manifest,
     TensorInfo,
     distinct,
@@ -17,9 +15,11 @@ from tensor_registry._manifest import (
     spell_number,
     with_digests,
 )
-from tensor_registry._memory import View, has_data
-from tensor_registry._parts import dtype_name
-from tensor_registry._state import State, find_state
+from tensor_registry._scan.exclusion import Exclusion
+from tensor_registry._scan.state import State, find_state
+from tensor_registry._tensors import streams
+from tensor_registry._tensors.memory import View, has_data, overlapping
+from tensor_registry._tensors.parts import dtype_name
 
 INTEGERS = (int, np.integer)
 SCALARS = (*INTEGERS, np.bool_, str, bytes)
@@ -41,10 +41,10 @@ class Snapshot:
         self.tensors = {
             path: self.state.entries[path].tensor.detach() for path in distinct(self.manifest)
         }
-        _streams.wait_for(self.tensors.values())
+        streams.wait_for(self.tensors.values())
 
     def digests(self, paths: Iterable[str]) -> dict[str, str]:
-        return _crc.digests({path: self.tensors[path] for path in paths})
+        return crc.digests({path: self.tensors[path] for path in paths})
 
     def digested(self) -> Manifest:
         return digested(self.manifest, self.tensors)
@@ -67,7 +67,7 @@ class Snapshot:
 
 def digested(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Manifest:
     """The manifest, with the digests of its tensors as they are now."""
-    return with_digests(manifest, _crc.digests({p: tensors[p] for p in distinct(manifest)}))
+    return with_digests(manifest, crc.digests({p: tensors[p] for p in distinct(manifest)}))
 
 
 def describe(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
@@ -146,4 +146,4 @@ def _plain(value: Any) -> bool | int | str:
         start = bytes(data[:_LONGEST_TEXT]).decode(errors="ignore")
     if len(data) <= _LONGEST_TEXT:
         return start
-    return f"{start}... (digest {_crc.spell(_crc.crc_of([data]))})"
+    return f"{start}... (digest {crc.spell(crc.crc_of([data]))})"

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from tensor_registry import _private, _streams
-from tensor_registry._inert import is_a
+from tensor_registry import _private
+from tensor_registry._introspect import is_a
+from tensor_registry._tensors import streams
 
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -104,7 +105,7 @@ def _tensor_parts(tensor: torch.Tensor) -> Parts:
 
 
 def _quantized_parts(tensor: torch.Tensor) -> Parts:
-    _streams.wait_for([tensor])  # its parts are copies
+    streams.wait_for([tensor])  # its parts are copies
     form = f"quantized {describe(tensor)}"
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         scales = torch.tensor(tensor.q_scale(), dtype=torch.float64)

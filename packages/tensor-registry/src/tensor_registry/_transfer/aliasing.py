@@ -1,15 +1,13 @@
 """Finds, before any write, the target tensors whose shared memory cannot hold their new values."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
-from tensor_registry._crc import crc
-from tensor_registry._memory import ALIGNMENT, View
-from tensor_registry._pieces import write
-
-T = TypeVar("T")
+from tensor_registry._checksum.crc import crc
+from tensor_registry._tensors.chunks import write
+from tensor_registry._tensors.memory import ALIGNMENT, View, overlapping
 
 
 class Claim(NamedTuple):
@@ -18,21 +16,6 @@ class Claim(NamedTuple):
     path: str
     place: View
     origin: View
-
-
-def overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Iterator[list[T]]:
-    """Group the items whose stretches of memory meet, each group in the order of its addresses."""
-    group: list[T] = []
-    reach = "", 0
-    for item in sorted(items, key=lambda item: view_of(item)[:2]):
-        view = view_of(item)
-        if group and view[:2] >= reach:
-            yield group
-            group = []
-        group.append(item)
-        reach = max(reach, (view.device, view.end))
-    if group:
-        yield group
 
 
 def clashes(group: list[Claim]) -> Iterator[tuple[Claim, Claim]]:

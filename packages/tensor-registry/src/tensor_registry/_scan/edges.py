@@ -24,9 +24,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from tensor_registry import _private
-from tensor_registry import _spelling as spell
-from tensor_registry._handlers import handler_for
-from tensor_registry._inert import is_a, is_global, is_native
+from tensor_registry._introspect import is_a, is_global, is_native
+from tensor_registry._scan import paths as spell
+from tensor_registry._scan.handlers import handler_for
 
 
 class Edges(NamedTuple):

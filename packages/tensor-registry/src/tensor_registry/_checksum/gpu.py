@@ -9,8 +9,15 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from tensor_registry import _linear
-from tensor_registry._pieces import PIECE_BYTES, as_bytes, download, is_packed, packed, pieces
+from tensor_registry._checksum import raw_crc
+from tensor_registry._tensors.chunks import (
+    PIECE_BYTES,
+    as_bytes,
+    download,
+    is_packed,
+    packed,
+    pieces,
+)
 
 Shorten = Callable[[torch.Tensor], torch.Tensor]
 
@@ -54,11 +61,11 @@ def _crcs(
                 runs.append((index, size))
                 yield message
 
-    parts = [_linear.extend(0, data) for data in download(stand_ins())]
-    values = [_linear.START] * len(tensors)
+    parts = [raw_crc.extend(0, data) for data in download(stand_ins())]
+    values = [raw_crc.START] * len(tensors)
     for (index, size), part in zip(runs, parts, strict=True):
-        values[index] = _linear.skip(values[index], size) ^ part
-    return [value ^ _linear.START for value in values]
+        values[index] = raw_crc.skip(values[index], size) ^ part
+    return [value ^ raw_crc.START for value in values]
 
 
 def _staged(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
@@ -94,11 +101,11 @@ def kernel_for(device: torch.device) -> Shorten | None:
 def _checked_kernel(device: torch.device) -> Shorten | None:
     sample = np.frombuffer(bytearray(np.random.default_rng(0).bytes(SAMPLE_BYTES)), np.uint8)
     try:
-        from tensor_registry import _kernel
+        from tensor_registry._checksum import triton_kernel
 
-        shorten = partial(_kernel.shorten, limit=SHORT_BYTES)
+        shorten = partial(triton_kernel.shorten, limit=SHORT_BYTES)
         short = shorten(torch.from_numpy(sample).to(device)).cpu().numpy()
-        if _linear.extend(0, short.data) == _linear.extend(0, sample.data):
+        if raw_crc.extend(0, short.data) == raw_crc.extend(0, sample.data):
             return shorten
         cause = "its value is not the CPU's"
     except torch.OutOfMemoryError:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from tensor_registry import _private
-from tensor_registry._edges import Edges
-from tensor_registry._exclusion import Exclusion
-from tensor_registry._handlers import handler_for
-from tensor_registry._inert import is_a
-from tensor_registry._parts import take_apart
-from tensor_registry._walk import Node, is_constant, walk
+from tensor_registry._introspect import is_a
+from tensor_registry._scan.edges import Edges
+from tensor_registry._scan.exclusion import Exclusion
+from tensor_registry._scan.handlers import handler_for
+from tensor_registry._scan.walk import Node, is_constant, walk
+from tensor_registry._tensors.parts import take_apart
 
 ARRAYS = (torch.Tensor, np.ndarray, array.array, bytearray, torch.UntypedStorage)
 _FLOATS = (float, complex, np.inexact)
