@@ -228,14 +228,13 @@ def gpu(session: nox.Session, framework: str) -> None:
     sync(session, *(f"--package={name}" for name in packages), "--group=test", "--inexact", cuda)
 
     failed = []
-    environment = {"PYTHONPATH": str(Path("scripts").resolve())}
     # MOST_GPUS may leave a suite with no test, for which pytest exits 5.
     passing = [0, 5] if os.environ.get("MOST_GPUS") else [0]
     for folder, arguments in GPU_SUITES[framework].items():
         try:
             with session.chdir(folder):
-                command = "pytest", "-p", "no_skips", *arguments, *session.posargs
-                session.run(*command, env=environment, success_codes=passing)
+                command = "pytest", "-p", "toolkit_testing.no_skips", *arguments, *session.posargs
+                session.run(*command, success_codes=passing)
         except nox.command.CommandFailed:
             failed.append(folder)
     if failed:

@@ -31,15 +31,19 @@ class Page:
         self.path, self.name = path, path.relative_to(ROOT).as_posix()
         self.text = path.read_text()
         self.prose = _FENCED.sub("", self.text)
-        self.examples = [it for match in _FENCED.finditer(self.text) for it in _examples(match)]
+        self.examples = examples_in(self.text)
         self.spans = [" ".join(it.split()) for it in re.findall(r"`([^`]+)`", self.prose)]
         self.links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]+`", "", self.prose))
         headings = re.findall(r"(?m)^#+ (.*)", self.prose)
         self.anchors = {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
 
 
+def examples_in(text):
+    return [example for match in _FENCED.finditer(text) for example in _examples(match)]
+
+
 def find_pages():
-    patterns = "README.md", "packages/*/README.md", "docs/**/*.md"
+    patterns = "*.md", "packages/*/README.md", "docs/**/*.md"
     return [Page(path) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 

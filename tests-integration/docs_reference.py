@@ -1,10 +1,11 @@
 """Writes docs/reference/*-commands.md from the commands themselves.
 
-The pages are committed, since importing a command needs its framework and the site's build has
-none.
+Its arguments are packages, and by default it writes every page. The pages are committed, since the
+site's build installs no package.
 """
 
 import inspect
+import sys
 from enum import EnumType
 from functools import cache
 from importlib import import_module
@@ -65,5 +66,5 @@ def row_of(parameter, hint):
 
 
 if __name__ == "__main__":
-    for package in PACKAGES:
+    for package in sys.argv[1:] or PACKAGES:
         path_of(package).write_text(page_of(package))

@@ -20,7 +20,14 @@ from pathlib import Path
 
 PRELOAD = {
     "paddle": ["paddle", "rich.console", "typer"],
-    "torch": ["bitsandbytes", "torch._dynamo", "torch_optim_patch._cli", "torchao.optim"],
+    "torch": [
+        "bitsandbytes",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torchao.optim",
+        "typer",
+    ],
 }
 SETTINGS = {
     "COLUMNS": "80",

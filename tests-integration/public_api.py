@@ -28,13 +28,21 @@ def current(package):
     return sorted({*python_lines(module, PACKAGES / package / "src"), *command_lines(package, app)})
 
 
-def python_lines(module, folder):
-    """Such as `step_timer.auto(folder=..., *, flops=...)`. It reads the source, and runs none."""
+def load(package):
+    return _load(package.replace("-", "_"), PACKAGES / package / "src")
+
+
+def _load(module, folder):
+    """Read a package's source, and run none of it."""
     extensions = griffe.load_extensions(_Unpacking)
-    loaded = griffe.load(
-        module, search_paths=[folder], allow_inspection=False, extensions=extensions
-    )
-    return _module(loaded)
+    return griffe.load(module, search_paths=[folder], allow_inspection=False, extensions=extensions)
+
+
+def python_lines(module, folder):
+    """Yield lines such as `step_timer.auto(folder=..., *, flops=...)`."""
+    for path, member in public_objects(_load(module, folder)):
+        is_callable = member.is_class or member.is_function
+        yield path + _signature(parameters_of(member)) if is_callable else path
 
 
 class _Unpacking(griffe.Extension):
@@ -45,27 +53,32 @@ class _Unpacking(griffe.Extension):
             node.targets[:1] = node.targets[0].elts
 
 
-def _module(module):
-    yield module.path
+def public_objects(module):
+    """Yield the path and object of each public module, exported name and member of a class."""
+    yield module.path, module
     for name in module.exports or ():
-        yield from _member(f"{module.path}.{name}", module[name])
+        yield from _with_members(f"{module.path}.{name}", module[name])
     for name, member in module.members.items():
         if not member.is_alias and member.is_module and not name.startswith("_"):
-            yield from _module(member)
+            yield from public_objects(member)
 
 
-def _member(path, member):
+def _with_members(path, member):
+    yield path, member
     if member.is_class:
-        yield path + _signature(_constructor(member))
         for name, inner in member.all_members.items():
             is_special = name.startswith("__") and name.endswith("__") and name not in UNLISTED
             if is_special or not name.startswith("_"):
-                yield from _member(f"{path}.{name}", inner)
-    elif member.is_function:
-        is_bound = member.parent.is_class and "staticmethod" not in member.labels
-        yield path + _signature(list(member.parameters)[is_bound:])
-    else:
-        yield path
+                yield from _with_members(f"{path}.{name}", inner)
+
+
+def parameters_of(member):
+    """Return what a caller passes to a function, method or class."""
+    if member.is_class:
+        return _constructor(member)
+    parameters = list(member.parameters)
+    is_bound = member.parent.is_class and "staticmethod" not in member.labels
+    return parameters[1:] if is_bound else parameters
 
 
 def _constructor(owner):

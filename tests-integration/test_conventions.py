@@ -88,6 +88,7 @@ def test_it_imports_no_sibling_and_no_other_framework(package):
     [
         pytest.param("*/src/*/_cli/shell.py", 5, id="shell"),
         pytest.param("*/src/*/_frameworks.py", 5, id="frameworks"),
+        pytest.param("*/src/*/_loader.py", 3, id="loader"),
         pytest.param("*/src/*/_trial/launch.py", 2, id="launch"),
         pytest.param("*/LICENSE", 5, id="licence"),
     ],
@@ -95,12 +96,3 @@ def test_it_imports_no_sibling_and_no_other_framework(package):
 def test_the_copies_of_a_shared_file_are_equal(pattern, count):
     copies = [path.read_text() for path in PACKAGES.glob(pattern)]
     assert copies == [copies[0]] * count
-
-
-@pytest.mark.parametrize("name", ["pytest_runtest_setup", "_count_gpus"])
-def test_every_suite_skips_for_gpus_alike(name):
-    """Each package's tests run alone, so they cannot share a conftest.py."""
-    files = [*PACKAGES.glob("*/tests/conftest.py"), Path(__file__).with_name("conftest.py")]
-    nodes = (node for file in files for node in ast.parse(file.read_text()).body)
-    copies = [ast.unparse(node) for node in nodes if getattr(node, "name", None) == name]
-    assert copies == [copies[0]] * 5

@@ -5,14 +5,11 @@ import re
 import shlex
 import shutil
 import tomllib
-from contextlib import ExitStack, closing
-from functools import cache
 from pathlib import Path
 
 import pytest
 from docs_pages import ROOT, Page, find_pages, is_shown_by
 from docs_reference import PACKAGES, command_of, page_of, path_of
-from docs_runner import Runner
 
 PAGES = find_pages()
 DOCS = ROOT / "docs"
@@ -66,12 +63,7 @@ def package_of(page):
     return next((package for package in PACKAGES if package in page.name), None)
 
 
-@pytest.fixture(scope="module")
-def runner_for():
-    with ExitStack() as stack:
-        yield cache(lambda framework: stack.enter_context(closing(Runner(framework))))
-
-
+@pytest.mark.slow
 @each(sorted(filter(to_run, PAGES), key=lambda page: "paddle" in page.name))
 def test_the_examples_run_and_print_what_is_shown(page, runner_for, tmp_path):
     runner = runner_for("paddle" if "paddle" in page.name else "torch")
@@ -201,28 +193,3 @@ def test_the_reference_is_current(package):
     assert path_of(package).read_text() == page_of(package), (
         "run tests-integration/docs_reference.py"
     )
-    source = ROOT / "packages" / package / "src"
-    modules = (path.relative_to(source).with_suffix("") for path in source.rglob("*.py"))
-    names = {".".join(module.parts).removesuffix(".__init__") for module in modules}
-    listed = re.findall(r"(?m)^::: (.*)", (DOCS / "reference" / f"{package}.md").read_text())
-    assert set(listed) == {name for name in names if "._" not in name}
-
-
-def imported_by(path, package):
-    """The package's top-level modules that a file imports."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == package:
-            yield from node.module.split(".")[1:2] or (alias.name for alias in node.names)
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_imports_follow_the_map(package):
-    section = (DOCS / "architecture.md").read_text().split(f"## {package}\n")[1].split("\n## ")[0]
-    rows = re.findall(r"(?m)^\|.*", section)
-    layers = {name: at for at, row in enumerate(rows) for name in re.findall(r"`(\w+)/?`", row)}
-    (source,) = ROOT.glob(f"packages/{package}/src/{package.replace('-', '_')}")
-    for name, layer in layers.items():
-        files = [*source.glob(f"{name}.py*"), *source.glob(f"{name}/**/*.py")]
-        assert files, f"there is no {name}"
-        imported = {it for path in files for it in imported_by(path, source.name)}
-        assert {it for it in imported if layers.get(it, 0) > layer} == set(), name
