@@ -23,9 +23,11 @@ def gigabytes_per_second(work, size, device):
 
 
 def compare(task, tensors, device):
-    rate = partial(gigabytes_per_second, size=sum(it.nbytes for it in tensors), device=device)
+    rate = partial(
+        gigabytes_per_second, size=sum(tensor.nbytes for tensor in tensors), device=device
+    )
     work = scan(tensors).digests if len(tensors) > 1 else partial(digest, *tensors)
-    ours, reading = rate(work), rate(lambda: [it.sum() for it in tensors])
+    ours, reading = rate(work), rate(lambda: [tensor.sum() for tensor in tensors])
     with patch.object(gpu, "kernel_for", lambda _: None):
         staged = rate(work)
     print(f"{task:24}{ours:9.1f}{reading:9.1f}{staged:9.1f}{ours / reading:14.0%}")

@@ -212,7 +212,7 @@ def test_numbers_of_every_type_keep_it(transfer):
 
 
 def test_thousands_of_columns_are_not_compared_in_pairs(transfer, monkeypatch):
-    monkeypatch.delattr(View, "meets")
+    monkeypatch.delattr(View, "may_overlap")
     source, target = torch.rand(1000, 3), torch.zeros(3, 1000)
     transfer([row.clone() for row in source], list(target.T))
     assert torch.equal(target.T, source)
@@ -244,7 +244,7 @@ def test_a_pending_backward_pass_notices_the_copy(transfer):
 
 
 def test_a_write_that_does_not_land_is_caught_by_the_digest(monkeypatch):
-    monkeypatch.setattr(_copy, "write", lambda place, value: place[:-1].copy_(value[:-1]))
+    monkeypatch.setattr(_copy, "copy_bits", lambda place, value: place[:-1].copy_(value[:-1]))
     with pytest.raises(RegistryError, match=r"incomplete(?s:.*)\[0\]: its digest"):
         copy([torch.ones(4)], [torch.zeros(4)])
 

@@ -28,7 +28,7 @@ def test_it_is_the_crc_of_the_row_major_values(data, shape, dtype):
     steps = tuple(slice(None, None, data.draw(st.integers(1, 2))) for _ in shape)
     expected = bitwise_crc64_nvme(values.transpose(order)[steps].tobytes())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "PIECE_BYTES", data.draw(st.sampled_from([16, 40, 4096])))
+        patch.setattr(chunks, "CHUNK_BYTES", data.draw(st.sampled_from([16, 40, 4096])))
         assert digest(torch.from_numpy(values).permute(order)[steps]) == expected
 
 

@@ -102,8 +102,8 @@ def test_a_full_disk_leaves_the_old_file(path):
 
 
 def test_a_model_that_changes_meanwhile_is_not_saved(path, monkeypatch):
-    model, read = [torch.zeros(2), torch.zeros(2)], saving.read
-    monkeypatch.setattr(saving, "read", lambda t: (model[1].data.add_(1), read(t))[1])
+    model, read = [torch.zeros(2), torch.zeros(2)], saving.read_chunks
+    monkeypatch.setattr(saving, "read_chunks", lambda t: (model[1].data.add_(1), read(t))[1])
     with pytest.raises(RegistryError, match=r"changed while(?s:.*)\[1\]"):
         save(model, path)
     assert not list(path.parent.iterdir())

@@ -58,8 +58,8 @@ def unit(device, monkeypatch):
         for helper in "_carry", "_append":  # the interpreter takes milliseconds to enter one
             monkeypatch.setattr(triton_kernel, helper, getattr(triton_kernel, helper).fn)
         monkeypatch.setattr(triton_kernel, "LANES", 512)
-        monkeypatch.setattr(gpu, "takes", lambda tensor: True)
-        sizes = {"SHORT": BLOCK + 3, "PIECE": BLOCK, "SAMPLE": BLOCK + 7, "SCRATCH": 3 * BLOCK // 2}
+        monkeypatch.setattr(gpu, "handles", lambda tensor: True)
+        sizes = {"SHORT": BLOCK + 3, "CHUNK": BLOCK, "SAMPLE": BLOCK + 7, "SCRATCH": 3 * BLOCK // 2}
         for name, size in sizes.items():
             monkeypatch.setattr(gpu, f"{name}_BYTES", size)
     yield 2 * BLOCK if device == "cpu" else 2048 * BLOCK
@@ -72,11 +72,11 @@ def downloads(monkeypatch):
     sizes = []
 
     def download(small):
-        for data in chunks.download(small):
+        for data in chunks.copy_to_host(small):
             sizes.append(len(data))
             yield data
 
-    monkeypatch.setattr(gpu, "download", download)
+    monkeypatch.setattr(gpu, "copy_to_host", download)
     return sizes
 
 
@@ -138,7 +138,7 @@ def test_a_tensor_of_several_launches(device, unit, downloads, monkeypatch):
 def test_a_crc_is_continued(device, unit, monkeypatch):
     sparse = noise(90, "cpu").view(9, 10).to_sparse()
     ours = safe_checksum(sparse.to(device))
-    monkeypatch.setattr(gpu, "takes", lambda tensor: False)
+    monkeypatch.setattr(gpu, "handles", lambda tensor: False)
     assert ours == safe_checksum(sparse)
 
 
@@ -182,7 +182,7 @@ def test_without_the_kernel_it_warns_once_and_stages(
     assert warning.levelno == logging.WARNING
     assert cause in warning.getMessage()
     assert sum(downloads) == 2 * unit
-    assert max(downloads) <= gpu.PIECE_BYTES
+    assert max(downloads) <= gpu.CHUNK_BYTES
 
 
 def test_with_no_memory_for_the_kernel_it_stages_for_now(device, unit, downloads, monkeypatch):
@@ -232,13 +232,13 @@ def test_transfers_to_from_and_within_the_device(device, way, monkeypatch):
 
 @pytest.mark.parametrize("way", ["file", "tcp"])
 def test_a_staged_write_that_does_not_land_is_caught(device, way, monkeypatch):
-    write, target = chunks.write, torch.zeros(4, 2, device=device)[:, 0]
+    write, target = chunks.copy_bits, torch.zeros(4, 2, device=device)[:, 0]
 
     def skip_the_target(place, *arguments):
         if place.data_ptr() != target.data_ptr():
             write(place, *arguments)
 
-    monkeypatch.setattr(chunks, "write", skip_the_target)
+    monkeypatch.setattr(chunks, "copy_bits", skip_the_target)
     with pytest.raises(RegistryError, match=r"incomplete(?s:.*)\[0\]: its digest"):
         TRANSPORTS[way]([torch.ones(4)], [target])
 
@@ -246,18 +246,18 @@ def test_a_staged_write_that_does_not_land_is_caught(device, way, monkeypatch):
 @pytest.mark.gpus(1)
 def test_the_host_buffers_are_pinned_and_bounded():
     tensor = torch.zeros(16 << 20, device="cuda")
-    for buffers in chunks.read(tensor), chunks.fill(tensor):
+    for buffers in chunks.read_chunks(tensor), chunks.fill_chunks(tensor):
         owners = [buffer.obj.owner for buffer in buffers]
         assert all(owner.is_pinned() for owner in owners)
         assert len({owner.data_ptr() for owner in owners}) == 2
-        assert max(owner.nbytes for owner in owners) == chunks.PIECE_BYTES
+        assert max(owner.nbytes for owner in owners) == chunks.CHUNK_BYTES
 
 
 @pytest.fixture(params=["on the device", "on the host"])
 def later(request, device, monkeypatch):
     """Queues `tensor.add_(1)` on another stream, where it stays pending for a while."""
     # Where digests are taken. Those of pinned memory and of other accelerators are on the host.
-    monkeypatch.setattr(gpu, "takes", lambda _: request.param == "on the device")
+    monkeypatch.setattr(gpu, "handles", lambda _: request.param == "on the device")
     if device == "cpu":
         pending = {}
 
@@ -305,7 +305,7 @@ def test_a_quantized_tensor_is_waited_for_before_its_parts_are_copied(monkeypatc
     old, new = (
         torch.quantize_per_tensor(torch.full([2], x), 1, 0, torch.qint8) for x in (0.0, 5.0)
     )
-    monkeypatch.setattr(streams, "wait_for", lambda found: [it.copy_(new) for it in found])
+    monkeypatch.setattr(streams, "wait_for", lambda found: [tensor.copy_(new) for tensor in found])
     assert scan([old])["[0].int_repr"].tolist() == [5, 5]
 
 

@@ -51,10 +51,14 @@ def buckets_and_groups(rank):
 
 
 def a_source_that_changes(rank):
-    model, move = [torch.full([4], rank)], module._Ranks.move
+    model, move = [torch.full([4], rank)], module._Collectives.broadcast_buckets
     with pytest.MonkeyPatch.context() as patch:
         if rank == 0:
-            patch.setattr(module._Ranks, "move", lambda *a, **k: (move(*a, **k), model[0].add_(5)))
+            patch.setattr(
+                module._Collectives,
+                "broadcast_buckets",
+                lambda *a, **k: (move(*a, **k), model[0].add_(5)),
+            )
         with pytest.raises(RegistryError, match=r"source changed.*incomplete"):
             broadcast(model)
     broadcast(model)
@@ -63,7 +67,7 @@ def a_source_that_changes(rank):
 
 def a_source_that_dies(rank):
     if rank == 0:
-        module._Ranks.move = lambda *_, **__: os._exit(0)
+        module._Collectives.broadcast_buckets = lambda *_, **__: os._exit(0)
     with pytest.raises(RegistryError, match=r"rank dies(?s:.*)incomplete"):
         broadcast([torch.ones(4)])
     os._exit(0)

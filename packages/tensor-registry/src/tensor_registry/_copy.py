@@ -6,15 +6,21 @@ import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._metadata.snapshot import INTEGERS, describe
+from tensor_registry._metadata.snapshot import INTEGERS, build_manifest
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._scan.state import State, find_state
 from tensor_registry._scan.walk import Node
 from tensor_registry._tensors import streams
-from tensor_registry._tensors.chunks import write
+from tensor_registry._tensors.chunks import copy_bits
 from tensor_registry._tensors.memory import has_data
 from tensor_registry._transfer.aliasing import conflicts
-from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, refuse, writing
+from tensor_registry._transfer.target import (
+    SHARED,
+    WRONG_DIGEST,
+    Target,
+    incomplete_on_error,
+    raise_if_any,
+)
 
 
 def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
@@ -32,32 +38,32 @@ def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
             the message says that the target is incomplete.
     """
     exclusion = Exclusion(exclude)
-    theirs, ours = find_state(source, exclusion), Target(target, exclusion)
-    streams.wait_for(entry.tensor for entry in theirs.entries.values())
-    floats = ours.match(
-        describe(theirs),
-        {path: node.value for path, node in theirs.floats.items()},
-        lambda: {path: node.value for path, node in theirs.scalars(INTEGERS)},
+    source_state, target_side = find_state(source, exclusion), Target(target, exclusion)
+    streams.wait_for(entry.tensor for entry in source_state.entries.values())
+    floats = target_side.match(
+        build_manifest(source_state),
+        {path: node.value for path, node in source_state.floats.items()},
+        lambda: {path: node.value for path, node in source_state.scalars(INTEGERS)},
     )
-    problems = _floats_of_both(theirs, floats)
+    problems = _shared_floats(source_state, floats)
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    for path, (place, frozen, _) in ours.state.entries.items():
-        value, source_frozen, _ = theirs.entries[path]
-        if not (place.numel() and has_data(place)):
+    for path, (destination, target_readonly, _) in target_side.state.entries.items():
+        value, source_readonly, _ = source_state.entries[path]
+        if not (destination.numel() and has_data(destination)):
             continue
-        if not (frozen or source_frozen):
-            pairs[path] = place, value
-        elif crc.crc(place) != crc.crc(value):
-            problems[path] = f"differs and cannot be written: {frozen or source_frozen}"
-    untouched = {path: (tensor, tensor) for path, tensor in ours.excluded().items()}
-    refuse(problems | dict.fromkeys(conflicts(pairs | untouched), SHARED))
+        if not (target_readonly or source_readonly):
+            pairs[path] = destination, value
+        elif crc.tensor_crc(destination) != crc.tensor_crc(value):
+            problems[path] = f"differs and cannot be written: {target_readonly or source_readonly}"
+    untouched = {path: (tensor, tensor) for path, tensor in target_side.excluded().items()}
+    raise_if_any(problems | dict.fromkeys(conflicts(pairs | untouched), SHARED))
 
-    with writing("Stop whatever writes to either model, and copy again."):
+    with incomplete_on_error("Stop whatever writes to either model, and copy again."):
         _write_and_verify(pairs)
-        ours.settle()
+        target_side.commit()
 
 
-def _floats_of_both(source: State, assigned: Mapping[str, Node]) -> dict[str, str]:
+def _shared_floats(source: State, assigned: Mapping[str, Node]) -> dict[str, str]:
     """The floats that cannot be assigned without changing the source."""
     if not assigned:
         return {}
@@ -71,13 +77,15 @@ def _floats_of_both(source: State, assigned: Mapping[str, Node]) -> dict[str, st
 
 def _write_and_verify(pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
     # A tied tensor has several paths, and is written once.
-    distinct = {(id(place), id(value)): path for path, (place, value) in pairs.items()}.values()
-    expected = crc.digests({path: pairs[path][1] for path in distinct})
-    for path in distinct:
+    unique_paths = {
+        (id(destination), id(value)): path for path, (destination, value) in pairs.items()
+    }.values()
+    expected = crc.digests({path: pairs[path][1] for path in unique_paths})
+    for path in unique_paths:
         try:
-            write(*pairs[path])
+            copy_bits(*pairs[path])
         except RuntimeError as error:
             raise RegistryError("a write failed.", {path: str(error)}) from error
-    landed = crc.digests({path: pairs[path][0] for path in distinct})
-    if wrong := [path for path in distinct if landed[path] != expected[path]]:
+    actual = crc.digests({path: pairs[path][0] for path in unique_paths})
+    if wrong := [path for path in unique_paths if actual[path] != expected[path]]:
         raise RegistryError("the copy failed.", dict.fromkeys(wrong, WRONG_DIGEST))

@@ -12,23 +12,23 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._files.checkpoint import Checkpoint, opened
-from tensor_registry._introspect import is_a
+from tensor_registry._files.checkpoint import Checkpoint, open_checkpoint
+from tensor_registry._introspect import safe_isinstance
 from tensor_registry._metadata.manifest import (
     Manifest,
     first_path,
     is_same_number,
-    mismatches,
-    numbers,
+    parse_floats,
+    structure_mismatches,
 )
-from tensor_registry._metadata.pruning import without
+from tensor_registry._metadata.pruning import apply_exclusion
 from tensor_registry._registry import Registry, scan
 from tensor_registry._scan.exclusion import Exclusion, Patterns
-from tensor_registry._tensors.chunks import as_bytes, dense, memory, pieces
+from tensor_registry._tensors.chunks import as_bytes, as_memoryview, iter_chunks, to_strided
 from tensor_registry._tensors.parts import as_bits
 from tensor_registry._transfer.target import OPAQUE
 
-_PIECE_ELEMENTS = 1 << 17
+_CHUNK_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -71,73 +71,82 @@ def diff(a: object, b: object, *, exclude: Patterns = ()) -> dict[str, Differenc
     """
     exclusion = Exclusion(exclude)
     with ExitStack() as stack:
-        a, b = (_opened(side, stack) for side in (a, b))
-        ours, theirs = _side(_named_like(b, a), exclusion), _side(_named_like(a, b), exclusion)
-        if opaque := ours.manifest.opaque + theirs.manifest.opaque:
+        a, b = (_open_if_path(side, stack) for side in (a, b))
+        left, right = (
+            _make_side(_as_attributes_if_state_dict(b, a), exclusion),
+            _make_side(_as_attributes_if_state_dict(a, b), exclusion),
+        )
+        if opaque := left.manifest.opaque + right.manifest.opaque:
             raise RegistryError("some state cannot be compared.", dict.fromkeys(opaque, OPAQUE))
-        found = dict(_tensors(ours, theirs))
-    if ours.manifest.is_complete and theirs.manifest.is_complete:
-        for path, difference in _numbers(ours.manifest, theirs.manifest):
+        found = dict(_tensor_differences(left, right))
+    if left.manifest.is_complete and right.manifest.is_complete:
+        for path, difference in _number_differences(left.manifest, right.manifest):
             found.setdefault(path, difference)
     return found
 
 
-def _opened(side: Any, stack: ExitStack) -> object:
-    return stack.enter_context(opened(side)) if is_a(side, (str, os.PathLike)) else side
+def _open_if_path(side: Any, stack: ExitStack) -> object:
+    return (
+        stack.enter_context(open_checkpoint(side))
+        if safe_isinstance(side, (str, os.PathLike))
+        else side
+    )
 
 
-def _named_like(other: object, side: Any) -> object:
+def _as_attributes_if_state_dict(other: object, side: Any) -> object:
     """Beside an ordinary checkpoint, a state dict's paths are its keys, without brackets."""
     manifest = other.manifest if type(other) is Checkpoint else other
     is_ordinary = type(manifest) is Manifest and not manifest.is_complete
-    if is_ordinary and is_a(side, dict) and all(type(key) is str for key in side):
+    if is_ordinary and safe_isinstance(side, dict) and all(type(key) is str for key in side):
         return SimpleNamespace(**side)
     return side
 
 
-def _side(side: object, exclusion: Exclusion) -> _Side:
+def _make_side(side: object, exclusion: Exclusion) -> _Side:
     if type(side) is Manifest:
-        return _Side(without(side, exclusion))
+        return _Side(apply_exclusion(side, exclusion))
     if type(side) is Checkpoint:
-        return _Side(without(side.verified(), exclusion), partial(_stored_values, side))
+        return _Side(apply_exclusion(side.verified(), exclusion), partial(_stored_values, side))
     registry = side if type(side) is Registry else scan(side, exclude=exclusion.patterns)
-    return _Side(without(registry.manifest(), exclusion), partial(_live_values, registry))
+    return _Side(apply_exclusion(registry.manifest(), exclusion), partial(_live_values, registry))
 
 
 def _live_values(registry: Registry, path: str) -> Iterator[torch.Tensor]:
-    for piece in pieces(dense(registry[path].detach()), _PIECE_ELEMENTS):
-        yield piece.resolve_conj().resolve_neg().cpu()
+    for chunk in iter_chunks(to_strided(registry[path].detach()), _CHUNK_ELEMENTS):
+        yield chunk.resolve_conj().resolve_neg().cpu()
 
 
 def _stored_values(checkpoint: Checkpoint, path: str) -> Iterator[torch.Tensor]:
     info, cursor = checkpoint.manifest.tensors[path], checkpoint.cursor(path)
-    for outline in pieces(torch.empty(info.shape, device="meta"), _PIECE_ELEMENTS):
-        piece = torch.empty(outline.shape, dtype=info.torch_dtype, device="cpu")
-        cursor.read_into(memory(piece))
-        yield piece
+    for meta_chunk in iter_chunks(torch.empty(info.shape, device="meta"), _CHUNK_ELEMENTS):
+        chunk = torch.empty(meta_chunk.shape, dtype=info.torch_dtype, device="cpu")
+        cursor.read_into(as_memoryview(chunk))
+        yield chunk
 
 
-def _tensors(a: _Side, b: _Side) -> Iterator[tuple[str, Difference]]:
-    unlike = {path: (left, right) for path, left, right in mismatches(a.manifest, b.manifest)}
+def _tensor_differences(a: _Side, b: _Side) -> Iterator[tuple[str, Difference]]:
+    mismatched = {
+        path: (in_a, in_b) for path, in_a, in_b in structure_mismatches(a.manifest, b.manifest)
+    }
     for side, other in (a, b), (b, a):
         if not other.manifest.is_complete:
-            for path in _tied_to(other.manifest, side.manifest):
-                unlike.pop(path, None)
-    for path, ours in a.manifest.tensors.items():
-        theirs = b.manifest.tensors.get(path)
-        if theirs is None or ours.shape != theirs.shape or not (ours.has_data and theirs.has_data):
+            for path in _omitted_ties(other.manifest, side.manifest):
+                mismatched.pop(path, None)
+    for path, left in a.manifest.tensors.items():
+        right = b.manifest.tensors.get(path)
+        if right is None or left.shape != right.shape or not (left.has_data and right.has_data):
             continue
-        if path in unlike:
-            yield path, _measure(Difference("structure", *unlike.pop(path)), path, a, b)
-        elif ours.digest is None or theirs.digest is None:
+        if path in mismatched:
+            yield path, _measure(Difference("structure", *mismatched.pop(path)), path, a, b)
+        elif left.digest is None or right.digest is None:
             raise RegistryError(f"a manifest has no digest for {path}, so it cannot be compared.")
-        elif ours.digest != theirs.digest:
-            yield path, _measure(Difference("values", ours.digest, theirs.digest), path, a, b)
-    for path, sides in unlike.items():
+        elif left.digest != right.digest:
+            yield path, _measure(Difference("values", left.digest, right.digest), path, a, b)
+    for path, sides in mismatched.items():
         yield path, Difference("structure", *sides)
 
 
-def _tied_to(ordinary: Manifest, manifest: Manifest) -> Iterator[str]:
+def _omitted_ties(ordinary: Manifest, manifest: Manifest) -> Iterator[str]:
     """The paths that an ordinary checkpoint leaves out because it has them under another name."""
     kept = {first_path(manifest, path) for path in ordinary.tensors if path in manifest.tensors}
     for path in manifest.tensors.keys() - ordinary.tensors.keys():
@@ -151,17 +160,17 @@ def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
     changed = elements = 0
     largest, norms, has_figures = torch.zeros((), device="cpu"), [0.0, 0.0, 0.0], True
     values = a.values(first_path(a.manifest, path)), b.values(first_path(b.manifest, path))
-    for ours, theirs in zip(*values, strict=True):
-        elements += ours.numel()
+    for left, right in zip(*values, strict=True):
+        elements += left.numel()
         try:
-            x, y = _widen(ours), _widen(theirs)
+            x, y = _widen(left), _widen(right)
         except (RuntimeError, NotImplementedError):  # a packed dtype, which torch cannot convert
-            if ours.dtype != theirs.dtype:
+            if left.dtype != right.dtype:
                 return found
-            changed, has_figures = changed + int(_bits_differ(ours, theirs).sum()), False
+            changed, has_figures = changed + int(_bits_differ(left, right).sum()), False
             continue
         is_same = (x == y) | (x.isnan() & y.isnan())
-        differs = _bits_differ(ours, theirs) if ours.dtype == theirs.dtype else ~is_same
+        differs = _bits_differ(left, right) if left.dtype == right.dtype else ~is_same
         changed += int(differs.sum())
         gap = (x - y).abs().masked_fill(is_same, 0)
         largest = torch.maximum(largest, gap.max())
@@ -172,19 +181,19 @@ def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
     return replace(found, changed=changed, elements=elements)
 
 
-def _widen(piece: torch.Tensor) -> torch.Tensor:
-    return piece.to(torch.complex128 if piece.is_complex() else torch.float64).flatten()
+def _widen(chunk: torch.Tensor) -> torch.Tensor:
+    return chunk.to(torch.complex128 if chunk.is_complex() else torch.float64).flatten()
 
 
 def _bits_differ(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    x, y = (as_bytes(as_bits(piece).contiguous()) for piece in (a, b))
+    x, y = (as_bytes(as_bits(chunk).contiguous()) for chunk in (a, b))
     return (x != y).view(a.numel(), -1).any(1)
 
 
-def _numbers(a: Manifest, b: Manifest) -> Iterator[tuple[str, Difference]]:
-    ours, theirs = a.scalars | numbers(a), b.scalars | numbers(b)
-    for path in ours | theirs:
-        x, y = ours.get(path), theirs.get(path)
+def _number_differences(a: Manifest, b: Manifest) -> Iterator[tuple[str, Difference]]:
+    left, right = a.scalars | parse_floats(a), b.scalars | parse_floats(b)
+    for path in left | right:
+        x, y = left.get(path), right.get(path)
         shown = ["nothing" if value is None else repr(value) for value in (x, y)]
         if path in a.floats or path in b.floats:
             if x is None or y is None or isinstance(x, str) or isinstance(y, str):

@@ -2,12 +2,12 @@
 
 import torch
 
-from tensor_registry._checksum.crc import crc, spell
-from tensor_registry._checksum.dtensor import whole_crc
+from tensor_registry._checksum.crc import tensor_crc, to_hex
+from tensor_registry._checksum.dtensor import full_tensor_crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 from tensor_registry._tensors.memory import require_data
-from tensor_registry._tensors.parts import is_dtensor, take_apart
+from tensor_registry._tensors.parts import decompose, is_dtensor
 
 
 def digest(tensor: torch.Tensor) -> str:
@@ -23,15 +23,15 @@ def digest(tensor: torch.Tensor) -> str:
         RegistryError: The tensor has no data, is made of several tensors, or is a DTensor whose
             replicas disagree.
     """
-    if not is_a(tensor, torch.Tensor):
+    if not safe_isinstance(tensor, torch.Tensor):
         raise RegistryError(f"digest takes a tensor, not {type(tensor).__name__}. Use scan().")
     if is_dtensor(tensor):
-        return spell(whole_crc(tensor, _only_part))
-    return spell(crc(_only_part(tensor)))
+        return to_hex(full_tensor_crc(tensor, _only_part))
+    return to_hex(tensor_crc(_only_part(tensor)))
 
 
 def _only_part(tensor: torch.Tensor) -> torch.Tensor:
-    parts = take_apart(tensor)
+    parts = decompose(tensor)
     if "" not in parts.tensors:
         raise RegistryError(
             f"this tensor ({parts.form}) is made of others. Use scan(tensor).digests()."

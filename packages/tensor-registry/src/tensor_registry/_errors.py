@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 
-_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 class RegistryError(RuntimeError):
@@ -9,9 +9,9 @@ class RegistryError(RuntimeError):
     def __init__(self, summary: str, problems: Mapping[str, str] | None = None) -> None:
         self.summary = summary
         self.problems = dict(problems or {})
-        lines = [f"{path}: {cause}" for path, cause in list(self.problems.items())[:_SHOWN]]
-        if len(self.problems) > _SHOWN:
-            lines.append(f"and {len(self.problems) - _SHOWN} more")
+        lines = [f"{path}: {cause}" for path, cause in list(self.problems.items())[:_MAX_SHOWN]]
+        if len(self.problems) > _MAX_SHOWN:
+            lines.append(f"and {len(self.problems) - _MAX_SHOWN} more")
         super().__init__("\n  ".join([summary, *lines]))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 
 
 def _torch(name: str) -> Any:
@@ -77,7 +77,7 @@ def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"indices": tensor._indices(), "values": tensor._values()}
 
 
-def sharding(placement: Any) -> tuple[int, int]:
+def shard_dim_and_blocks(placement: Any) -> tuple[int, int]:
     """The dimension that a placement cuts, and in how many blocks, each of which it cuts alike."""
     name = type(placement).__name__
     if name not in ("Shard", "_StridedShard"):
@@ -93,9 +93,9 @@ def script_state(script_object: Any) -> Any:
     return script_object._get_method("__getstate__")() if _offers_state(script_object) else None
 
 
-def hides_its_state(obj: object) -> bool:
+def is_opaque(obj: object) -> bool:
     """True for a TorchScript module, and for any C++ object that `script_state` cannot read."""
-    is_script = SCRIPT_OBJECT is not None and is_a(obj, SCRIPT_OBJECT)
+    is_script = SCRIPT_OBJECT is not None and safe_isinstance(obj, SCRIPT_OBJECT)
     return is_script and not _offers_state(obj)
 
 

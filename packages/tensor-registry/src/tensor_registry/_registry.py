@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from tensor_registry._metadata.manifest import Manifest
-from tensor_registry._metadata.snapshot import SCALARS, describe, digested
+from tensor_registry._metadata.snapshot import SCALARS, build_manifest, manifest_with_digests
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._scan.state import State, find_state
 
@@ -39,12 +39,12 @@ class Registry(Mapping[str, torch.Tensor]):
 
     def digests(self) -> dict[str, str | None]:
         """The `digest` of each tensor as it is now, or None for one that has no data."""
-        tensors = digested(describe(self._state), self).tensors
+        tensors = manifest_with_digests(build_manifest(self._state), self).tensors
         return {path: info.digest for path, info in tensors.items()}
 
     def manifest(self) -> Manifest:
         """The layouts and digests as they are now, and the numbers as they were at the scan."""
-        return digested(describe(self._state, SCALARS), self)
+        return manifest_with_digests(build_manifest(self._state, SCALARS), self)
 
 
 def scan(model: object, *, exclude: Patterns = ()) -> Registry:

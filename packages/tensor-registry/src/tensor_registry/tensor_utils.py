@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensor_registry._checksum.crc import crc
+from tensor_registry._checksum.crc import tensor_crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 from tensor_registry._registry import scan
 from tensor_registry._scan.walk import Node, walk
 from tensor_registry._tensors.memory import View, extent, has_data, require_data
-from tensor_registry._tensors.parts import take_apart
+from tensor_registry._tensors.parts import decompose
 from tensor_registry.accelerators import AcceleratorBackend, CudaAcceleratorBackend
 
 __all__ = [
@@ -108,10 +108,10 @@ def collect_module_tensors(
     """
     chosen = _or_default(backend, accelerator_backend)
     collected, spans = {}, set()
-    for owner, whole in chain(model.named_parameters(), model.named_buffers()):
-        if not chosen.is_accel_tensor(whole):
+    for owner, registered in chain(model.named_parameters(), model.named_buffers()):
+        if not chosen.is_accel_tensor(registered):
             continue
-        for part, tensor in _dense_parts(whole).items():
+        for part, tensor in _dense_parts(registered).items():
             name = f"{owner}.{part}" if part else owner
             if not tensor.is_contiguous():
                 name, tensor = f"{name}.__storage", storage_view(tensor)
@@ -124,7 +124,7 @@ def collect_module_tensors(
 
 def storage_view(tensor: torch.Tensor) -> torch.Tensor:
     """A flat uint8 view of the whole storage, which may hold more than the tensor."""
-    if take_apart(tensor).tensors.keys() != {""}:
+    if decompose(tensor).tensors.keys() != {""}:
         raise RegistryError("this tensor is made of others, and has no storage. Use scan(tensor).")
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
@@ -134,12 +134,12 @@ def safe_checksum(tensor: torch.Tensor) -> str:
     value = 0
     for part in _dense_parts(tensor).values():
         require_data(part)
-        value = crc(part, value)
+        value = tensor_crc(part, value)
     return f"{(value >> 32 ^ value) & 0xFFFFFFFF:08x}"
 
 
 def _or_default(*backends: AcceleratorBackend | None) -> AcceleratorBackend:
-    return next((one for one in backends if one is not None), CudaAcceleratorBackend())
+    return next((backend for backend in backends if backend is not None), CudaAcceleratorBackend())
 
 
 def _is_bare_tensor(value: object) -> bool:
@@ -157,9 +157,13 @@ def _find(
     root: object, visited: set[int], backend: AcceleratorBackend, max_depth: int
 ) -> Iterator[tuple[str, torch.Tensor]]:
     for node in walk(root, visited, max_depth=max_depth):
-        if is_a(node.value, torch.Tensor) and id(node.value) not in visited and not node.frozen:
+        if (
+            safe_isinstance(node.value, torch.Tensor)
+            and id(node.value) not in visited
+            and not node.readonly_reason
+        ):
             # The walk marks what it enters. It must stay out of a tensor that is made of others.
-            if node.depth == max_depth or not take_apart(node.value).tensors:
+            if node.depth == max_depth or not decompose(node.value).tensors:
                 visited.add(id(node.value))
             if backend.is_accel_tensor(node.value) and node.value.numel():
                 yield _flat_path(node), node.value
@@ -175,7 +179,7 @@ def _flat_path(node: Node) -> str:
 
 
 def _dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    return dict(take_apart(tensor).tensors or scan(tensor))
+    return dict(decompose(tensor).tensors or scan(tensor))
 
 
 def _is_addressable(tensor: torch.Tensor) -> bool:
@@ -191,7 +195,7 @@ class _Registered:
 
     def add(self, tensor: torch.Tensor) -> bool:
         """Note a tensor. False if it was known, or is the front of one that was."""
-        dense = take_apart(tensor).tensors.get("")
+        dense = decompose(tensor).tensors.get("")
         view = View.of(dense) if dense is not None and _is_addressable(dense) else None
         if (view or id(tensor)) in self._known:
             return False
@@ -200,6 +204,6 @@ class _Registered:
             return True
         if view.end <= self._reach.get(view[:2], 0):
             return False
-        if extent(dense) == dense.nbytes and not view.may_overlap_itself():  # it has no gaps
+        if extent(dense) == dense.nbytes and not view.may_self_overlap():  # it has no gaps
             self._reach[view[:2]] = view.end
         return True

@@ -9,16 +9,22 @@ import torch
 from awscrt.checksums import combine_crc64nvme, crc64nvme
 
 from tensor_registry._checksum import gpu
-from tensor_registry._checksum.threads import mapping
+from tensor_registry._checksum.threads import thread_map
 from tensor_registry._tensors import streams
-from tensor_registry._tensors.chunks import dense, is_plain, memory, pieces, read
+from tensor_registry._tensors.chunks import (
+    as_memoryview,
+    is_cpu_row_major,
+    iter_chunks,
+    read_chunks,
+    to_strided,
+)
 
 T = TypeVar("T")
 
 SPAN_BYTES = 16 << 20
 """A thread's unit of work."""
 
-_MOST_THREADS = 8  # about as many as it takes to fill the memory bus
+_MAX_THREADS = 8  # about as many as it takes to fill the memory bus
 
 
 class Span(NamedTuple):
@@ -29,29 +35,31 @@ class Span(NamedTuple):
     crc: Callable[[], int]
 
 
-def spell(value: int) -> str:
+def to_hex(value: int) -> str:
     return f"{value:016x}"
 
 
-def crc(tensor: torch.Tensor, value: int = 0) -> int:
+def tensor_crc(tensor: torch.Tensor, value: int = 0) -> int:
     """Continue the CRC `value` over a dense tensor."""
     streams.wait_for([tensor])
-    if gpu.takes(tensor):
+    if gpu.handles(tensor):
         return int(combine_crc64nvme(value, *gpu.crcs([tensor]), tensor.nbytes))
-    return _on_the_host(tensor, value)
+    return _host_crc(tensor, value)
 
 
-def _on_the_host(tensor: torch.Tensor, value: int = 0) -> int:
-    return crc_of([memory(tensor)] if is_plain(tensor) else read(tensor), value)
+def _host_crc(tensor: torch.Tensor, value: int = 0) -> int:
+    return buffers_crc(
+        [as_memoryview(tensor)] if is_cpu_row_major(tensor) else read_chunks(tensor), value
+    )
 
 
-def crc_of(buffers: Iterable[bytes | memoryview], value: int = 0) -> int:
+def buffers_crc(buffers: Iterable[bytes | memoryview], value: int = 0) -> int:
     for buffer in buffers:
         value = crc64nvme(buffer, value)
     return value
 
 
-def pump(buffers: Iterable[memoryview], move: Callable[[memoryview], object]) -> int:
+def transfer_with_crc(buffers: Iterable[memoryview], move: Callable[[memoryview], object]) -> int:
     """Have `move` fill or send each buffer, and give the CRC of what they then hold."""
     value = 0
     for buffer in buffers:
@@ -63,24 +71,24 @@ def pump(buffers: Iterable[memoryview], move: Callable[[memoryview], object]) ->
 def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """The digest of each dense tensor, taken on its GPU or on several threads."""
     streams.wait_for(tensors.values())
-    on_gpus = {name: tensor for name, tensor in tensors.items() if gpu.takes(tensor)}
+    on_gpus = {name: tensor for name, tensor in tensors.items() if gpu.handles(tensor)}
     spans = [
-        Span(name, piece.nbytes, partial(_on_the_host, piece))
+        Span(name, chunk.nbytes, partial(_host_crc, chunk))
         for name, tensor in tensors.items()
         if name not in on_gpus
-        for piece in pieces(dense(tensor.detach()), SPAN_BYTES // tensor.element_size())
+        for chunk in iter_chunks(to_strided(tensor.detach()), SPAN_BYTES // tensor.element_size())
     ]
     values = gpu.crcs(list(on_gpus.values()))
-    return join(tensors, spans) | dict(zip(on_gpus, map(spell, values), strict=True))
+    return span_digests(tensors, spans) | dict(zip(on_gpus, map(to_hex, values), strict=True))
 
 
-def join(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
+def span_digests(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
     """The digest of each name, from its spans in order, taken on several threads."""
     work = list(batches(spans, lambda span: span.size, SPAN_BYTES // 2))
-    threads = min(len(work), _MOST_THREADS, _cores())
+    threads = min(len(work), _MAX_THREADS, _available_cores())
     if threads < 2:
         return combine(names, spans, crcs(spans))
-    with mapping(crcs, work, threads) as results:
+    with thread_map(crcs, work, threads) as results:
         return combine(names, spans, [value for values in results for value in values])
 
 
@@ -88,22 +96,24 @@ def combine(names: Iterable[str], spans: Iterable[Span], values: Iterable[int]) 
     joined = dict.fromkeys(names, 0)
     for span, value in zip(spans, values, strict=True):
         joined[span.name] = combine_crc64nvme(joined[span.name], value, span.size)
-    return {name: spell(value) for name, value in joined.items()}
+    return {name: to_hex(value) for name, value in joined.items()}
 
 
 def crcs(spans: Sequence[Span]) -> list[int]:
     return [span.crc() for span in spans]
 
 
-def batches(items: Sequence[T], size_of: Callable[[T], int], least: int) -> Iterator[Sequence[T]]:
+def batches(
+    items: Sequence[T], size_of: Callable[[T], int], min_bytes: int
+) -> Iterator[Sequence[T]]:
     """Consecutive items, as few at a time as make up `least` bytes."""
     start = size = 0
     for stop, item in enumerate(items, 1):
         size += size_of(item)
-        if size >= least or stop == len(items):
+        if size >= min_bytes or stop == len(items):
             yield items[start:stop]
             start, size = stop, 0
 
 
-def _cores() -> int:
+def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,12 +11,12 @@ import torch
 
 from tensor_registry._checksum import raw_crc
 from tensor_registry._tensors.chunks import (
-    PIECE_BYTES,
+    CHUNK_BYTES,
     as_bytes,
-    download,
-    is_packed,
-    packed,
-    pieces,
+    copy_to_host,
+    is_row_major,
+    iter_chunks,
+    to_row_major,
 )
 
 Shorten = Callable[[torch.Tensor], torch.Tensor]
@@ -34,10 +34,10 @@ SAMPLE_BYTES = 32 * SHORT_BYTES + 12_347
 """For the check: two passes, several programs, a partial block, and a partial word."""
 
 logger = logging.getLogger("tensor_registry")
-_checking = threading.Lock()
+_check_lock = threading.Lock()
 
 
-def takes(tensor: torch.Tensor) -> bool:
+def handles(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
@@ -55,13 +55,13 @@ def _crcs(
     """`messages` gives runs of a tensor's bytes: their size, and a stand-in with the same CRC."""
     runs = []
 
-    def stand_ins() -> Iterator[torch.Tensor]:
+    def all_messages() -> Iterator[torch.Tensor]:
         for index, tensor in enumerate(tensors):
             for size, message in messages(tensor):
                 runs.append((index, size))
                 yield message
 
-    parts = [raw_crc.extend(0, data) for data in download(stand_ins())]
+    parts = [raw_crc.extend(0, data) for data in copy_to_host(all_messages())]
     values = [raw_crc.START] * len(tensors)
     for (index, size), part in zip(runs, parts, strict=True):
         values[index] = raw_crc.skip(values[index], size) ^ part
@@ -69,22 +69,22 @@ def _crcs(
 
 
 def _staged(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    for piece in pieces(tensor.detach(), PIECE_BYTES // tensor.element_size()):
-        yield piece.nbytes, piece
+    for chunk in iter_chunks(tensor.detach(), CHUNK_BYTES // tensor.element_size()):
+        yield chunk.nbytes, chunk
 
 
 def _messages(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    shorten = kernel_for(tensor.device) if tensor.nbytes > PIECE_BYTES else None
+    shorten = kernel_for(tensor.device) if tensor.nbytes > CHUNK_BYTES else None
     if shorten is None:
         yield from _staged(tensor)
-    elif is_packed(tensor) and _is_aligned(tensor):
-        for span in pieces(as_bytes(tensor), SPAN_BYTES):
+    elif is_row_major(tensor) and _is_aligned(tensor):
+        for span in iter_chunks(as_bytes(tensor), SPAN_BYTES):
             yield len(span), shorten(span)
     else:
-        for piece in pieces(tensor.detach(), SCRATCH_BYTES // tensor.element_size()):
-            data = as_bytes(packed(piece))
+        for chunk in iter_chunks(tensor.detach(), SCRATCH_BYTES // tensor.element_size()):
+            data = as_bytes(to_row_major(chunk))
             data = shorten(data if _is_aligned(data) else data.clone())
-            yield piece.nbytes, data
+            yield chunk.nbytes, data
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
@@ -93,7 +93,7 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
 
 def kernel_for(device: torch.device) -> Shorten | None:
     """The kernel, if it gives the CPU's value on this device."""
-    with _checking:
+    with _check_lock:
         return _checked_kernel(device)
 
 

@@ -10,7 +10,9 @@ R = TypeVar("R")
 
 
 @contextmanager
-def mapping(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[Iterator[R]]:
+def thread_map(
+    function: Callable[[T], R], items: Sequence[T], threads: int
+) -> Iterator[Iterator[R]]:
     """Yield the results in order. No call is still running once the block has ended."""
     pool = ThreadPoolExecutor(threads, "tensor-registry")
     try:

@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-_NARROWEST = 165
-_WIDEST = _NARROWEST << 9  # enough columns to keep every multiprocessor's loads in flight
+_MIN_WIDTH = 165
+_MAX_WIDTH = _MIN_WIDTH << 9  # enough columns to keep every multiprocessor's loads in flight
 _SHRINKAGE = 16  # of one pass: more would leave it too few columns, and less would need more passes
 
 LANES = 128
@@ -65,11 +65,11 @@ def shorten(data: torch.Tensor, limit: int) -> torch.Tensor:
 
     `data` is a vector of at most 2 GiB that starts at a whole word. `limit` is 42,243 or more.
     """
-    whole = len(data) // 4 * 4
-    words, rest = data[:whole].view(torch.int32), data[whole:]
+    word_bytes = len(data) // 4 * 4
+    words, rest = data[:word_bytes].view(torch.int32), data[word_bytes:]
     while words.nbytes + len(rest) > limit:
-        width = _NARROWEST
-        while width < _WIDEST and 2 * width * ROWS.value * _SHRINKAGE <= len(words):
+        width = _MIN_WIDTH
+        while width < _MAX_WIDTH and 2 * width * ROWS.value * _SHRINKAGE <= len(words):
             width *= 2
         out = words.new_empty(ROWS.value * width)
         with torch.cuda.device_of(words):  # Triton launches on the current device

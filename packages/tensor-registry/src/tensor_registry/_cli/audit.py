@@ -13,11 +13,11 @@ from rich.filesize import decimal
 from rich.text import Text
 from rich.tree import Tree
 
-from tensor_registry._checksum.crc import crc
+from tensor_registry._checksum.crc import tensor_crc
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.state import State, find_state
 from tensor_registry._tensors.memory import extent
-from tensor_registry._tensors.parts import describe
+from tensor_registry._tensors.parts import describe_tensor
 
 _INDEX = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)|^\d+(?=\.|$)")
 _STEP = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^.])+")
@@ -28,13 +28,13 @@ def run(model: torch.nn.Module, exclude: list[str]) -> dict[str, Any]:
     saved = _Coverage(find_state(model.state_dict(), Exclusion()))
     seen: set[object] = set()
     missed, total = {}, 0
-    for path, (tensor, frozen, _) in state.entries.items():
+    for path, (tensor, readonly_reason, _) in state.entries.items():
         if (identity := _identity(tensor)) in seen or not tensor.numel():
             continue
         seen.add(identity)
         total += tensor.nbytes
-        if not saved.holds(tensor, is_copy=frozen is not None):
-            missed[path] = {"tensor": describe(tensor), "bytes": tensor.nbytes}
+        if not saved.contains(tensor, is_copy=readonly_reason is not None):
+            missed[path] = {"tensor": describe_tensor(tensor), "bytes": tensor.nbytes}
     return {
         "tensors": len(seen),
         "bytes": total,
@@ -49,43 +49,43 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
     """By storage and not by address, so that it works on the meta device."""
     if tensor.is_mkldnn:
         return (id(tensor),)
-    place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return tensor.untyped_storage(), *place
+    destination = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), *destination
 
 
 class _Coverage:
     def __init__(self, state: State) -> None:
         self._views = {_identity(entry.tensor) for entry in state.entries.values()}
-        stretches: dict[object, list[range]] = defaultdict(list)
+        spans: dict[object, list[range]] = defaultdict(list)
         self._copies = set()
-        for tensor, frozen, _ in state.entries.values():
-            if frozen or tensor.is_mkldnn:
-                self._copies.add(crc(tensor))
+        for tensor, readonly_reason, _ in state.entries.values():
+            if readonly_reason or tensor.is_mkldnn:
+                self._copies.add(tensor_crc(tensor))
             elif extent(tensor) == tensor.nbytes:  # it has no gaps
-                stretches[tensor.untyped_storage()].append(_stretch(tensor))
-        self._stretches = {storage: _merged(found) for storage, found in stretches.items()}
+                spans[tensor.untyped_storage()].append(_byte_range(tensor))
+        self._spans = {storage: _merged(found) for storage, found in spans.items()}
 
-    def holds(self, tensor: torch.Tensor, *, is_copy: bool) -> bool:
+    def contains(self, tensor: torch.Tensor, *, is_copy: bool) -> bool:
         if _identity(tensor) in self._views:
             return True
         if is_copy or tensor.is_mkldnn:
-            return not tensor.is_meta and crc(tensor) in self._copies
-        ours, stretches = _stretch(tensor), self._stretches.get(tensor.untyped_storage(), [])
-        after = bisect_right(stretches, ours.start, key=lambda stretch: stretch.start)
-        return after > 0 and stretches[after - 1].stop >= ours.stop
+            return not tensor.is_meta and tensor_crc(tensor) in self._copies
+        needed, spans = _byte_range(tensor), self._spans.get(tensor.untyped_storage(), [])
+        after = bisect_right(spans, needed.start, key=lambda span: span.start)
+        return after > 0 and spans[after - 1].stop >= needed.stop
 
 
-def _merged(stretches: list[range]) -> list[range]:
+def _merged(spans: list[range]) -> list[range]:
     merged: list[range] = []
-    for stretch in sorted(stretches, key=lambda stretch: stretch.start):
-        if merged and stretch.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, stretch.stop))
+    for span in sorted(spans, key=lambda span: span.start):
+        if merged and span.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
         else:
-            merged.append(stretch)
+            merged.append(span)
     return merged
 
 
-def _stretch(tensor: torch.Tensor) -> range:
+def _byte_range(tensor: torch.Tensor) -> range:
     start = int(tensor.storage_offset()) * tensor.element_size()
     return range(start, start + extent(tensor))
 

@@ -13,12 +13,12 @@ from tensor_registry._checksum import crc
 from tensor_registry._cli import shell
 from tensor_registry._diff import diff
 from tensor_registry._errors import DamagedFileError, RegistryError
-from tensor_registry._files.checkpoint import Checkpoint, opened
-from tensor_registry._metadata.manifest import Manifest, distinct
-from tensor_registry._metadata.pruning import relinked, without
+from tensor_registry._files.checkpoint import Checkpoint, open_checkpoint
+from tensor_registry._metadata.manifest import Manifest, unique_tensors
+from tensor_registry._metadata.pruning import apply_exclusion, relink_aliases
 from tensor_registry._scan.exclusion import Exclusion
 
-_SHOWN = 50
+_MAX_SHOWN = 50
 
 
 def compare(a: str, b: str, exclude: list[str]) -> dict[str, Any]:
@@ -40,14 +40,14 @@ def render_comparison(result: dict[str, Any]) -> Iterator[RenderableType]:
     if not rows:
         yield "No differences."
         return
-    worst = sorted(rows, key=lambda path: _rank(rows[path]))[:_SHOWN]
+    worst = sorted(rows, key=lambda path: _rank(rows[path]))[:_MAX_SHOWN]
     yield shell.table(
         f"Paths that differ: {len(rows)}",
         ["path", "kind", "difference"],
         ([path, rows[path]["kind"], rows[path]["summary"]] for path in worst),
     )
-    if len(rows) > _SHOWN:
-        yield f"These are the first {_SHOWN}, the worst first. --json lists all."
+    if len(rows) > _MAX_SHOWN:
+        yield f"These are the first {_MAX_SHOWN}, the worst first. --json lists all."
 
 
 def _rank(row: dict[str, Any]) -> tuple[int, float]:
@@ -59,7 +59,7 @@ def verify(path: str, against: str | None) -> dict[str, Any]:
     result: dict[str, Any] = {"path": path, "ok": False, "error": None, "problems": {}}
     reference = None if against is None else read_manifest(against)
     try:
-        with opened(path) as checkpoint:
+        with open_checkpoint(path) as checkpoint:
             if not isinstance(checkpoint, Checkpoint):
                 raise RegistryError(
                     f"{path} is a manifest. Pass it as --against, with a checkpoint."
@@ -70,7 +70,7 @@ def verify(path: str, against: str | None) -> dict[str, Any]:
     if reference and (found := diff(manifest, reference)):
         problems = {name: str(difference) for name, difference in found.items()}
         return result | {"error": f"{path} does not match {against}.", "problems": problems}
-    tensors = distinct(manifest)
+    tensors = unique_tensors(manifest)
     return result | {
         "ok": True,
         "files": len(checkpoint.readers),
@@ -96,12 +96,12 @@ def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def read_manifest(path: str) -> Manifest:
-    with opened(path) as found:
+    with open_checkpoint(path) as found:
         return found.verified() if isinstance(found, Checkpoint) else found
 
 
 def digest(path: str, exclude: list[str]) -> dict[str, Any]:
-    manifest = relinked(without(read_manifest(path), Exclusion(exclude)))
+    manifest = relink_aliases(apply_exclusion(read_manifest(path), Exclusion(exclude)))
     result: dict[str, Any] = json.loads(manifest.to_json())
     return result
 
@@ -111,6 +111,6 @@ def digest_lines(result: dict[str, Any]) -> Iterator[str]:
         f"{info.get('digest', 'no data'):16}  {path}  {info['dtype']}{info['shape']}"
         for path, info in sorted(result["tensors"].items())
     ]
-    whole = crc.spell(crc.crc_of(f"{line}\n".encode() for line in lines))
+    overall = crc.to_hex(crc.buffers_crc(f"{line}\n".encode() for line in lines))
     yield from lines
-    yield f"{whole}  all {len(lines)} tensors, with their names, dtypes and shapes"
+    yield f"{overall}  all {len(lines)} tensors, with their names, dtypes and shapes"

@@ -72,19 +72,19 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
     found, logits = scan(source), source(ids)
     wanted = found.digests() | found.floats
     methods: dict[str, Callable[[nn.Module], object]] = {
-        "load_state_dict": lambda twin: twin.load_state_dict(source.state_dict()),
-        "tensor_registry.copy": lambda twin: copy(source, twin),
+        "load_state_dict": lambda replica: replica.load_state_dict(source.state_dict()),
+        "tensor_registry.copy": lambda replica: copy(source, replica),
     }
     results = {}
     for name, transfer in methods.items():
         announce(f"Copying by {name}")
-        twin = build(2, int8)
-        transfer(twin)
-        after = scan(twin)
+        replica = build(2, int8)
+        transfer(replica)
+        after = scan(replica)
         got = after.digests() | after.floats
         results[name] = {
             "stale": [path for path in wanted if got[path] != wanted[path]],
-            "largest_logit_difference": (twin(ids) - logits).abs().max().item(),
+            "largest_logit_difference": (replica(ids) - logits).abs().max().item(),
         }
     return {"int8": int8, "tensors": len(found), "floats": len(found.floats), "methods": results}
 

@@ -16,8 +16,8 @@ from tensor_registry._metadata.manifest import (
     Manifest,
     TensorInfo,
     decode_text,
-    distinct,
     first_path,
+    unique_tensors,
     with_digests,
 )
 
@@ -35,9 +35,9 @@ def to_path(location: Location) -> Path:
     return Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises for "~name")
 
 
-def stored(manifest: Manifest) -> dict[str, TensorInfo]:
+def stored_tensors(manifest: Manifest) -> dict[str, TensorInfo]:
     """By key, the tensors that a saved model's file has bytes for."""
-    return {key_of(path): info for path, info in distinct(manifest).items()}
+    return {key_of(path): info for path, info in unique_tensors(manifest).items()}
 
 
 def key_of(path: str) -> str:
@@ -50,7 +50,7 @@ def metadata(manifest: Manifest) -> dict[str, str]:
 
 
 def _text_digest(text: str) -> str:
-    return crc.spell(crc.crc_of([text.encode()]))
+    return crc.to_hex(crc.buffers_crc([text.encode()]))
 
 
 class Checkpoint:
@@ -58,24 +58,24 @@ class Checkpoint:
 
     def __init__(self, readers: list[Reader]) -> None:
         self.readers = readers
-        self._homes: dict[str, Reader] = {}
+        self._reader_of: dict[str, Reader] = {}
         for reader in readers:
             for key in reader.slots:
-                if (other := self._homes.setdefault(key, reader)) is not reader:
+                if (other := self._reader_of.setdefault(key, reader)) is not reader:
                     raise RegistryError(
                         f"{other.path} and {reader.path} both hold {key}, so they are not shards "
                         "of one checkpoint. Name one file."
                     )
-        is_ours = {_MANIFEST, _MANIFEST_DIGEST} & readers[0].metadata.keys()
-        if is_ours and len(readers) == 1:
-            self.manifest = _own_manifest(readers[0])
+        has_manifest = {_MANIFEST, _MANIFEST_DIGEST} & readers[0].metadata.keys()
+        if has_manifest and len(readers) == 1:
+            self.manifest = _embedded_manifest(readers[0])
         else:
-            tensors = {key: home.slots[key].describe() for key, home in self._homes.items()}
+            tensors = {key: reader.slots[key].describe() for key, reader in self._reader_of.items()}
             self.manifest = Manifest(tensors=tensors, has_all_scalars=False, is_complete=False)
 
     def cursor(self, path: str) -> Cursor:
         key = key_of(first_path(self.manifest, path))
-        return self._homes[key].cursor(key)
+        return self._reader_of[key].cursor(key)
 
     def verified(self) -> Manifest:
         """Read every byte, and give the manifest with digests. Refuses stored ones that differ."""
@@ -84,19 +84,19 @@ class Checkpoint:
             return with_digests(self.manifest, found)
         if wrong := {
             path: f"has digest {found[key_of(path)]}, and was saved with {info.digest}"
-            for path, info in distinct(self.manifest).items()
+            for path, info in unique_tensors(self.manifest).items()
             if found[key_of(path)] != info.digest
         }:
             raise self.readers[0].damaged("is corrupt", wrong)
         return self.manifest
 
 
-def _own_manifest(reader: Reader) -> Manifest:
+def _embedded_manifest(reader: Reader) -> Manifest:
     text = reader.metadata.get(_MANIFEST, "")
     if _text_digest(text) != reader.metadata.get(_MANIFEST_DIGEST):
         raise reader.damaged("has a corrupt manifest")
     manifest = _parse_manifest(text, reader.path)
-    expected = safetensors.lay_out(stored(manifest))
+    expected = safetensors.plan_slots(stored_tensors(manifest))
     layouts = [{k: (s.dtype, s.shape) for k, s in x.items()} for x in (expected, reader.slots)]
     if wrong := [key for key in expected | reader.slots if len({x.get(key) for x in layouts}) > 1]:
         raise reader.damaged("is corrupt", dict.fromkeys(wrong, "is not as its manifest says"))
@@ -111,7 +111,7 @@ def _parse_manifest(text: str | bytes, path: Path) -> Manifest:
 
 
 @contextmanager
-def opened(location: Location) -> Iterator[Checkpoint | Manifest]:
+def open_checkpoint(location: Location) -> Iterator[Checkpoint | Manifest]:
     """Takes a safetensors file, a folder of them, their index, or a manifest's JSON."""
     path = to_path(location)
     with as_registry_error("read", path):
@@ -123,9 +123,9 @@ def opened(location: Location) -> Iterator[Checkpoint | Manifest]:
         return
     folder = files[0].parent
     if index:
-        whole = files[0].with_name(files[0].name.removesuffix(".index.json"))
-        if path == folder and whole.exists() and whole.name not in index.values():
-            raise RegistryError(f"{folder} holds {whole.name} and {files[0].name}. Name one.")
+        unsharded = files[0].with_name(files[0].name.removesuffix(".index.json"))
+        if path == folder and unsharded.exists() and unsharded.name not in index.values():
+            raise RegistryError(f"{folder} holds {unsharded.name} and {files[0].name}. Name one.")
         files = [folder / name for name in sorted(set(index.values()))]
         if missing := [file.name for file in files if not file.exists()]:
             problems = dict.fromkeys(missing, "is missing")

@@ -17,8 +17,8 @@ import msgspec
 from tensor_registry._checksum import crc
 from tensor_registry._errors import DamagedFileError, RegistryError
 from tensor_registry._metadata.manifest import Count, Shape, TensorInfo
-from tensor_registry._metadata.snapshot import row_major
-from tensor_registry._tensors.chunks import PIECE_BYTES
+from tensor_registry._metadata.snapshot import row_major_strides
+from tensor_registry._tensors.chunks import CHUNK_BYTES
 
 HEADER_LIMIT = 100_000_000  # the reference library's
 METADATA = "__metadata__"
@@ -61,10 +61,10 @@ class Slot(msgspec.Struct, frozen=True, gc=False):
         shape = self.shape
         if self.dtype == "F4" and shape:  # torch counts pairs
             shape = (*shape[:-1], shape[-1] // 2)
-        return TensorInfo(_READ[self.dtype], shape, row_major(shape))
+        return TensorInfo(_READ[self.dtype], shape, row_major_strides(shape))
 
 
-def lay_out(tensors: Mapping[str, TensorInfo]) -> dict[str, Slot]:
+def plan_slots(tensors: Mapping[str, TensorInfo]) -> dict[str, Slot]:
     """Slots in the order of the file. The widest dtypes come first, so that all are aligned."""
     slots, start = {}, 0
     for name, info in sorted(tensors.items(), key=lambda item: -item[1].torch_dtype.itemsize):
@@ -144,12 +144,12 @@ class Reader:
             for skip in range(0, slot.nbytes, crc.SPAN_BYTES)
             for size in [min(crc.SPAN_BYTES, slot.nbytes - skip)]
         ]
-        return crc.join(self.slots, spans)
+        return crc.span_digests(self.slots, spans)
 
     def _crc(self, name: str, skip: int, size: int) -> int:
-        buffer = memoryview(bytearray(min(size, PIECE_BYTES)))
-        buffers = (buffer[: size - start] for start in range(0, size, PIECE_BYTES))
-        return crc.pump(buffers, self.cursor(name, skip).read_into)
+        buffer = memoryview(bytearray(min(size, CHUNK_BYTES)))
+        buffers = (buffer[: size - start] for start in range(0, size, CHUNK_BYTES))
+        return crc.transfer_with_crc(buffers, self.cursor(name, skip).read_into)
 
 
 class Cursor:

@@ -16,15 +16,15 @@ from tensor_registry._files.checkpoint import (
     Location,
     key_of,
     metadata,
-    stored,
+    stored_tensors,
     to_path,
 )
-from tensor_registry._metadata.manifest import stated_digests
+from tensor_registry._metadata.manifest import stored_digests
 from tensor_registry._metadata.snapshot import SCALARS, Snapshot
 from tensor_registry._scan.exclusion import Exclusion, Patterns
-from tensor_registry._tensors.chunks import fill, read
+from tensor_registry._tensors.chunks import fill_chunks, read_chunks
 from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import OPAQUE, Target, writing
+from tensor_registry._transfer.target import OPAQUE, Target, incomplete_on_error
 
 
 def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
@@ -39,17 +39,17 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
     snapshot = Snapshot(model, Exclusion(exclude), SCALARS)
     if opaque := snapshot.manifest.opaque:
         raise RegistryError("the model cannot be saved whole.", dict.fromkeys(opaque, OPAQUE))
-    with safetensors.as_registry_error("write", path), _replacing(path) as file:
-        manifest = snapshot.digested()
-        slots = safetensors.lay_out(stored(manifest))
+    with safetensors.as_registry_error("write", path), _atomic_write(path) as file:
+        manifest = snapshot.manifest_with_digests()
+        slots = safetensors.plan_slots(stored_tensors(manifest))
         file.write(safetensors.header(slots, metadata(manifest)))
         paths = {key_of(name): name for name in snapshot.tensors}
         changed = {}
         for name in map(paths.__getitem__, slots):
-            written = crc.pump(read(snapshot.tensors[name]), file.write)
-            if crc.spell(written) != manifest.tensors[name].digest:
+            written = crc.transfer_with_crc(read_chunks(snapshot.tensors[name]), file.write)
+            if crc.to_hex(written) != manifest.tensors[name].digest:
                 changed[name] = "changed"
-        if changed := changed | snapshot.changes(snapshot.again()):
+        if changed := changed | snapshot.changes(snapshot.rescan()):
             raise RegistryError(
                 "the model changed while it was saved, so no file was written. Stop whatever "
                 "writes to it, or pass exclude= for scratch state.",
@@ -72,34 +72,38 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
                 f"{path} has no manifest, so tensor_registry.save did not write it. Load an "
                 "ordinary checkpoint with safetensors.torch.load_model."
             )
-        digests = stated_digests(checkpoint.manifest)
+        digests = stored_digests(checkpoint.manifest)
         target = Target(model, Exclusion(exclude))
         receiver = Receiver(target, checkpoint.manifest, lambda _: digests)
         checkpoint.verified()
-        with writing("Load it again."):
+        with incomplete_on_error("Load it again."):
             arrived = {
-                name: crc.spell(crc.pump(fill(place), checkpoint.cursor(name).read_into))
-                for name, place in receiver.places.items()
+                name: crc.to_hex(
+                    crc.transfer_with_crc(
+                        fill_chunks(destination), checkpoint.cursor(name).read_into
+                    )
+                )
+                for name, destination in receiver.destinations.items()
             }
             receiver.finish(digests, arrived)
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _atomic_write(path: Path) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(path))  # a link stays a link
     if path.exists() and not path.is_file():
         raise RegistryError(f"{path} is not a file. Name one, such as model.safetensors.")
-    draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     with suppress(OSError):  # some file systems cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:

@@ -85,12 +85,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Raises `RegistryError` for anything but a manifest that this release can read."""
         try:
             text = decode_text(text) if isinstance(text, bytes) else text.removeprefix("\ufeff")
-            label = msgspec.json.decode(text, type=_Label)
-            if label.format != FORMAT:
+            header = msgspec.json.decode(text, type=_Header)
+            if header.format != FORMAT:
                 raise ValueError(f"its format is not {FORMAT!r}")
-            if label.version > VERSION:
+            if header.version > VERSION:
                 raise RegistryError(
-                    f"this manifest has version {label.version}, and this release reads up to "
+                    f"this manifest has version {header.version}, and this release reads up to "
                     f"{VERSION}. Upgrade tensor-registry."
                 )
             manifest = msgspec.json.decode(text, type=cls)
@@ -105,7 +105,7 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
-class _Label(msgspec.Struct):
+class _Header(msgspec.Struct):
     format: str
     version: Annotated[int, msgspec.Meta(ge=1)]
 
@@ -118,10 +118,10 @@ def _check(manifest: Manifest) -> None:
             first = manifest.tensors.get(info.alias_of)
             if first != msgspec.structs.replace(info, alias_of=None):
                 raise ValueError(f"{path} is not like {info.alias_of}, whose alias it is")
-    numbers(manifest)
+    parse_floats(manifest)
 
 
-def distinct(manifest: Manifest) -> dict[str, TensorInfo]:
+def unique_tensors(manifest: Manifest) -> dict[str, TensorInfo]:
     """The tensors that have data, a tied one under its first path only."""
     return {p: t for p, t in manifest.tensors.items() if t.has_data and t.alias_of is None}
 
@@ -140,23 +140,23 @@ def with_digests(manifest: Manifest, digests: Mapping[str, str]) -> Manifest:
     return msgspec.structs.replace(manifest, tensors=tensors)
 
 
-def stated_digests(manifest: Manifest) -> dict[str, str]:
+def stored_digests(manifest: Manifest) -> dict[str, str]:
     """Those of the `distinct` tensors. One that is missing is "", which matches no tensor's."""
-    return {path: info.digest or "" for path, info in distinct(manifest).items()}
+    return {path: info.digest or "" for path, info in unique_tensors(manifest).items()}
 
 
-def mismatches(a: Manifest, b: Manifest) -> Iterator[tuple[str, str, str]]:
+def structure_mismatches(a: Manifest, b: Manifest) -> Iterator[tuple[str, str, str]]:
     """The paths where the structures differ, with what each side has there."""
-    ours, theirs = ({p: str(t) for p, t in m.tensors.items()} | m.forms for m in (a, b))
-    for path in ours | theirs:
-        if ours.get(path) != theirs.get(path):
-            yield path, ours.get(path, "nothing"), theirs.get(path, "nothing")
-    for path, own in a.aliases.items():
-        if b.aliases.get(path, own) != own:
-            yield path, f"the object at {own!r}", f"the object at {b.aliases[path]!r}"
+    in_a, in_b = ({p: str(t) for p, t in m.tensors.items()} | m.forms for m in (a, b))
+    for path in in_a | in_b:
+        if in_a.get(path) != in_b.get(path):
+            yield path, in_a.get(path, "nothing"), in_b.get(path, "nothing")
+    for path, first in a.aliases.items():
+        if b.aliases.get(path, first) != first:
+            yield path, f"the object at {first!r}", f"the object at {b.aliases[path]!r}"
 
 
-def spell_number(number: Any) -> float | str:
+def format_number(number: Any) -> float | str:
     cls = next(base for base in type(number).__mro__ if _NUMBER_TYPES.get(base.__name__) is base)
     if cls is float and math.isfinite(plain := float.__float__(number)):
         return plain
@@ -164,15 +164,15 @@ def spell_number(number: Any) -> float | str:
     return f"{cls.__name__} {text}"
 
 
-def numbers(manifest: Manifest) -> dict[str, Any]:
+def parse_floats(manifest: Manifest) -> dict[str, Any]:
     """The floats, as the Python and NumPy objects that they were."""
-    return {p: _number(v) if isinstance(v, str) else v for p, v in manifest.floats.items()}
+    return {p: _parse_number(v) if isinstance(v, str) else v for p, v in manifest.floats.items()}
 
 
-def _number(spelled: str) -> Any:
-    name, _, text = spelled.partition(" ")
+def _parse_number(formatted: str) -> Any:
+    name, _, text = formatted.partition(" ")
     if name not in _NUMBER_TYPES:
-        raise ValueError(f"{spelled[:40]!r} is not a number")
+        raise ValueError(f"{formatted[:40]!r} is not a number")
     with np.errstate(all="ignore"):
         return _NUMBER_TYPES[name](text)
 

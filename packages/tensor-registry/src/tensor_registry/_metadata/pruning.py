@@ -11,30 +11,34 @@ from tensor_registry._scan.exclusion import STEP_START, Exclusion
 T = TypeVar("T")
 
 
-def without(manifest: Manifest, exclusion: Exclusion) -> Manifest:
+def apply_exclusion(manifest: Manifest, exclusion: Exclusion) -> Manifest:
     """`first_path` still gives each tensor's path in `manifest`, which may have been left out."""
     if not exclusion:
         return manifest
     routes = _Routes(manifest.aliases, exclusion)
-    gone = {first_path(manifest, path) for path in manifest.tensors if exclusion.stops_at(path)}
+    excluded = {
+        first_path(manifest, path) for path in manifest.tensors if exclusion.matches_outermost(path)
+    }
     tensors = {
         new: info if new == path else replace(info, alias_of=first_path(manifest, path))
         for path, info in manifest.tensors.items()
-        if (new := routes.find(path)) is not None and first_path(manifest, path) not in gone
+        if (new := routes.find(path)) is not None and first_path(manifest, path) not in excluded
     }
-    aliases = {path: routes.find(own) for path, own in routes.kept(manifest.aliases).items()}
+    aliases = {path: routes.find(first) for path, first in routes.kept(manifest.aliases).items()}
     return replace(
         manifest,
         tensors=tensors,
         forms=routes.kept(manifest.forms),
-        aliases={path: own for path, own in aliases.items() if own is not None and own != path},
+        aliases={
+            path: first for path, first in aliases.items() if first is not None and first != path
+        },
         floats=routes.kept(manifest.floats),
         scalars=routes.kept(manifest.scalars),
         opaque=tuple(routes.kept(dict.fromkeys(manifest.opaque))),
     )
 
 
-def relinked(manifest: Manifest) -> Manifest:
+def relink_aliases(manifest: Manifest) -> Manifest:
     """Makes what `without` gives stand alone: each alias names a path that is still there."""
     firsts: dict[str, str] = {}
     tensors = {}
@@ -49,32 +53,32 @@ class _Routes:
 
     def __init__(self, aliases: Mapping[str, str], exclusion: Exclusion) -> None:
         self._exclusion = exclusion
-        self._named = {
-            own
-            for path, own in aliases.items()
-            if own and (exclusion.stops_at(path) or exclusion.stops_at(own))
+        self._excluded = {
+            first
+            for path, first in aliases.items()
+            if first and (exclusion.matches_outermost(path) or exclusion.matches_outermost(first))
         }
         self._moved: dict[str, str] = {}
-        for path, own in aliases.items():
-            is_cut_off = own not in self._named and self.find(own) is None
+        for path, first in aliases.items():
+            is_cut_off = first not in self._excluded and self.find(first) is None
             if is_cut_off and (route := self.find(path)) is not None:
-                self._moved[own] = route
+                self._moved[first] = route
 
     def find(self, path: str) -> str | None:
         """The path that a scan with the exclusion would give, if any."""
-        for holder in _holders(path) if self._named or self._moved else ():
-            if holder in self._named:
+        for holder in _prefixes(path) if self._excluded or self._moved else ():
+            if holder in self._excluded:
                 return None
             if holder in self._moved:
                 path = self._moved[holder] + path[len(holder) :]
                 break
-        return None if self._exclusion.covers(path) else path
+        return None if self._exclusion.matches_within(path) else path
 
     def kept(self, table: Mapping[str, T]) -> dict[str, T]:
         return {new: value for path, value in table.items() if (new := self.find(path)) is not None}
 
 
-def _holders(path: str) -> Iterator[str]:
+def _prefixes(path: str) -> Iterator[str]:
     """The path itself and those on the way to it, the nearest first."""
     yield path
     for step in reversed(list(STEP_START.finditer(path))):

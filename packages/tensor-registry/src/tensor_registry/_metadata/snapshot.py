@@ -10,15 +10,15 @@ from tensor_registry._checksum import crc
 from tensor_registry._metadata.manifest import (
     Manifest,
     TensorInfo,
-    distinct,
-    mismatches,
-    spell_number,
+    format_number,
+    structure_mismatches,
+    unique_tensors,
     with_digests,
 )
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.state import State, find_state
 from tensor_registry._tensors import streams
-from tensor_registry._tensors.memory import View, has_data, overlapping
+from tensor_registry._tensors.memory import View, group_overlapping, has_data
 from tensor_registry._tensors.parts import dtype_name
 
 INTEGERS = (int, np.integer)
@@ -27,7 +27,7 @@ SCALARS = (*INTEGERS, np.bool_, str, bytes)
 _SCALAR_CHARACTERS = 4 << 20
 """A model may hold a tokenizer or a data set. A manifest takes the nearest scalars that fit."""
 
-_LONGEST_TEXT = 200
+_MAX_TEXT_BYTES = 200
 
 
 class Snapshot:
@@ -36,26 +36,26 @@ class Snapshot:
     def __init__(self, model: object, exclusion: Exclusion, scalars: tuple[type, ...]) -> None:
         self._model = model
         self.state = find_state(model, exclusion)
-        self.manifest = describe(self.state, scalars)
+        self.manifest = build_manifest(self.state, scalars)
         # Detached, so that `parameter.data = other` frees no memory under a reader.
         self.tensors = {
-            path: self.state.entries[path].tensor.detach() for path in distinct(self.manifest)
+            path: self.state.entries[path].tensor.detach() for path in unique_tensors(self.manifest)
         }
         streams.wait_for(self.tensors.values())
 
     def digests(self, paths: Iterable[str]) -> dict[str, str]:
         return crc.digests({path: self.tensors[path] for path in paths})
 
-    def digested(self) -> Manifest:
-        return digested(self.manifest, self.tensors)
+    def manifest_with_digests(self) -> Manifest:
+        return manifest_with_digests(self.manifest, self.tensors)
 
-    def again(self) -> "Snapshot":
+    def rescan(self) -> "Snapshot":
         return Snapshot(self._model, self.state.exclusion, ())
 
     def changes(self, later: "Snapshot") -> dict[str, str]:
         """What has changed since, apart from the tensors' values."""
         old, new = self.manifest, later.manifest
-        paths = [path for path, *_ in mismatches(old, new)]
+        paths = [path for path, *_ in structure_mismatches(old, new)]
         paths += self.tensors.keys() ^ later.tensors.keys()
         paths += (
             path
@@ -65,31 +65,31 @@ class Snapshot:
         return dict.fromkeys(paths, "changed in the source")
 
 
-def digested(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Manifest:
+def manifest_with_digests(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Manifest:
     """The manifest, with the digests of its tensors as they are now."""
-    return with_digests(manifest, crc.digests({p: tensors[p] for p in distinct(manifest)}))
+    return with_digests(manifest, crc.digests({p: tensors[p] for p in unique_tensors(manifest)}))
 
 
-def describe(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
+def build_manifest(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
     """A manifest with no digests, and with the scalars of the given kinds."""
     found, room = {}, _SCALAR_CHARACTERS
     for path, node in state.scalars(scalars) if scalars else ():
-        value = _plain(node.value)
+        value = _to_json_scalar(node.value)
         if (room := room - len(path) - len(str(value))) < 0:
             break
         found[path] = value
     return Manifest(
-        tensors=dict(_tensors(state)),
+        tensors=dict(_tensor_infos(state)),
         forms=state.forms,
         aliases=state.aliases(),
-        floats={path: spell_number(node.value) for path, node in state.floats.items()},
+        floats={path: format_number(node.value) for path, node in state.floats.items()},
         scalars=found,
         has_all_scalars=room >= 0 and scalars == SCALARS,
         opaque=tuple(state.opaque),
     )
 
 
-def _tensors(state: State) -> Iterator[tuple[str, TensorInfo]]:
+def _tensor_infos(state: State) -> Iterator[tuple[str, TensorInfo]]:
     tensors = {path: entry.tensor for path, entry in state.entries.items()}
     present = {path for path, tensor in tensors.items() if has_data(tensor)}
     views = {
@@ -100,7 +100,7 @@ def _tensors(state: State) -> Iterator[tuple[str, TensorInfo]]:
     firsts: dict[View, str] = {}
     for path, view in views.items():
         firsts.setdefault(view, path)
-    blocks = (block for block in overlapping(firsts, lambda view: view) if len(block) > 1)
+    blocks = (block for block in group_overlapping(firsts, lambda view: view) if len(block) > 1)
     order = {view: index for index, view in enumerate(firsts)}  # addresses differ between runs
     overlaps = {
         view: (number, view.start - block[0].start)
@@ -116,7 +116,7 @@ def _tensors(state: State) -> Iterator[tuple[str, TensorInfo]]:
             TensorInfo(
                 dtype_name(tensor.dtype),
                 tuple(tensor.shape),
-                row_major(tensor.shape) if tensor.is_mkldnn else tensor.stride(),
+                row_major_strides(tensor.shape) if tensor.is_mkldnn else tensor.stride(),
                 has_data=path in present,
                 alias_of=None if first == path else first,
                 overlap=overlap,
@@ -124,11 +124,11 @@ def _tensors(state: State) -> Iterator[tuple[str, TensorInfo]]:
         )
 
 
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return torch.empty(shape, dtype=torch.uint8, device="meta").stride()
 
 
-def _plain(value: Any) -> bool | int | str:
+def _to_json_scalar(value: Any) -> bool | int | str:
     """As JSON holds it, without running a subclass's code. Long text is cut short."""
     if issubclass(type(value), np.generic):
         value = value.item()
@@ -140,10 +140,10 @@ def _plain(value: Any) -> bool | int | str:
         value = hex(int.__int__(value))
     if issubclass(type(value), bytes):
         data = memoryview(value)
-        start = repr(bytes(data[:_LONGEST_TEXT]))
+        start = repr(bytes(data[:_MAX_TEXT_BYTES]))
     else:
         data = memoryview(str.encode(value, errors="backslashreplace"))
-        start = bytes(data[:_LONGEST_TEXT]).decode(errors="ignore")
-    if len(data) <= _LONGEST_TEXT:
+        start = bytes(data[:_MAX_TEXT_BYTES]).decode(errors="ignore")
+    if len(data) <= _MAX_TEXT_BYTES:
         return start
     return f"{start}... (digest {crc.spell(crc.crc_of([data]))})"

@@ -8,23 +8,23 @@ import torch
 import torch.distributed as dist
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._metadata.manifest import Manifest, distinct, stated_digests
+from tensor_registry._metadata.manifest import Manifest, stored_digests, unique_tensors
 from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
 from tensor_registry._network.wire import Refusal
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._tensors.chunks import (
     as_bytes,
-    dense,
-    editing,
-    is_packed,
-    mark_changed,
-    memory,
-    pieces,
-    write,
+    as_memoryview,
+    bump_version,
+    copy_bits,
+    is_row_major,
+    iter_chunks,
+    to_strided,
+    writable_view,
 )
 from tensor_registry._tensors.memory import ALIGNMENT
 from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import Target, writing
+from tensor_registry._transfer.target import Target, incomplete_on_error
 
 _BUCKET_BYTES = 16 << 20
 
@@ -49,24 +49,24 @@ def broadcast(
         RegistryError: No rank's model has then changed, unless the message says that the target
             is incomplete.
     """
-    ranks = _Ranks(src, group)
+    collectives = _Collectives(src, group)
     if dist.get_rank() == src:
-        _send(model, exclude, ranks)
+        _send(model, exclude, collectives)
     else:
-        _receive(model, exclude, ranks)
+        _receive(model, exclude, collectives)
 
 
-def _send(model: object, exclude: Patterns, ranks: "_Ranks") -> None:
-    with ranks.together():
+def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
+    with collectives.sharing_errors():
         snapshot = Snapshot(model, Exclusion(exclude), INTEGERS)
-        manifest = snapshot.digested()
-    ranks.share(manifest.to_json().encode())
-    with ranks.together():
+        manifest = snapshot.manifest_with_digests()
+    collectives.broadcast_bytes(manifest.to_json().encode())
+    with collectives.sharing_errors():
         pass  # the other ranks may refuse it
-    with writing("Broadcast again to repair it."):
-        ranks.move(_buckets(manifest, snapshot.tensors), is_source=True)
-        with ranks.together():
-            later = snapshot.again()
+    with incomplete_on_error("Broadcast again to repair it."):
+        collectives.broadcast_buckets(_buckets(manifest, snapshot.tensors), is_source=True)
+        with collectives.sharing_errors():
+            later = snapshot.rescan()
             changes = snapshot.changes(later) or {
                 path: "changed in the source"
                 for path, digest in later.digests(later.tensors).items()
@@ -76,18 +76,21 @@ def _send(model: object, exclude: Patterns, ranks: "_Ranks") -> None:
                 raise RegistryError("the source changed during the broadcast.", changes)
 
 
-def _receive(model: object, exclude: Patterns, ranks: "_Ranks") -> None:
-    with ranks.together():
+def _receive(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
+    with collectives.sharing_errors():
         target = Target(model, Exclusion(exclude))
-    text, edits = ranks.share(b""), ExitStack()
-    with ranks.together():
+    text, edits = collectives.broadcast_bytes(b""), ExitStack()
+    with collectives.sharing_errors():
         manifest = Manifest.from_json(text)
-        digests = stated_digests(manifest)
+        digests = stored_digests(manifest)
         receiver = Receiver(target, manifest, lambda _: digests)
-        places = {path: edits.enter_context(editing(it)) for path, it in receiver.places.items()}
-    with writing("Broadcast again to repair it."):
-        ranks.move(_buckets(manifest, places), is_source=False)
-        with ranks.together():
+        destinations = {
+            path: edits.enter_context(writable_view(tensor))
+            for path, tensor in receiver.destinations.items()
+        }
+    with incomplete_on_error("Broadcast again to repair it."):
+        collectives.broadcast_buckets(_buckets(manifest, destinations), is_source=False)
+        with collectives.sharing_errors():
             edits.close()
             receiver.finish(digests, {})
 
@@ -96,23 +99,25 @@ def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterato
     """The same on every rank, whatever its strides and whichever tensors it wants."""
     bucket: _Bucket = []
     used = 0
-    for path, info in distinct(manifest).items():
+    for path, info in unique_tensors(manifest).items():
         width = info.torch_dtype.itemsize
-        whole = dense(tensors[path]) if path in tensors else torch.empty(info.shape, device="meta")
-        for piece in pieces(whole, _BUCKET_BYTES // width):
-            size = piece.numel() * width
+        full = (
+            to_strided(tensors[path]) if path in tensors else torch.empty(info.shape, device="meta")
+        )
+        for chunk in iter_chunks(full, _BUCKET_BYTES // width):
+            size = chunk.numel() * width
             # A large piece goes alone, so that it need not be copied.
             room = _BUCKET_BYTES if size > _BUCKET_BYTES // 8 else size + -size % ALIGNMENT
             if used + room > _BUCKET_BYTES:
                 yield bucket
                 bucket, used = [], 0
-            bucket.append((used, size, piece if path in tensors else None))
+            bucket.append((used, size, chunk if path in tensors else None))
             used += room
     if bucket:
         yield bucket
 
 
-class _Ranks:
+class _Collectives:
     """The collectives of a broadcast. Nothing that they carry is a pickle."""
 
     def __init__(self, src: int, group: dist.ProcessGroup | None) -> None:
@@ -135,7 +140,7 @@ class _Ranks:
             self._device = torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """If the block raises on any rank, every rank raises the first one's error."""
         failure, report = None, b""
         try:
@@ -148,40 +153,45 @@ class _Ranks:
         with _failures():
             dist.all_reduce(first, dist.ReduceOp.MIN, self._group)
         if (rank := int(first)) in self._members:
-            refusal = msgspec.json.decode(self.share(report, rank), type=Refusal)
+            refusal = msgspec.json.decode(self.broadcast_bytes(report, rank), type=Refusal)
             raise RegistryError(f"rank {rank}: {refusal.summary}", refusal.problems) from failure
 
-    def share(self, data: bytes, src: int | None = None) -> bytes:
+    def broadcast_bytes(self, data: bytes, src: int | None = None) -> bytes:
         src = self._src if src is None else src
         size = torch.tensor([len(data)], device=self._device)
         with _failures():
             dist.broadcast(size, src, self._group)
             padded = bytearray(data[: int(size)].ljust(int(size)))
-            carrier = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
-            dist.broadcast(carrier, src, self._group)
-        return bytes(memory(carrier.cpu()))
+            buffer = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+            dist.broadcast(buffer, src, self._group)
+        return bytes(as_memoryview(buffer.cpu()))
 
-    def move(self, buckets: Iterator[_Bucket], *, is_source: bool) -> None:
+    def broadcast_buckets(self, buckets: Iterator[_Bucket], *, is_source: bool) -> None:
         staging = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device=self._device)
         for bucket in buckets:
             offset, size, last = bucket[-1]
-            carrier, slots = staging[: offset + size], []
-            if not offset and last is not None and last.device == self._device and is_packed(last):
-                carrier = as_bytes(last)
+            buffer, slots = staging[: offset + size], []
+            if (
+                not offset
+                and last is not None
+                and last.device == self._device
+                and is_row_major(last)
+            ):
+                buffer = as_bytes(last)
                 if not is_source:
-                    mark_changed(last)
+                    bump_version(last)
             else:
                 slots = [
-                    (staging[start : start + length].view(piece.dtype).view(piece.shape), piece)
-                    for start, length, piece in bucket
-                    if piece is not None
+                    (staging[start : start + length].view(chunk.dtype).view(chunk.shape), chunk)
+                    for start, length, chunk in bucket
+                    if chunk is not None
                 ]
-            for slot, piece in slots if is_source else ():
-                write(slot, piece)
+            for slot, chunk in slots if is_source else ():
+                copy_bits(slot, chunk)
             with _failures(), torch.inference_mode():
-                dist.broadcast(carrier, self._src, self._group)
-            for slot, piece in () if is_source else slots:
-                write(piece, slot)
+                dist.broadcast(buffer, self._src, self._group)
+            for slot, chunk in () if is_source else slots:
+                copy_bits(chunk, slot)
 
 
 @contextmanager

@@ -16,14 +16,14 @@ import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._metadata.manifest import Manifest, distinct
+from tensor_registry._metadata.manifest import Manifest, unique_tensors
 from tensor_registry._network import nixl, wire
 from tensor_registry._network.direct import read_directly
 from tensor_registry._network.progress import Progress, reporting
 from tensor_registry._scan.exclusion import Exclusion, Patterns
-from tensor_registry._tensors.chunks import fill
+from tensor_registry._tensors.chunks import fill_chunks
 from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import Target, writing
+from tensor_registry._transfer.target import Target, incomplete_on_error
 
 T = TypeVar("T")
 
@@ -83,24 +83,28 @@ def pull(
         target = Target(model, exclusion)  # while the server scans its own
         source = _Source(channel)
         receiver = Receiver(target, source.manifest, source.digests, skip_matching=skip_matching)
-        places = receiver.places
-        regions = source.regions(places) if agent else None
-        total = sum(place.nbytes for place in places.values())
+        destinations = receiver.destinations
+        regions = source.regions(destinations) if agent else None
+        total = sum(destination.nbytes for destination in destinations.values())
         with (
             reporting(progress, total) as advance,
-            writing("Pull again to repair it. A source that trains should use server.updating()."),
+            incomplete_on_error(
+                "Pull again to repair it. A source that trains should use server.updating()."
+            ),
         ):
             arrived: dict[str, str] = {}
             if agent and regions:
-                arrived = read_directly(agent, channel, regions, places, advance)
-            arrived |= source.stream({p: t for p, t in places.items() if p not in arrived}, advance)
+                arrived = read_directly(agent, channel, regions, destinations, advance)
+            arrived |= source.stream(
+                {p: t for p, t in destinations.items() if p not in arrived}, advance
+            )
             # Equal digests from a second reading show that the source stood still meanwhile.
             channel.send(wire.Rescan())
             channel.expect(wire.Alive)
             expected = source.digests(receiver.origins)
             channel.send(wire.Done())
             receiver.finish(expected, arrived)
-    return Transfer(len(places), total, receiver.skipped, time.perf_counter() - started)
+    return Transfer(len(destinations), total, receiver.skipped, time.perf_counter() - started)
 
 
 @contextmanager
@@ -167,23 +171,23 @@ class _Source:
                     "again later, or pass a longer timeout=."
                 )
         self.manifest = Manifest.from_json(bytes(offer.manifest))
-        self._positions = {path: index for index, path in enumerate(distinct(self.manifest))}
+        self._positions = {path: index for index, path in enumerate(unique_tensors(self.manifest))}
 
     def digests(self, paths: Collection[str]) -> dict[str, str]:
         found: dict[str, str] = {}
         sizes = {path: self.manifest.tensors[path].nbytes for path in paths}
         for batch in crc.batches(list(sizes), sizes.__getitem__, _DIGEST_BATCH_BYTES):
-            self._channel.send(wire.AskDigests(self._numbered(batch)))
-            found |= self._paired(batch, self._channel.expect(wire.Digests).digests)
+            self._channel.send(wire.AskDigests(self._indices(batch)))
+            found |= self._by_path(batch, self._channel.expect(wire.Digests).digests)
         return found
 
     def regions(self, paths: Collection[str]) -> tuple[bytes, dict[str, wire.Region | None]]:
-        self._channel.send(wire.AskRegions(self._numbered(paths)))
+        self._channel.send(wire.AskRegions(self._indices(paths)))
         reply = self._channel.expect(wire.Regions)
-        return reply.agent, self._paired(paths, reply.regions)
+        return reply.agent, self._by_path(paths, reply.regions)
 
     def stream(
-        self, places: Mapping[str, torch.Tensor], advance: Callable[[int], None]
+        self, destinations: Mapping[str, torch.Tensor], advance: Callable[[int], None]
     ) -> dict[str, str]:
         """Fill the places, and give the digests of what arrived."""
 
@@ -191,20 +195,20 @@ class _Source:
             self._channel.read_into(buffer)
             advance(len(buffer))
 
-        self._channel.send(wire.AskBytes(self._numbered(places)))
+        self._channel.send(wire.AskBytes(self._indices(destinations)))
         arrived = {}
-        for path, place in places.items():
-            value = crc.pump(fill(place), receive)
+        for path, destination in destinations.items():
+            value = crc.transfer_with_crc(fill_chunks(destination), receive)
             if value != int.from_bytes(self._channel.read(8), "little"):
                 cause = "changed in the source while it was sent, or was corrupted on the way"
                 raise RegistryError("a tensor arrived with the wrong digest.", {path: cause})
-            arrived[path] = crc.spell(value)
+            arrived[path] = crc.to_hex(value)
         return arrived
 
-    def _numbered(self, paths: Collection[str]) -> list[int]:
+    def _indices(self, paths: Collection[str]) -> list[int]:
         return [self._positions[path] for path in paths]
 
-    def _paired(self, paths: Collection[str], answers: list[T]) -> dict[str, T]:
+    def _by_path(self, paths: Collection[str], answers: list[T]) -> dict[str, T]:
         if len(answers) != len(paths):
-            raise self._channel.garbled(f"{len(answers)} answers about {len(paths)} tensors")
+            raise self._channel.protocol_error(f"{len(answers)} answers about {len(paths)} tensors")
         return dict(zip(paths, answers, strict=True))

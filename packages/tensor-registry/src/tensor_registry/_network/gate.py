@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
-class Gate:
+class UpdateGate:
     """An update goes before the pulls that arrive later, and after those that were waiting."""
 
     def __init__(self) -> None:
@@ -15,20 +15,20 @@ class Gate:
         self._updates = 0
 
     @contextmanager
-    def pulling(self, cut: Callable[[], None], still_wanted: Callable[[], None]) -> Iterator[None]:
+    def pulling(self, cancel: Callable[[], None], keep_alive: Callable[[], None]) -> Iterator[None]:
         """`cut` ends the pull early. `still_wanted` is called while it waits, and may raise."""
         with self._changed:
-            (self._waiting if self._updates else self._pulls).add(cut)
+            (self._waiting if self._updates else self._pulls).add(cancel)
         try:
-            while cut not in self._pulls:
-                still_wanted()
+            while cancel not in self._pulls:
+                keep_alive()
                 with self._changed:
-                    self._changed.wait_for(lambda: cut in self._pulls, 0.1)
+                    self._changed.wait_for(lambda: cancel in self._pulls, 0.1)
             yield
         finally:
             with self._changed:
-                self._waiting.discard(cut)
-                self._pulls.discard(cut)
+                self._waiting.discard(cancel)
+                self._pulls.discard(cancel)
                 self._changed.notify_all()
 
     @contextmanager
@@ -38,8 +38,8 @@ class Gate:
         try:
             with self._changed:
                 if not self._changed.wait_for(lambda: not self._pulls, wait):
-                    for cut in self._pulls:
-                        cut()
+                    for cancel in self._pulls:
+                        cancel()
                     self._changed.wait_for(lambda: not self._pulls)
             yield
         finally:

@@ -15,24 +15,24 @@ import torch
 from tensor_registry._errors import RegistryError
 from tensor_registry._network.wire import Region
 from tensor_registry._tensors import streams
-from tensor_registry._tensors.chunks import is_packed
+from tensor_registry._tensors.chunks import is_row_major
 
 READERS = 2
 """The threads that may read at once."""
 
-_starting = threading.Lock()
+_start_lock = threading.Lock()
 
 
 def region(tensor: torch.Tensor) -> Region | None:
     """Where NIXL can reach a tensor's values, if it can."""
-    if not (is_packed(tensor) and tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
+    if not (is_row_major(tensor) and tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
         return None
     return tensor.data_ptr(), tensor.device.index if tensor.is_cuda else None
 
 
 def agent(role: str, *, is_local: bool) -> "Agent":
     """One for each role in a process, since it takes half a second to start."""
-    with _starting:
+    with _start_lock:
         return _agent(role, is_local, os.getpid())
 
 
@@ -74,22 +74,25 @@ class Agent:
             return bytes(self._agent.get_agent_metadata())
 
     @contextmanager
-    def exposing(self, tensors: Collection[torch.Tensor]) -> Iterator[None]:
+    def registering(self, tensors: Collection[torch.Tensor]) -> Iterator[None]:
         """Register the tensors that have a region. Several pulls may expose the same one."""
         streams.wait_for(tensors)  # NIXL knows nothing of streams
         with ExitStack() as stack:
             for tensor in tensors:
                 if where := region(tensor):
-                    self._count((where, tensor.nbytes), 1)
-                    stack.callback(self._count, (where, tensor.nbytes), -1)
+                    self._change_refcount((where, tensor.nbytes), 1)
+                    stack.callback(self._change_refcount, (where, tensor.nbytes), -1)
             yield
 
-    def _count(self, key: tuple[Region, int], change: int) -> None:
+    def _change_refcount(self, key: tuple[Region, int], change: int) -> None:
         with self._lock, _failures():
             (address, device), size = key
             if key not in self._registered:
                 block = address, size, device or 0, ""
-                self._registered[key] = self._agent.register_memory([block], _kind(device)), 0
+                self._registered[key] = (
+                    self._agent.register_memory([block], _memory_type(device)),
+                    0,
+                )
             handle, users = self._registered.pop(key)
             if users + change:
                 self._registered[key] = handle, users + change
@@ -104,10 +107,10 @@ class Agent:
 
         def read(moves: Sequence[tuple[Region, Region, int]]) -> None:
             deadline = time.monotonic() + timeout
-            ours = self._descriptors([(to, size) for to, _, size in moves])
-            theirs = self._descriptors([(origin, size) for _, origin, size in moves])
+            local = self._descriptors([(to, size) for to, _, size in moves])
+            remote = self._descriptors([(origin, size) for _, origin, size in moves])
             with _failures():
-                handle = self._agent.initialize_xfer("READ", ours, theirs, peer)
+                handle = self._agent.initialize_xfer("READ", local, remote, peer)
                 try:
                     status = self._agent.transfer(handle)
                     while status == "PROC" and time.monotonic() < deadline:
@@ -130,10 +133,10 @@ class Agent:
 
     def _descriptors(self, blocks: Sequence[tuple[Region, int]]) -> Any:
         listed = [(address, size, device or 0) for (address, device), size in blocks]
-        return self._agent.get_xfer_descs(listed, _kind(blocks[0][0][1]))
+        return self._agent.get_xfer_descs(listed, _memory_type(blocks[0][0][1]))
 
 
-def _kind(device: int | None) -> str:
+def _memory_type(device: int | None) -> str:
     return "DRAM" if device is None else "VRAM"
 
 

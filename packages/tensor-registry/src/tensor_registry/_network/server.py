@@ -18,11 +18,11 @@ from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
 from tensor_registry._network import nixl, splice, wire
-from tensor_registry._network.gate import Gate
+from tensor_registry._network.gate import UpdateGate
 from tensor_registry._scan.exclusion import Exclusion, Patterns
-from tensor_registry._tensors.chunks import is_plain, read
+from tensor_registry._tensors.chunks import is_cpu_row_major, read_chunks
 
-_MOST_CLIENTS = 32
+_MAX_CLIENTS = 32
 """Further ones wait in the listener's queue."""
 
 _LOGIN_SECONDS = 10.0
@@ -96,7 +96,7 @@ class Server:
         if ipaddress.ip_address(host).is_unspecified:
             host = socket.gethostname()
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._gate, self._changed, self._is_closed = Gate(), threading.Condition(), False
+        self._gate, self._changed, self._is_closed = UpdateGate(), threading.Condition(), False
         self._clients: set[socket.socket] = set()
         self._acceptor = threading.Thread(target=self._accept, name="tensor-registry", daemon=True)
         self._acceptor.start()
@@ -124,7 +124,7 @@ class Server:
         with self._changed:
             self._is_closed = True
             for connection in self._listener, *self._clients:
-                _cut(connection)
+                _shut_down(connection)
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._clients)
         self._acceptor.join()
@@ -140,16 +140,16 @@ class Server:
                     self._changed.wait_for(lambda: self._is_closed, 0.01)
                 continue
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._is_closed or len(self._clients) < _MOST_CLIENTS
-                )
+                self._changed.wait_for(lambda: self._is_closed or len(self._clients) < _MAX_CLIENTS)
                 if self._is_closed:
                     connection.close()
                     return
                 self._clients.add(connection)
-            threading.Thread(target=self._attend, args=(connection, peer[0]), daemon=True).start()
+            threading.Thread(
+                target=self._handle_client, args=(connection, peer[0]), daemon=True
+            ).start()
 
-    def _attend(self, raw: socket.socket, host: str) -> None:
+    def _handle_client(self, raw: socket.socket, host: str) -> None:
         try:
             _tune(raw, is_local=ipaddress.ip_address(host).is_loopback)
             # TLS takes over a socket, and `raw` must stay able to cut the connection.
@@ -180,7 +180,7 @@ class Server:
         channel.send(wire.Welcome(wire.proof(self._token, "server", nonce, login.nonce)))
 
     def _offer(self, channel: wire.Channel, raw: socket.socket) -> None:
-        with self._gate.pulling(lambda: _cut(raw), lambda: channel.send(wire.Wait())):
+        with self._gate.pulling(lambda: _shut_down(raw), lambda: channel.send(wire.Wait())):
             session = None
             try:
                 snapshot = Snapshot(self._model, self._exclusion, INTEGERS)
@@ -202,7 +202,7 @@ def _tune(connection: socket.socket, *, is_local: bool) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
-def _cut(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
 
@@ -222,16 +222,16 @@ class _Session(ExitStack):
         channel.send(wire.Offer(msgspec.Raw(self._snapshot.manifest.to_json())))
         while True:
             if self._agent:
-                self._drive(self._agent)
+                self._poll_until_request(self._agent)
             match channel.receive(wire.Request, wire.GREETING_LIMIT + 16 * len(self._paths)):
                 case wire.AskDigests(tensors):
-                    paths = self._named(tensors)
+                    paths = self._paths_at(tensors)
                     digests = self._snapshot.digests(paths)
                     channel.send(wire.Digests([digests[path] for path in paths]))
                 case wire.AskBytes(tensors):
-                    self._stream(self._named(tensors))
+                    self._stream(self._paths_at(tensors))
                 case wire.AskRegions(tensors):
-                    channel.send(self._expose(self._named(tensors)))
+                    channel.send(self._expose(self._paths_at(tensors)))
                 case wire.Rescan():
                     self._rescan()
                     channel.send(wire.Alive())
@@ -240,23 +240,26 @@ class _Session(ExitStack):
                 case wire.Done():
                     return
 
-    def _named(self, positions: list[int]) -> list[str]:
+    def _paths_at(self, positions: list[int]) -> list[str]:
         if any(position >= len(self._paths) for position in positions):
-            raise self._channel.garbled("it asked for a tensor that does not exist")
+            raise self._channel.protocol_error("it asked for a tensor that does not exist")
         return [self._paths[position] for position in positions]
 
     def _stream(self, paths: list[str]) -> None:
         self.is_streaming = True
         connection = self._channel.connection
-        with self._channel.failures(), splice.sender(connection) as lend:
+        with self._channel.failures(), splice.sender(connection) as send_zero_copy:
             for path in paths:
                 tensor = self._snapshot.tensors[path]
-                value = crc.pump(read(tensor), lend if is_plain(tensor) else connection.sendall)
+                value = crc.transfer_with_crc(
+                    read_chunks(tensor),
+                    send_zero_copy if is_cpu_row_major(tensor) else connection.sendall,
+                )
                 connection.sendall(value.to_bytes(8, "little"))
         self.is_streaming = False
 
     def _rescan(self) -> None:
-        later = self._snapshot.again()
+        later = self._snapshot.rescan()
         if changes := self._snapshot.changes(later):
             raise RegistryError("its model changed during the transfer.", changes)
         self._snapshot = later
@@ -266,10 +269,10 @@ class _Session(ExitStack):
             raise RegistryError("NIXL would send the weights outside TLS. Use transport='tcp'.")
         tensors = [self._snapshot.tensors[path] for path in paths]
         self._agent = nixl.agent("server", is_local=self._is_local)
-        self.enter_context(self._agent.exposing(tensors))
+        self.enter_context(self._agent.registering(tensors))
         return wire.Regions(self._agent.metadata(), list(map(nixl.region, tensors)))
 
-    def _drive(self, agent: nixl.Agent) -> None:
+    def _poll_until_request(self, agent: nixl.Agent) -> None:
         """Let NIXL work until the client speaks again."""
         deadline = time.monotonic() + self._channel.timeout
         with selectors.DefaultSelector() as selector:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from ssl import SSLSocket
 
 _PIPE_BYTES = 1 << 20
-_LEAST_BYTES = 64 << 10  # below this, a copy is quicker
+_MIN_SPLICE_BYTES = 64 << 10  # below this, a copy is quicker
 
 
 @contextmanager
@@ -30,27 +30,27 @@ def sender(connection: socket.socket) -> Iterator[Callable[[memoryview], None]]:
     writable.register(connection, select.POLLOUT)
 
     def send(buffer: memoryview) -> None:
-        while len(buffer) >= _LEAST_BYTES:
+        while len(buffer) >= _MIN_SPLICE_BYTES:
             span = (ctypes.c_size_t * 2)(
                 ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer)
             )
-            if (lent := vmsplice(inlet, span, ctypes.c_size_t(1), 0)) <= 0:
+            if (queued := vmsplice(write_end, span, ctypes.c_size_t(1), 0)) <= 0:
                 break  # a sandbox forbids it, or these pages cannot be lent
-            buffer = buffer[lent:]
-            while lent:
+            buffer = buffer[queued:]
+            while queued:
                 try:
-                    lent -= os.splice(outlet, connection.fileno(), lent)
+                    queued -= os.splice(read_end, connection.fileno(), queued)
                 except BlockingIOError:
                     if not writable.poll(min((connection.gettimeout() or 0) * 1000, 2**31 - 1)):
                         raise TimeoutError from None
         if buffer:
             connection.sendall(buffer)
 
-    outlet, inlet = os.pipe()
+    read_end, write_end = os.pipe()
     try:
         with suppress(OSError):  # over the user's quota, the default size still works
-            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         yield send
     finally:
-        os.close(outlet)
-        os.close(inlet)
+        os.close(read_end)
+        os.close(write_end)

@@ -143,16 +143,16 @@ class Channel:
         deadline = time.monotonic() + self.timeout
         size = int.from_bytes(self.read(4, deadline), "little")
         if size > limit:
-            raise self.garbled(f"a message of {size:,} bytes, over the limit of {limit:,}")
+            raise self.protocol_error(f"a message of {size:,} bytes, over the limit of {limit:,}")
         try:
             message = msgspec.json.decode(self.read(size, deadline), type=kinds | Refusal)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise self.garbled(str(error)[:200]) from None
+            raise self.protocol_error(str(error)[:200]) from None
         if isinstance(message, Refusal):
             raise RegistryError(f"{self.peer} refused: {message.summary}", message.problems)
         return message
 
-    def garbled(self, detail: str) -> RegistryError:
+    def protocol_error(self, detail: str) -> RegistryError:
         return RegistryError(f"{self.peer} does not follow tensor-registry's protocol ({detail}).")
 
     def read(self, size: int, deadline: float | None = None) -> bytearray:

@@ -24,8 +24,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from tensor_registry import _private
-from tensor_registry._introspect import is_a, is_global, is_native
-from tensor_registry._scan import paths as spell
+from tensor_registry._introspect import is_importable, is_native, safe_isinstance
+from tensor_registry._scan import paths as paths
 from tensor_registry._scan.handlers import handler_for
 
 
@@ -34,12 +34,12 @@ class Edges(NamedTuple):
 
     items: Iterable[tuple[Any, Any]]
     """A snapshot of the keys and the objects."""
-    spelling: Callable[[Any, int], str]
+    format_step: Callable[[Any, int], str]
     """From a key and its position to a step of a path."""
     holder: Any = None
     assign: Callable[[Any, Any, Any], None] | None = None
     """Takes the holder, a key and a new value."""
-    frozen: str | None = None
+    readonly_reason: str | None = None
     """Why nothing beyond these references may be written."""
     commit: Callable[[], object] | None = None
     """For a handler's state: gives it back to the object, once it has been written."""
@@ -54,7 +54,7 @@ _DATA = (torch.Tensor, np.ndarray)
 _NATIVE_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
-class Reader:
+class EdgeReader:
     """Lists the edges of one class's instances."""
 
     def __init__(self, cls: type) -> None:
@@ -68,7 +68,7 @@ class Reader:
         self.slots: dict[str, Any] = {}
         for base in reversed(cls.__mro__):
             for name, member in vars(base).items():
-                if name == "__dict__" and is_a(member, _NATIVE_DESCRIPTORS):
+                if name == "__dict__" and safe_isinstance(member, _NATIVE_DESCRIPTORS):
                     self.instance_dict = member
                 elif type(member) is types.MemberDescriptorType:
                     self.slots[name] = member
@@ -80,7 +80,7 @@ class Reader:
     def edges(self, obj: Any, name: object, seen: Container[int]) -> list[Edges]:
         """`name` is the key by which `obj` was reached, and `seen` has the ids reached so far."""
         if issubclass(self.cls, type):
-            return [Edges(_class_state(obj), spell.attribute, obj, type.__setattr__)]
+            return [Edges(_class_state(obj), paths.attribute, obj, type.__setattr__)]
         if self.cls is types.FunctionType:
             return _function(obj)
         found = list(self._attributes(obj))
@@ -92,12 +92,12 @@ class Reader:
             named = {id(child) for group in found for _, child in group.items}
             named.update(id(group.holder) for group in found)
             rest = [x for x in gc.get_referents(obj) if id(x) not in named and x is not self.cls]
-            found.append(Edges(list(pairwise([None, *rest])), spell.after))
+            found.append(Edges(list(pairwise([None, *rest])), paths.after))
         if self.class_has_state:
-            found.append(Edges([("__class__", self.cls)], spell.attribute))
+            found.append(Edges([("__class__", self.cls)], paths.attribute))
         return found
 
-    def handled(self, obj: Any) -> list[Edges]:
+    def handler_edges(self, obj: Any) -> list[Edges]:
         assert self.handler is not None
         read, write = self.handler
         state = [read(obj)]
@@ -108,7 +108,7 @@ class Reader:
             if write:
                 write(obj, state[0])
 
-        return [Edges([(0, state[0])], spell.nothing, state, list.__setitem__, commit=commit)]
+        return [Edges([(0, state[0])], paths.nothing, state, list.__setitem__, commit=commit)]
 
     def _attributes(self, obj: Any) -> Iterator[Edges]:
         if self.instance_dict is not None:
@@ -117,16 +117,16 @@ class Reader:
             for name in self.scratch:
                 items.pop(name, None)
             for name in _private.MODULE_TABLES if self.is_module else ():
-                if is_a(items.get(name), dict) and (table := items.pop(name)):
-                    yield Edges(list(dict.items(table)), spell.attribute, table, dict.__setitem__)
-            yield Edges(items.items(), spell.attribute, namespace, dict.__setitem__)
+                if safe_isinstance(items.get(name), dict) and (table := items.pop(name)):
+                    yield Edges(list(dict.items(table)), paths.attribute, table, dict.__setitem__)
+            yield Edges(items.items(), paths.attribute, namespace, dict.__setitem__)
         if self.slots:
             filled = []
             for name, slot in self.slots.items():
                 with suppress(AttributeError):
                     filled.append((name, slot.__get__(obj)))
             yield Edges(
-                filled, spell.attribute, obj, None if is_native(self.cls) else self._set_slot
+                filled, paths.attribute, obj, None if is_native(self.cls) else self._set_slot
             )
 
     def _set_slot(self, obj: Any, name: str, value: Any) -> None:
@@ -138,9 +138,9 @@ def _class_state(cls: type) -> list[tuple[str, Any]]:
     state = {}
     for base in reversed(cls.__mro__):
         if not is_native(base):
-            shared = is_global(base)
+            shared = is_importable(base)
             for name, value in vars(base).items():
-                if is_a(value, _DATA) or not (shared or name.startswith("__")):
+                if safe_isinstance(value, _DATA) or not (shared or name.startswith("__")):
                     state[name] = value
     return list(state.items())
 
@@ -150,18 +150,21 @@ def _function(function: types.FunctionType) -> list[Edges]:
     captured = []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
-            captured.append(Edges([(name, cell.cell_contents)], spell.variable, cell, _set_cell))
+            captured.append(Edges([(name, cell.cell_contents)], paths.variable, cell, _set_cell))
     positional = code.co_varnames[: code.co_argcount]
     defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
     found = [
         *captured,
-        Edges(list(zip(positional[::-1], defaults[::-1], strict=False)), spell.variable),
-        Edges(list(keywords.items()), spell.variable, keywords, dict.__setitem__),
-        Edges(list(vars(function).items()), spell.attribute, vars(function), dict.__setitem__),
+        Edges(list(zip(positional[::-1], defaults[::-1], strict=False)), paths.variable),
+        Edges(list(keywords.items()), paths.variable, keywords, dict.__setitem__),
+        Edges(list(vars(function).items()), paths.attribute, vars(function), dict.__setitem__),
     ]
-    if not is_global(function):
+    if not is_importable(function):
         return found
-    return [group._replace(items=[x for x in group.items if is_a(x[1], _DATA)]) for group in found]
+    return [
+        group._replace(items=[x for x in group.items if safe_isinstance(x[1], _DATA)])
+        for group in found
+    ]
 
 
 def _set_cell(cell: types.CellType, _: str, value: Any) -> None:
@@ -176,34 +179,34 @@ def _mapping(mapping: dict[Any, Any], name: object) -> list[Edges]:
     # torch numbers hooks by a counter, which differs between processes.
     hooks = type(name) is str and "hooks" in name and all(type(key) is int for key, _ in items)
     return [
-        Edges(items, spell.position if hooks else spell.item, mapping, dict.__setitem__),
-        Edges([(i, key) for i, (key, _) in enumerate(items) if not spell.literal(key)], spell.key),
+        Edges(items, paths.position if hooks else paths.item, mapping, dict.__setitem__),
+        Edges([(i, key) for i, (key, _) in enumerate(items) if not paths.literal(key)], paths.key),
     ]
 
 
 def _sequence(base: Any) -> Callable[[Any, object], list[Edges]]:
     assign = getattr(base, "__setitem__", None)
-    return lambda obj, _: [Edges(list(enumerate(base.__iter__(obj))), spell.item, obj, assign)]
+    return lambda obj, _: [Edges(list(enumerate(base.__iter__(obj))), paths.item, obj, assign)]
 
 
 def _object_array(array: Any, _: object) -> list[Edges]:
     plain = np.asarray(array)
-    return [Edges(list(np.ndenumerate(plain)), spell.item)] if plain.dtype == object else []
+    return [Edges(list(np.ndenumerate(plain)), paths.item)] if plain.dtype == object else []
 
 
 def _weak_reference(reference: Any, _: object) -> list[Edges]:
-    return [Edges([("", weakref.ref.__call__(reference))], spell.referent)]
+    return [Edges([("", weakref.ref.__call__(reference))], paths.referent)]
 
 
 def _weak_proxy(proxy: Any, _: object) -> list[Edges]:
     with suppress(ReferenceError, AttributeError):
-        return [Edges([("", proxy.__getattribute__.__self__)], spell.referent)]
+        return [Edges([("", proxy.__getattribute__.__self__)], paths.referent)]
     return []
 
 
 def _script_object(obj: Any, _: object) -> list[Edges]:
     state = [("__getstate__()", _private.script_state(obj))]
-    return [Edges(state, spell.attribute, frozen="it is packed inside a C++ object")]
+    return [Edges(state, paths.attribute, readonly_reason="it is packed inside a C++ object")]
 
 
 _CONTENTS: dict[Any, Callable[[Any, object], list[Edges]]] = {
@@ -218,16 +221,18 @@ _CONTENTS: dict[Any, Callable[[Any, object], list[Edges]]] = {
 
 def _members(members: Any, seen: Container[int]) -> list[Edges]:
     """A set has no order, so its members are named by what they look like."""
-    base: Any = set if is_a(members, set) else frozenset
-    labelled = [(spell.label(x), x) for x in list(base.__iter__(members)) if id(x) not in seen]
-    counts = Counter(label for label, _ in labelled)
+    base: Any = set if safe_isinstance(members, set) else frozenset
+    labeled = [(paths.label(x), x) for x in list(base.__iter__(members)) if id(x) not in seen]
+    counts = Counter(label for label, _ in labeled)
     reason = "it is in one of several set members that look alike, so its twin is unknown"
     return [
         Edges(
             [(label, member)],
-            spell.member,
+            paths.member,
             # Bare tensors may be paired in any order: the set comes out the same.
-            frozen=reason if counts[label] > 1 and not is_a(member, _DATA) else None,
+            readonly_reason=reason
+            if counts[label] > 1 and not safe_isinstance(member, _DATA)
+            else None,
         )
-        for label, member in sorted(labelled, key=lambda pair: pair[0])
+        for label, member in sorted(labeled, key=lambda pair: pair[0])
     ]

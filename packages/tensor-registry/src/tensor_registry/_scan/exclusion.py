@@ -28,13 +28,13 @@ class Exclusion:
     def __bool__(self) -> bool:
         return bool(self.patterns)
 
-    def names(self, path: str) -> bool:
+    def matches(self, path: str) -> bool:
         return self._exactly.fullmatch(path) is not None
 
-    def covers(self, path: str) -> bool:
+    def matches_within(self, path: str) -> bool:
         """Whether it names the path, or an object on the way to it."""
-        return self.names(path) or self._as_a_holder.match(path) is not None
+        return self.matches(path) or self._as_a_holder.match(path) is not None
 
-    def stops_at(self, path: str) -> bool:
+    def matches_outermost(self, path: str) -> bool:
         """Whether it names the path, and no object on the way to it."""
-        return self.names(path) and self._as_a_holder.match(path) is None
+        return self.matches(path) and self._as_a_holder.match(path) is None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensor_registry import _private
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 
 _LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device)
 
@@ -33,8 +33,8 @@ def position(_: Any, index: int) -> str:
 
 def after(previous: Any, index: int) -> str:
     """An item of a container that is opaque but for its order. Often it follows its key."""
-    spelled = None if previous is None else literal(previous)
-    return f"[#{index} after {spelled}]" if spelled else f"[#{index}]"
+    formatted = None if previous is None else literal(previous)
+    return f"[#{index} after {formatted}]" if formatted else f"[#{index}]"
 
 
 def key(index: int, _: int) -> str:
@@ -55,7 +55,7 @@ def nothing(_: Any, __: int) -> str:
 
 def label(obj: Any) -> str:
     """What a set member looks like."""
-    if is_a(obj, torch.Tensor):
+    if safe_isinstance(obj, torch.Tensor):
         with _private.without_overrides():
             return f"{obj.dtype}{list(obj.shape)}"
     return literal(obj) or type(obj).__name__
@@ -65,15 +65,15 @@ def literal(obj: Any) -> str | None:
     """How a key is written in Python, if that is the same in every process."""
     if type(obj) in _LITERALS:
         return repr(obj)
-    if is_a(obj, enum.Enum):
+    if safe_isinstance(obj, enum.Enum):
         return f"{type(obj).__name__}.{obj.name}"
-    if is_a(obj, (type, types.FunctionType)):
+    if safe_isinstance(obj, (type, types.FunctionType)):
         return f"{obj.__module__}.{obj.__qualname__}"
-    if is_a(obj, tuple):
+    if safe_isinstance(obj, tuple):
         parts = [literal(part) for part in tuple.__iter__(obj)]
         return f"({', '.join(filter(None, parts))})" if all(parts) else None
-    if is_a(obj, np.integer):
+    if safe_isinstance(obj, np.integer):
         return repr(obj.item())
-    if is_a(obj, str):
+    if safe_isinstance(obj, str):
         return str.__repr__(obj)
-    return int.__repr__(obj) if is_a(obj, int) else None
+    return int.__repr__(obj) if safe_isinstance(obj, int) else None

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from tensor_registry import _private
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 from tensor_registry._scan.edges import Edges
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.handlers import handler_for
 from tensor_registry._scan.walk import Node, is_constant, walk
-from tensor_registry._tensors.parts import take_apart
+from tensor_registry._tensors.parts import decompose
 
 ARRAYS = (torch.Tensor, np.ndarray, array.array, bytearray, torch.UntypedStorage)
 _FLOATS = (float, complex, np.inexact)
@@ -26,7 +26,7 @@ _FLOATS = (float, complex, np.inexact)
 
 class Entry(NamedTuple):
     tensor: torch.Tensor
-    frozen: str | None
+    readonly_reason: str | None
     """Why it cannot be written."""
     node: Node
 
@@ -68,7 +68,7 @@ class State:
             for position, (key, value) in enumerate(edges.items):
                 if issubclass(type(value), kinds):
                     node = parent.child(value, edges, key, position)
-                    if not self.exclusion.names(path := node.path):
+                    if not self.exclusion.matches(path := node.path):
                         yield path, node
 
 
@@ -77,13 +77,13 @@ def find_state(model: object, exclusion: Exclusion) -> State:
     matches: dict[int, Node] = {}
 
     def skip(node: Node) -> bool:
-        if not exclusion.names(node.path):
+        if not exclusion.matches(node.path):
             return id(node.value) in matches
-        if not (is_a(node.value, _FLOATS) or is_constant(node.value)):
+        if not (safe_isinstance(node.value, _FLOATS) or is_constant(node.value)):
             matches.setdefault(id(node.value), node)
         return True
 
-    with _collector_paused():
+    with _gc_paused():
         if exclusion:  # learn what it matches, which may also be reached by an earlier route
             deque(walk(model, skip=skip), maxlen=0)
         state = collect(walk(model, skip=skip if exclusion else None, references=references))
@@ -93,7 +93,7 @@ def find_state(model: object, exclusion: Exclusion) -> State:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """A walk makes many objects and no garbage. Collections would double its time."""
     if was_enabled := gc.isenabled():  # otherwise another thread's walk may be about to enable it
         gc.disable()
@@ -117,13 +117,15 @@ def collect(nodes: Iterable[Node]) -> State:
             state.floats[unique(node.path)] = node
             continue
         if issubclass(cls, ARRAYS) and not handler_for(cls):
-            path, parts = unique(node.path), take_apart(node.value)
+            path, parts = unique(node.path), decompose(node.value)
             if parts.form:
                 state.forms[path] = parts.form
             for name, tensor in parts.tensors.items():
                 part_path = unique(f"{path}.{name}".lstrip(".")) if name else path
-                state.entries[part_path] = Entry(tensor, node.frozen or parts.frozen, node)
-        elif _private.hides_its_state(node.value) and not handler_for(cls):
+                state.entries[part_path] = Entry(
+                    tensor, node.readonly_reason or parts.readonly_reason, node
+                )
+        elif _private.is_opaque(node.value) and not handler_for(cls):
             state.opaque.append(node.path)
         if state.first.setdefault(id(node.value), node) is not node:
             state.repeats.append(node)

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._scan.edges import Edges, Reader
+from tensor_registry._scan.edges import EdgeReader, Edges
 
 # By id, since hashing a class runs its metaclass's code.
 _STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))
 _NUMBERS = frozenset(map(id, [float, complex]))
 _CONTAINERS = frozenset(map(id, [dict, OrderedDict, list, tuple, set]))
-_LONGEST_CONSTANT = 16
+_MAX_CONSTANT_LENGTH = 16
 
 
 class Node(NamedTuple):
@@ -25,18 +25,21 @@ class Node(NamedTuple):
     key: Any = None
     position: int = 0
     depth: int = 0
-    frozen: str | None = None
+    readonly_reason: str | None = None
     """Why the object may not be written."""
     is_handled: bool = False
     """Whether the way to it leads through a user's handler."""
 
     def child(self, value: Any, edges: Edges, key: Any, position: int) -> "Node":
-        frozen, is_handled = self.frozen or edges.frozen, self.is_handled or bool(edges.commit)
-        return Node(value, self, edges, key, position, self.depth + 1, frozen, is_handled)
+        readonly_reason, is_handled = (
+            self.readonly_reason or edges.readonly_reason,
+            self.is_handled or bool(edges.commit),
+        )
+        return Node(value, self, edges, key, position, self.depth + 1, readonly_reason, is_handled)
 
     @property
     def step(self) -> str:
-        return self.edges.spelling(self.key, self.position) if self.edges else ""
+        return self.edges.format_step(self.key, self.position) if self.edges else ""
 
     @property
     def path(self) -> str:
@@ -47,7 +50,7 @@ class Node(NamedTuple):
         return "".join(reversed(steps)).removeprefix(".")
 
     @contextmanager
-    def blamed_for(self, failure: str) -> Iterator[None]:
+    def reporting_errors(self, failure: str) -> Iterator[None]:
         """Report what a user's handler raises, with this path."""
         try:
             yield
@@ -58,7 +61,7 @@ class Node(NamedTuple):
 
 def is_constant(value: Any) -> bool:
     """Whether it is a short tuple such as Adam's betas, which is shared or not by chance."""
-    if type(value) is not tuple or len(value) > _LONGEST_CONSTANT:
+    if type(value) is not tuple or len(value) > _MAX_CONSTANT_LENGTH:
         return False
     kinds = {id(type(item)) for item in value}
     return bool(kinds & _NUMBERS) and kinds - _NUMBERS <= _STATELESS
@@ -81,10 +84,10 @@ def walk(
     A constant is entered at each reference.
     """
     seen = set() if seen is None else seen
-    readers: dict[int, Reader] = {}
-    modules: deque[tuple[Node, Reader]] = deque()
-    others: deque[tuple[Node, Reader]] = deque()
-    sets: deque[tuple[Node, Reader]] = deque()
+    readers: dict[int, EdgeReader] = {}
+    modules: deque[tuple[Node, EdgeReader]] = deque()
+    others: deque[tuple[Node, EdgeReader]] = deque()
+    sets: deque[tuple[Node, EdgeReader]] = deque()
     entered = []  # keeps the ids in `seen` from being reused
 
     def schedule(node: Node) -> None:
@@ -92,7 +95,7 @@ def walk(
         cls = type(value)
         if (id(value) in seen and not is_constant(value)) or node.depth >= max_depth:
             return
-        reader = readers.get(id(cls)) or readers.setdefault(id(cls), Reader(cls))
+        reader = readers.get(id(cls)) or readers.setdefault(id(cls), EdgeReader(cls))
         if reader.enters:
             seen.add(id(value))
             entered.append(value)
@@ -106,7 +109,7 @@ def walk(
     while queue := modules or others or sets:
         parent, reader = queue.popleft()
         if reader.handler:
-            with parent.blamed_for("its handler could not read it"):
+            with parent.reporting_errors("its handler could not read it"):
                 found = reader.handled(parent.value)
         else:
             found = reader.edges(parent.value, parent.key, seen)

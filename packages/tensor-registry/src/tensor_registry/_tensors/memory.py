@@ -46,7 +46,7 @@ class View(NamedTuple):
         layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), signs)
         return cls(str(tensor.device), start, start + extent(tensor), layout)
 
-    def may_overlap_itself(self) -> bool:
+    def may_self_overlap(self) -> bool:
         reach = 1
         for stride, size in sorted(zip(self.layout.strides, self.layout.shape, strict=True)):
             if size > 1 and stride < reach:
@@ -54,16 +54,16 @@ class View(NamedTuple):
             reach += (size - 1) * stride
         return False
 
-    def meets(self, other: "View") -> bool:
+    def may_overlap(self, other: "View") -> bool:
         """Whether an element of each may share a byte. Interleaved columns do not."""
         if self.start == other.start:
             return True
         try:
-            return np.shares_memory(self._outline(), other._outline(), _SOLVER_STEPS)  # type: ignore[arg-type]
+            return np.shares_memory(self._as_fake_array(), other._as_fake_array(), _SOLVER_STEPS)  # type: ignore[arg-type]
         except (np.exceptions.TooHardError, OverflowError, ValueError):
             return True
 
-    def _outline(self) -> np.ndarray[Any, Any]:
+    def _as_fake_array(self) -> np.ndarray[Any, Any]:
         """An array at these addresses, for NumPy to reason about. It must never be read."""
         width = self.layout.dtype.itemsize
         interface = {
@@ -76,7 +76,7 @@ class View(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Iterator[list[T]]:
+def group_overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Iterator[list[T]]:
     """Group the items whose stretches of memory meet, each group in the order of its addresses."""
     group: list[T] = []
     reach = "", 0

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tensor_registry import _private
-from tensor_registry._introspect import is_a
+from tensor_registry._introspect import safe_isinstance
 from tensor_registry._tensors import streams
 
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -21,14 +21,14 @@ class Parts(NamedTuple):
     """By name. A dense tensor is its own only part, with the name ""."""
     form: str | None = None
     """What a twin must share, beyond the shapes and dtypes of the parts."""
-    frozen: str | None = None
+    readonly_reason: str | None = None
     """Why the parts are copies, so that writing them would change nothing."""
 
 
-def take_apart(value: Any) -> Parts:
+def decompose(value: Any) -> Parts:
     """A wrapper subclass has no parts: it keeps its tensors in attributes, which the walk finds."""
-    if not is_a(value, torch.Tensor):
-        if is_a(value, torch.UntypedStorage):
+    if not safe_isinstance(value, torch.Tensor):
+        if safe_isinstance(value, torch.UntypedStorage):
             return Parts({"": torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)})
         return _array_parts(np.asarray(value))
     if type(value) in (torch.Tensor, nn.Parameter):
@@ -38,20 +38,20 @@ def take_apart(value: Any) -> Parts:
             return Parts({}, "a jagged tensor")
         if not _is_wrapper(value):
             return _tensor_parts(torch.Tensor.detach(value))
-        form = f"{type(value).__name__} of {describe(value)}"
+        form = f"{type(value).__name__} of {describe_tensor(value)}"
     return Parts({}, ", ".join([form, *_placements(value)]) if is_dtensor(value) else form)
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if it is one
-    return module is not None and is_a(tensor, module.DTensor)
+    return module is not None and safe_isinstance(tensor, module.DTensor)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe(tensor: torch.Tensor) -> str:
+def describe_tensor(tensor: torch.Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
@@ -72,7 +72,7 @@ def _placements(tensor: Any) -> Iterator[str]:
         elif placement.is_partial():
             yield f"Partial({placement.reduce_op}) {rank} of {size}"
         else:
-            dim, blocks = _private.sharding(placement)
+            dim, blocks = _private.shard_dim_and_blocks(placement)
             yield f"Shard({dim}) {rank} of {size}" + f" in {blocks} blocks" * (blocks > 1)
 
 
@@ -94,7 +94,7 @@ def _tensor_parts(tensor: torch.Tensor) -> Parts:
         return _quantized_parts(tensor)
     if layout == torch.strided or tensor.is_mkldnn:
         return Parts({"": tensor})
-    tensor, form = tensor.detach(), f"{layout} of {describe(tensor)}"
+    tensor, form = tensor.detach(), f"{layout} of {describe_tensor(tensor)}"
     if layout == torch.sparse_coo:
         return Parts(_private.coo_parts(tensor), form + ", coalesced" * tensor.is_coalesced())
     if layout in _COMPRESSED_ROWS:
@@ -106,7 +106,7 @@ def _tensor_parts(tensor: torch.Tensor) -> Parts:
 
 def _quantized_parts(tensor: torch.Tensor) -> Parts:
     streams.wait_for([tensor])  # its parts are copies
-    form = f"quantized {describe(tensor)}"
+    form = f"quantized {describe_tensor(tensor)}"
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         scales = torch.tensor(tensor.q_scale(), dtype=torch.float64)
         zero_points = torch.tensor(tensor.q_zero_point())

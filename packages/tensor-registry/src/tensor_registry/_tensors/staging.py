@@ -41,10 +41,10 @@ class Staging:
     def start(
         self,
         copy: Callable[[torch.Tensor, torch.Tensor, bool], object],
-        place: torch.Tensor,
+        destination: torch.Tensor,
         value: torch.Tensor,
     ) -> Callable[[], None]:
         """Start a copy to or from the buffer that was last taken. Gives what waits for it."""
-        device = value.device if place.is_cpu else place.device
-        self._current.wait = streams.start(partial(copy, place, value), device)
+        device = value.device if destination.is_cpu else destination.device
+        self._current.wait = streams.start(partial(copy, destination, value), device)
         return self._current.wait

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._metadata.manifest import Manifest, first_path, numbers
-from tensor_registry._metadata.pruning import without
-from tensor_registry._tensors.chunks import is_plain, write
-from tensor_registry._tensors.memory import Layout, View, overlapping
-from tensor_registry._transfer.aliasing import Claim, clashes
-from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, refuse
+from tensor_registry._metadata.manifest import Manifest, first_path, parse_floats
+from tensor_registry._metadata.pruning import apply_exclusion
+from tensor_registry._tensors.chunks import copy_bits, is_cpu_row_major
+from tensor_registry._tensors.memory import Layout, View, group_overlapping
+from tensor_registry._transfer.aliasing import Assignment, clashes
+from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, raise_if_any
 
 Digests = Callable[[Collection[str]], Mapping[str, str]]
 """From first paths of the source to their digests."""
@@ -19,12 +19,12 @@ class Receiver:
     """Refuses a source that cannot be copied exactly. Otherwise fill `places`, then `finish`."""
 
     def __init__(
-        self, target: Target, source: Manifest, ask: Digests, *, skip_matching: bool = False
+        self, target: Target, source: Manifest, get_digests: Digests, *, skip_matching: bool = False
     ) -> None:
         self._target = target
-        self._source = source = without(source, target.state.exclusion)
+        self._source = source = apply_exclusion(source, target.state.exclusion)
         integers = {path: n for path, n in source.scalars.items() if isinstance(n, int)}
-        target.match(source, numbers(source), lambda: integers)
+        target.match(source, parse_floats(source), lambda: integers)
         entries = target.state.entries
         self._tensors = {
             path: entries[path].tensor
@@ -33,21 +33,25 @@ class Receiver:
         }
         self._views = {path: View.of(tensor) for path, tensor in self._tensors.items()}
         self._shared: set[str] = set()
-        frozen = {path: why for path in self._tensors if (why := entries[path].frozen)}
-        matching = self._matching(self._tensors if skip_matching else frozen, ask)
-        stuck = {p: f"differs and cannot be written: {frozen[p]}" for p in frozen.keys() - matching}
-        refuse(stuck | self._conflicts(ask))
+        readonly = {
+            path: reason for path in self._tensors if (reason := entries[path].readonly_reason)
+        }
+        matching = self._matching(self._tensors if skip_matching else readonly, get_digests)
+        unwritable = {
+            p: f"differs and cannot be written: {readonly[p]}" for p in readonly.keys() - matching
+        }
+        raise_if_any(unwritable | self._conflicts(get_digests))
 
         self._holders: dict[str, dict[View, str]] = {}
         for path, view in self._views.items():
             self._holders.setdefault(first_path(source, path), {}).setdefault(view, path)
-        self.places = {
+        self.destinations = {
             origin: self._tensors[stale[0]]
             for origin, holders in self._holders.items()
             if (stale := [path for path in holders.values() if path not in matching])
         }
         """By first path in the source, the tensor that its values go into."""
-        self.skipped = len(self._holders) - len(self.places)
+        self.skipped = len(self._holders) - len(self.destinations)
         self._matched = matching
 
     @property
@@ -59,15 +63,17 @@ class Receiver:
         """Verify the whole target. `arrived` has the digests of the bytes as they were put in."""
         known = {}
         for origin, holders in self._holders.items():
-            place = self.places.get(origin)
+            destination = self.destinations.get(origin)
             for path in holders.values():
                 tensor = self._tensors[path]
                 if path in self._matched:
                     known[path] = self._matched[path]
-                elif tensor is place and is_plain(tensor) and origin in arrived:
+                elif tensor is destination and is_cpu_row_major(tensor) and origin in arrived:
                     known[path] = arrived[origin]
-                elif place is not None and tensor is not place:  # tied in the source only
-                    write(tensor, place)
+                elif (
+                    destination is not None and tensor is not destination
+                ):  # tied in the source only
+                    copy_bits(tensor, destination)
         # Read back whatever was staged, or may have been overwritten through another path.
         paths = [path for holders in self._holders.values() for path in holders.values()]
         unknown = (path for path in paths if path in self._shared or path not in known)
@@ -76,40 +82,46 @@ class Receiver:
             raise RegistryError(
                 "the source changed while it was read.", dict.fromkeys(wrong, WRONG_DIGEST)
             )
-        self._target.settle()
+        self._target.commit()
 
-    def _source_digests(self, paths: Iterable[str], ask: Digests) -> dict[str, str]:
+    def _source_digests(self, paths: Iterable[str], get_digests: Digests) -> dict[str, str]:
         origins = {path: first_path(self._source, path) for path in paths}
-        digests = ask(dict.fromkeys(origins.values())) if origins else {}
+        digests = get_digests(dict.fromkeys(origins.values())) if origins else {}
         return {path: digests[origin] for path, origin in origins.items()}
 
-    def _matching(self, paths: Collection[str], ask: Digests) -> dict[str, str]:
+    def _matching(self, paths: Collection[str], get_digests: Digests) -> dict[str, str]:
         """The digests of those that equal the source's already."""
-        theirs = self._source_digests(paths, ask)
-        ours = crc.digests({path: self._tensors[path] for path in paths})
-        return {path: value for path, value in ours.items() if value == theirs[path]}
+        source_digests = self._source_digests(paths, get_digests)
+        target_digests = crc.digests({path: self._tensors[path] for path in paths})
+        return {
+            path: value for path, value in target_digests.items() if value == source_digests[path]
+        }
 
-    def _conflicts(self, ask: Digests) -> dict[str, str]:
-        claims = [Claim(path, view, self._origin(path)) for path, view in self._views.items()]
+    def _conflicts(self, get_digests: Digests) -> dict[str, str]:
+        assignments = [
+            Assignment(path, view, self._origin(path)) for path, view in self._views.items()
+        ]
         for path, tensor in self._target.excluded().items():
-            claims.append(Claim(path, View.of(tensor), View.of(tensor)))
-        pairs: list[tuple[Claim, Claim]] = []
-        for group in overlapping(claims, lambda claim: claim.place):
-            if len({claim[1:] for claim in group}) > 1:
-                self._shared.update(claim.path for claim in group)
+            assignments.append(Assignment(path, View.of(tensor), View.of(tensor)))
+        pairs: list[tuple[Assignment, Assignment]] = []
+        for group in group_overlapping(assignments, lambda assignment: assignment.destination):
+            if len({assignment[1:] for assignment in group}) > 1:
+                self._shared.update(assignment.path for assignment in group)
             pairs += clashes(group)
         # Tensors that are tied in the target alone are fine if the source's are equal.
         ties = {
             (a.path, b.path)
             for a, b in pairs
-            if a is not b and a.place == b.place and {a.path, b.path} <= self._tensors.keys()
+            if a is not b
+            and a.destination == b.destination
+            and {a.path, b.path} <= self._tensors.keys()
         }
-        digests = self._source_digests((path for tie in ties for path in tie), ask)
+        digests = self._source_digests((path for tie in ties for path in tie), get_digests)
         return {
-            claim.path: SHARED
+            assignment.path: SHARED
             for a, b in pairs
             if (a.path, b.path) not in ties or digests[a.path] != digests[b.path]
-            for claim in (a, b)
+            for assignment in (a, b)
         }
 
     def _origin(self, path: str) -> View:

@@ -8,9 +8,9 @@ import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
-from tensor_registry._introspect import is_a
-from tensor_registry._metadata.manifest import Manifest, is_same_number, mismatches
-from tensor_registry._metadata.snapshot import INTEGERS, describe
+from tensor_registry._introspect import safe_isinstance
+from tensor_registry._metadata.manifest import Manifest, is_same_number, structure_mismatches
+from tensor_registry._metadata.snapshot import INTEGERS, build_manifest
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.state import ARRAYS, State, collect, find_state
 from tensor_registry._scan.walk import Node, walk
@@ -22,7 +22,7 @@ SHARED = "shares memory in the target with elements that need other values"
 WRONG_DIGEST = "its digest is not the source's"
 
 
-def refuse(problems: Mapping[str, str], remedy: str | None = None) -> None:
+def raise_if_any(problems: Mapping[str, str], remedy: str | None = None) -> None:
     if problems:
         raise RegistryError(
             "the target cannot be made equal to the source, and was not changed. "
@@ -31,7 +31,7 @@ def refuse(problems: Mapping[str, str], remedy: str | None = None) -> None:
         )
 
 
-def _unwrapping(source: Manifest, target: Manifest) -> str | None:
+def _wrapper_remedy(source: Manifest, target: Manifest) -> str | None:
     """The remedy where one side is inside a wrapper, such as DDP's or torch.compile's."""
     for side, outer, inner in ("source", source, target), ("target", target, source):
         first, wrapped = (next(iter(manifest.tensors), "") for manifest in (inner, outer))
@@ -43,7 +43,7 @@ def _unwrapping(source: Manifest, target: Manifest) -> str | None:
 
 
 @contextmanager
-def writing(remedy: str) -> Iterator[None]:
+def incomplete_on_error(remedy: str) -> Iterator[None]:
     """Whatever goes wrong in here leaves the target incomplete, and says so."""
     try:
         yield
@@ -59,7 +59,7 @@ class Target:
     def __init__(self, model: object, exclusion: Exclusion) -> None:
         self._model = model
         self.state = find_state(model, exclusion)
-        self.manifest = describe(self.state)
+        self.manifest = build_manifest(self.state)
         self._floats: dict[str, tuple[Node, Any]] = {}
         streams.wait_for(entry.tensor for entry in self.state.entries.values())
 
@@ -69,12 +69,12 @@ class Target:
         """Refuse a source of another structure. Gives the floats that `settle` will assign."""
         problems = {
             path: f"{there} in the source, {here} in the target"
-            for path, there, here in mismatches(source, self.manifest)
+            for path, there, here in structure_mismatches(source, self.manifest)
         }
         for path in source.opaque + self.manifest.opaque:
             problems[path] = OPAQUE
         if problems := problems | dict(self._plan_floats(floats, integers)):
-            refuse(problems, _unwrapping(source, self.manifest))
+            raise_if_any(problems, _wrapper_remedy(source, self.manifest))
         return {path: node for path, (node, _) in self._floats.items()}
 
     def _plan_floats(
@@ -101,8 +101,8 @@ class Target:
                     yield path, f"is one variable with {other} in the target, and not in the source"
             if is_same_number(new, old.value):
                 continue
-            if old.frozen or old.edges is None or old.edges.assign is None:
-                yield path, f"{cause}; {old.frozen or 'its holder is immutable'}"
+            if old.readonly_reason or old.edges is None or old.edges.assign is None:
+                yield path, f"{cause}; {old.readonly_reason or 'its holder is immutable'}"
             else:
                 self._floats[path] = old, new
 
@@ -111,13 +111,13 @@ class Target:
         if not self.state.excluded:
             return {}
         first = self.state.first
-        seen = {key for key, node in first.items() if not is_a(node.value, ARRAYS)}
+        seen = {key for key, node in first.items() if not safe_isinstance(node.value, ARRAYS)}
 
         def is_borrowed(node: Node) -> bool:
             """An optimizer only refers to the model's parameters, where a tied layer owns them."""
-            is_ours = id(node.value) in first and is_a(node.value, torch.Tensor)
-            is_owned = node.parent is None or is_a(node.parent.value, torch.nn.Module)
-            return is_ours and not is_owned and isinstance(node.value, torch.nn.Parameter)
+            is_included = id(node.value) in first and safe_isinstance(node.value, torch.Tensor)
+            is_owned = node.parent is None or safe_isinstance(node.parent.value, torch.nn.Module)
+            return is_included and not is_owned and isinstance(node.value, torch.nn.Parameter)
 
         return {
             f"{root.path}.{path}".rstrip(".") + " (excluded)": tensor
@@ -127,7 +127,7 @@ class Target:
             if tensor.numel() and has_data(tensor)
         }
 
-    def settle(self) -> None:
+    def commit(self) -> None:
         """Once the tensors are right: assign the floats, and hand back what handlers gave out."""
         for node, value in self._floats.values():
             assert node.edges is not None
@@ -136,17 +136,19 @@ class Target:
         handled = [(node, e.commit) for node, e in self.state.references if e.commit]
         if not handled:
             return
-        wanted = _handled(self.state, {path: value for path, (_, value) in self._floats.items()})
+        wanted = _handler_state(
+            self.state, {path: value for path, (_, value) in self._floats.items()}
+        )
         for node, commit in reversed(handled):  # inner objects first
-            with node.blamed_for("its handler could not write it"):
+            with node.reporting_errors("its handler could not write it"):
                 commit()
-        got = _handled(find_state(self._model, self.state.exclusion), {})
+        got = _handler_state(find_state(self._model, self.state.exclusion), {})
         if wrong := [path for path in wanted if got.get(path) != wanted[path]]:
             cause = "its handler gave a copy, and did not write it back. Register one with write="
             raise RegistryError("some state did not land.", dict.fromkeys(wrong, cause))
 
 
-def _handled(state: State, assigned: Mapping[str, Any]) -> dict[str, str]:
+def _handler_state(state: State, assigned: Mapping[str, Any]) -> dict[str, str]:
     """The digests and floats of what handlers gave out."""
     tensors = {
         path: tensor
