@@ -155,7 +155,7 @@ def test_a_device_that_never_catches_up_costs_no_more_events(tmp_path, capsys):
 
 
 def test_an_event_that_was_given_up_starts_no_interval(monkeypatch):
-    monkeypatch.setattr(device_times, "MOST_IN_FLIGHT", 2)
+    monkeypatch.setattr(device_times, "MAX_IN_FLIGHT", 2)
     device = LaggingDevice(Time())
     times = device_times.DeviceTimes(device, 0)
     for seconds in 1, 2, 4, 8:

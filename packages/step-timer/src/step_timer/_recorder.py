@@ -5,12 +5,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from math import inf
 from time import perf_counter
 from typing import Any, Self
 
-from step_timer._errors import complain
-from step_timer._events.buffer import PENDING, STEP, InSection, Staged, Tape
+from step_timer._errors import print_warning
+from step_timer._events.buffer import PENDING, STEP, EventBuffer, InSection, Staged
 from step_timer._events.clocks import Clock, is_on_device
 from step_timer._events.flops import Flops
 from step_timer._events.names import GC, OTHER
@@ -44,17 +45,17 @@ class Recorder:
         peak_flops: float | None = None,
         clock: Clock | None = None,
     ) -> None:
-        flops = Flops.checked(flops_per_step, flops_per_token, peak_flops)
+        flops = Flops.validated(flops_per_step, flops_per_token, peak_flops)
         check_callback(callback, every)
         settings = {"flops": flops._asdict(), "measured": [GC]}
-        self._tape = tape = Tape(absolute(out), clock, perf_counter(), settings)
-        self._labels, self._times, self._counts = tape.labels, tape.times, tape.counts
+        self._buffer = buffer = EventBuffer(absolute(out), clock, perf_counter(), settings)
+        self._labels, self._times, self._counts = buffer.labels, buffer.times, buffer.counts
         self._sections: list[InSection] = []
         self._callback, self._every, self._reported = callback, every, 0
         self._is_closed = False
         self._interval, self._write_at = 0.01, -inf
         self._due = -inf
-        """From this time on, an event needs `_attend`. It is the fast path's only check."""
+        """From this time on, an event needs `_slow_path`. It is the fast path's only check."""
         self._guarded(self._start)
         self._close_at_exit()
 
@@ -64,7 +65,7 @@ class Recorder:
         self._labels.append(name)
         self._times.append(now)
         if now >= self._due:
-            self._attend(now)
+            self._slow_path(now)
 
     def step(self, tokens: Any = None, samples: Any = None, padded_tokens: Any = None) -> None:
         """End a step. The time since the last mark is `other`.
@@ -85,7 +86,7 @@ class Recorder:
         self._labels.append(STEP)
         self._times.append(now)
         if now >= self._due:
-            self._attend(now)
+            self._slow_path(now)
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
@@ -98,7 +99,7 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        return self._tape.written_steps + len(self._counts) // 3
+        return self._buffer.written_steps + len(self._counts) // 3
 
     def metrics(self, last: int = 100) -> dict[str, float]:
         """Flat figures of up to `last` recent steps, with no key for what was not measured."""
@@ -117,9 +118,15 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @cached_property
+    def _buffer(self) -> EventBuffer:
+        """Only an instance pickled by version 0.1.0 gets here. It has the buffer as `_tape`."""
+        buffer: EventBuffer = vars(self).pop("_tape")
+        return buffer
+
     def _start(self) -> None:
-        self._tape.find_device()
-        if self._tape.device:
+        self._buffer.find_device()
+        if self._buffer.device:
             self.mark(OTHER)  # the first phase needs an event to start from
 
     def _enter(self, name: str, interrupted: Any = PENDING) -> None:
@@ -138,34 +145,34 @@ class Recorder:
         try:
             if not is_on_device(count):
                 return float(count)
-            self._tape.find_device()
-            self._due, clock = -inf, self._tape.clock
-            return Staged(clock.stage(count)) if self._tape.device and clock.is_usable() else None
+            self._buffer.find_device()
+            self._due, clock = -inf, self._buffer.clock
+            return Staged(clock.stage(count)) if self._buffer.device and clock.is_usable() else None
         except Exception as error:
             self._fail(ValueError(f"a count is one number, and this one is not: {error}"))
             return None
 
-    def _attend(self, now: float) -> None:
-        tape = self._tape
+    def _slow_path(self, now: float) -> None:
+        buffer = self._buffer
         if self._is_closed:
             del self._labels[:], self._times[:], self._counts[:]
             return
         try:
             is_step = self._labels[-1] is STEP
-            if tape.device:
-                tape.device.record()
+            if buffer.device:
+                buffer.device.record()
             if self._sections:
                 if is_step:  # the section keeps its time, and the step ends after it
                     self._labels.append(STEP)
                     self._times.append(now)
-                    if tape.device:
-                        tape.device.record()
+                    if buffer.device:
+                        buffer.device.record()
                 self._labels[-1 - is_step] = self._sections[-1]
             if now >= self._write_at or len(self._times) > _WRITE_EVENTS:
                 self._write_when_due(now, is_step)
             if is_step and self._callback and self.steps % self._every == 0:
                 self._call_back()
-            is_busy = tape.device or self._sections or self._callback
+            is_busy = buffer.device or self._sections or self._callback
             self._due = -inf if is_busy else self._write_at
         except Exception as error:
             self._fail(error)
@@ -175,7 +182,7 @@ class Recorder:
         if self._may_write(is_step):
             scale = 0.5 if len(self._times) > _WRITE_EVENTS else 2
             self._interval = min(self._interval * scale, _WRITE_SECONDS)
-            is_forked = self._tape.process != os.getpid()
+            is_forked = self._buffer.process != os.getpid()
             self._write()
             if is_forked:
                 self._close_at_exit()
@@ -186,31 +193,31 @@ class Recorder:
         return is_step or self.steps > 0 or len(self._times) > _WRITE_EVENTS
 
     def _write(self) -> None:
-        self._tape.write()
-        self._tape.find_device()
+        self._buffer.write()
+        self._buffer.find_device()
 
     def _written_metrics(self, last: int) -> dict[str, float]:
         from step_timer._analysis.metrics import recent_metrics  # loads NumPy
 
-        return recent_metrics(self._tape, last)
+        return recent_metrics(self._buffer, last)
 
     def _call_back(self) -> None:
         assert self._callback is not None
         self._guarded(self._write)
-        done = self._tape.written_steps
+        done = self._buffer.written_steps
         metrics = self._written_metrics(done - self._reported) if done > self._reported else {}
         self._reported = done
         try:
             if metrics:
                 self._callback(metrics, self.steps)
         except Exception as error:
-            complain(f"the callback raised {error!r}, and will not be called again.")
+            print_warning(f"the callback raised {error!r}, and will not be called again.")
             self._callback = None
 
     def _finish(self) -> None:
-        if self.steps or self._times or self._tape.recent:
+        if self.steps or self._times or self._buffer.recent:
             self.mark(OTHER)
-            self._tape.write(is_last=True)
+            self._buffer.write(is_last=True)
             if self._callback:
                 self._call_back()
 
@@ -222,17 +229,17 @@ class Recorder:
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        complain(f"stopped timing after a fault ({error!r}). Training goes on.")
-        self._stop(is_whole=False)
+        print_warning(f"stopped timing after a fault ({error!r}). Training goes on.")
+        self._stop(is_complete=False)
 
-    def _stop(self, *, is_whole: bool = True) -> None:
+    def _stop(self, *, is_complete: bool = True) -> None:
         self._is_closed, self._due = True, -inf
-        self._tape.close(is_whole=is_whole)
+        self._buffer.close(is_complete=is_complete)
         _open_recorders.discard(self)
 
     def _close_at_exit(self) -> None:
-        if self._tape.out is None and self._callback is None:
-            weakref.finalize(self, self._tape.close).atexit = False
+        if self._buffer.out is None and self._callback is None:
+            weakref.finalize(self, self._buffer.close).atexit = False
             return
         import atexit
 
@@ -248,7 +255,7 @@ _open_recorders: set[Recorder] = set()
 
 def close_all() -> None:
     for recorder in list(_open_recorders):
-        if recorder._tape.process == os.getpid():
+        if recorder._buffer.process == os.getpid():
             recorder.close()
 
 

@@ -35,7 +35,7 @@ def compare(before: Job, after: Job, limit: float | None) -> dict[str, Any]:
             name: [1e3 * float(side[name].mean()) if name in side else None for side in (old, new)]
             for name in old | new
         },
-        "warnings": _unlike(before, after),
+        "warnings": _mismatches(before, after),
     }
 
 
@@ -58,7 +58,7 @@ def _estimate(series: Any) -> tuple[float, float]:
     return float(series.mean()), float(np.std(means, ddof=1)) / math.sqrt(_BLOCKS)
 
 
-def _unlike(before: Job, after: Job) -> list[str]:
+def _mismatches(before: Job, after: Job) -> list[str]:
     warnings = []
     if len(before.ranks) != len(after.ranks):
         warnings.append(f"The runs have {len(before.ranks)} and {len(after.ranks)} ranks.")

@@ -12,13 +12,13 @@ from step_timer._analysis.job import Job
 from step_timer._analysis.logs import Array
 from step_timer._events import names as phase
 
-_LEAST_SECONDS, _LEAST_SHARE = 0.5, 0.05
+_MIN_SECONDS, _MIN_SHARE = 0.5, 0.05
 
 _INTERRUPTIONS = {
-    phase.CHECKPOINT: ("Saving a checkpoint", _LEAST_SHARE),
+    phase.CHECKPOINT: ("Saving a checkpoint", _MIN_SHARE),
     phase.EVALUATION: ("Evaluation", 0.1),
-    phase.GC: ("Garbage collection", _LEAST_SHARE),
-    phase.COMPILE: ("Compiling again", _LEAST_SHARE),
+    phase.GC: ("Garbage collection", _MIN_SHARE),
+    phase.COMPILE: ("Compiling again", _MIN_SHARE),
 }
 
 
@@ -53,12 +53,12 @@ class _Analysis:
         self._clock = np.cumsum(whole_steps)
         self._training = float(whole_steps[self._steady].sum())
 
-    def _matters(self, seconds: float, share: float = _LEAST_SHARE) -> bool:
-        return seconds >= max(_LEAST_SECONDS, share * self._training)
+    def _is_significant(self, seconds: float, share: float = _MIN_SHARE) -> bool:
+        return seconds >= max(_MIN_SECONDS, share * self._training)
 
     def _sole_rank(self, name: str) -> int | None:
         """The rank that has nearly all of a phase's time, among several."""
-        totals = [rank.felt.get(name, 0.0) for rank in self._job.ranks]
+        totals = [rank.effective_seconds.get(name, 0.0) for rank in self._job.ranks]
         is_alone = len(totals) > 1 and max(totals) > 0.8 * sum(totals)
         return self._job.ranks[int(np.argmax(totals))].log.rank if is_alone else None
 
@@ -66,8 +66,8 @@ class _Analysis:
         """One finding for each phase, of the worst rank in it."""
         groups = defaultdict(list)
         for slow in stragglers.find(self._job.profiles):
-            share = _LEAST_SHARE * slow.steps / len(self._steady)
-            if self._matters(sum(slow.seconds.values()), share):
+            share = _MIN_SHARE * slow.steps / len(self._steady)
+            if self._is_significant(sum(slow.seconds.values()), share):
                 groups[max(slow.seconds, key=slow.seconds.__getitem__)].append(slow)
         for name, group in groups.items():
             worst, *rest = sorted(group, key=lambda slow: -sum(slow.seconds.values()))
@@ -91,13 +91,17 @@ class _Analysis:
             return
         seconds, each = float(waits.sum()), waits[self._steady]
         if is_one_loader:  # its part is the straggler's
-            totals = sorted(rank.felt.get(phase.FETCH, 0.0) for rank in self._job.ranks)
+            totals = sorted(
+                rank.effective_seconds.get(phase.FETCH, 0.0) for rank in self._job.ranks
+            )
             seconds = totals[(len(totals) - 1) // 2]
         long_waits = each[each > max(10 * np.median(each), 0.02)]
         is_bursty = long_waits.sum() > 0.6 * each.sum()
         # Collating a batch takes a millisecond or so, which is a large share of a tiny step.
-        is_trifling = seconds < 2e-3 * self._job.length and not is_bursty
-        if not self._matters(seconds, 0.3 if is_trifling else 0.1) or (is_trifling and seconds < 5):
+        is_negligible = seconds < 2e-3 * self._job.length and not is_bursty
+        if not self._is_significant(seconds, 0.3 if is_negligible else 0.1) or (
+            is_negligible and seconds < 5
+        ):
             return
         summary = f"Training waits {_duration(seconds / self._job.length)} a step for data"
         if is_bursty:
@@ -116,8 +120,8 @@ class _Analysis:
             if name == phase.COMPILE:  # a healthy program compiles in its first step or two
                 series = np.append(0, series[1:])
             during = float(series[2 if name == phase.COMPILE else 1 : -1].sum())
-            if self._matters(during, share) or (
-                during and self._matters(during + series[-1], 0.25)
+            if self._is_significant(during, share) or (
+                during and self._is_significant(during + series[-1], 0.25)
             ):
                 steps = np.flatnonzero(series > 0.05 * series.max())
                 times = "once" if len(steps) == 1 else f"at a time, {len(steps):,} times"
@@ -146,8 +150,10 @@ class _Analysis:
         rises = {name: (c[stalls.excess > 0] - np.median(c)).sum() for name, c in parts.items()}
         name = max(rises, key=rises.__getitem__)
         parts[name] = parts[name] - stalls.excess
-        is_grave = stalls.excess.max() > max(1, 10 * np.median(series))
-        if (stalls.period or is_grave) and self._matters(seconds, 0.05 if stalls.period else 0.1):
+        is_severe = stalls.excess.max() > max(1, 10 * np.median(series))
+        if (stalls.period or is_severe) and self._is_significant(
+            seconds, 0.05 if stalls.period else 0.1
+        ):
             when = f"{count:,} times" if count > 1 else "once"
             when += f", {stalls.period}" if stalls.period else ""
             summary = (
@@ -161,7 +167,7 @@ class _Analysis:
     def _slow_down(self, parts: dict[str, Array], sizes: Array) -> Iterator[_Finding]:
         series = np.sum(list(parts.values()), axis=0)
         drift, quarter = patterns.drift(series), len(series) // 4
-        if not (drift and self._matters(drift.seconds)):
+        if not (drift and self._is_significant(drift.seconds)):
             return
         early, late = slice(quarter), slice(-quarter, None)
         if sizes[late].sum() * series[early].sum() > 0.95 * sizes[early].sum() * series[late].sum():
@@ -184,7 +190,7 @@ class _Analysis:
             for p in self._job.profiles
         )
         each = min(between, float(parts[phase.OTHER].mean()))
-        if each > 0.01 and self._matters(seconds := each * self._job.length, 0.3):
+        if each > 0.01 and self._is_significant(seconds := each * self._job.length, 0.3):
             summary = f"{_duration(each)} of each step passes in no known phase."
             yield _Finding("other", seconds, phase.OTHER, summary, advice.UNEXPLAINED)
 

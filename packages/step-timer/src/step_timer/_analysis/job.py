@@ -10,9 +10,9 @@ from step_timer._analysis.logs import Array, Log, Run
 from step_timer._analysis.metrics import rate
 from step_timer._events import names as phase
 
-MOST_BINS = 240
+MAX_BINS = 240
 
-NAMED_COSTS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
+PHASES_WITH_FINDINGS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
 """The phases that have findings of their own."""
 
 
@@ -24,9 +24,9 @@ class Rank:
     warmup_steps: int
     host: dict[str, float]
     """Seconds by phase."""
-    felt: dict[str, float]
+    effective_seconds: dict[str, float]
     has_device: bool
-    """Whether `felt` is the device's time."""
+    """Whether `effective_seconds` is the device's time."""
     counts: dict[str, float]
     steady_rates: dict[str, float | None]
     bins: dict[str, Array]
@@ -42,7 +42,7 @@ class Job:
         self.ranks: list[Rank] = []
         self.length = length = max(log.steps for log in run.logs)
         self.common_steps = min(log.steps for log in run.logs)
-        self.edges = np.unique(np.linspace(0, length, min(length, MOST_BINS) + 1).astype(int))
+        self.edges = np.unique(np.linspace(0, length, min(length, MAX_BINS) + 1).astype(int))
         self.reporting = np.zeros(length + 1)
         """The ranks that have each step."""
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
@@ -79,18 +79,18 @@ class Job:
         line = timeline.decode(*logs.read(log, self.warnings))
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
-        warmup_steps = warmup.set_apart(host, line.steps)
-        felt = host
+        warmup_steps = warmup.split_off(host, line.steps)
+        effective_seconds = host
         if line.device is not None:
-            felt = line.by_step(line.felt())
-            warmup.set_apart(felt, line.steps)
+            effective_seconds = line.by_step(line.effective_seconds())
+            warmup.split_off(effective_seconds, line.steps)
         is_kept = ~line.is_lost[:steps]
         self.reporting[:steps] += is_kept
         self.reporting[-1] += 1
         for name, column in host.items():
             self._sums[name][:steps] += column[:steps] * is_kept
             self._sums[name][-1] += column[-1]
-        self._fold_felt(felt, steps, is_kept)
+        self._add_effective_seconds(effective_seconds, steps, is_kept)
         sizes = next(
             (line.counts[n] for n in ("padded_tokens", "tokens", "samples") if n in line.counts),
             None,
@@ -109,7 +109,7 @@ class Job:
                 float(line.host.sum()),
                 warmup_steps,
                 _totals(host),
-                _totals(felt),
+                _totals(effective_seconds),
                 line.device is not None and not np.isnan(line.device).all(),
                 {n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
                 {name: rate(column[is_steady], seconds) for name, column in counts.items()},
@@ -118,13 +118,17 @@ class Job:
             )
         )
 
-    def _fold_felt(self, felt: dict[str, Array], steps: int, is_kept: Array) -> None:
-        for name in felt.keys() & NAMED_COSTS:
+    def _add_effective_seconds(
+        self, effective_seconds: dict[str, Array], steps: int, is_kept: Array
+    ) -> None:
+        for name in effective_seconds.keys() & PHASES_WITH_FINDINGS:
             worst = self.worst[name]
-            np.maximum(worst[:steps], felt[name][:steps], out=worst[:steps])
-            worst[-1] = max(worst[-1], felt[name][-1])
+            np.maximum(worst[:steps], effective_seconds[name][:steps], out=worst[:steps])
+            worst[-1] = max(worst[-1], effective_seconds[name][-1])
         parts = {
-            n: c[:steps] for n, c in felt.items() if warmup.is_steady(n) and n not in NAMED_COSTS
+            n: c[:steps]
+            for n, c in effective_seconds.items()
+            if warmup.is_steady(n) and n not in PHASES_WITH_FINDINGS
         }
         work = sum(parts.values(), np.zeros(steps))
         is_least = is_kept & (work < self.work[:steps])
@@ -139,7 +143,7 @@ class Job:
         return binned.astype(np.float32)
 
 
-def fold(run: Run) -> Job:
+def aggregate(run: Run) -> Job:
     job = Job(run)
     for log in run.logs:
         job.add(log)

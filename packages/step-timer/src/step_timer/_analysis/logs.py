@@ -21,7 +21,7 @@ RECORD = np.dtype([("kind", "u1"), ("value", "<f8")])
 
 _HEADER_LIMIT = 1 << 16
 _TAIL_BYTES = 1 << 20
-_MOST_RANKS = 1 << 20
+_MAX_RANKS = 1 << 20
 _SKEW_SECONDS = 2.0
 _LINE_START = re.compile(rb"g[A-P]")  # STEPS_BEFORE, in base64
 
@@ -109,7 +109,7 @@ def _open(path: Path) -> Log:
             file.seek(max(size - reach, 0))
             lines = file.read(reach).replace(b"\r", b"").split(b"\n")[1:]
             log.is_closed = b'{"closed": true}' in lines[-3:]
-            last = next(filter(len, map(_sound_records, reversed(lines[:-1]))), None)
+            last = next(filter(len, map(_valid_records, reversed(lines[:-1]))), None)
             if last is not None or reach >= size:
                 break
             reach *= 8
@@ -131,12 +131,12 @@ def _parse_header(path: Path, line: bytes) -> Log:
         if header["version"] > log_format.VERSION:
             raise LogError(f"it has version {header['version']:g}, so upgrade step-timer")
         rank, size = header["rank"], header["world_size"]
-        if (rank, size) != (None, None) and not 0 <= int(rank) == rank < size <= _MOST_RANKS:
+        if (rank, size) != (None, None) and not 0 <= int(rank) == rank < size <= _MAX_RANKS:
             raise ValueError
         times = [float(header[key]) for key in ("opened", "epoch", "started")]
         if not all(abs(value) < 1e12 for value in times):
             raise ValueError
-        flops = Flops.checked(*(header["flops"][key] for key in Flops._fields))
+        flops = Flops.validated(*(header["flops"][key] for key in Flops._fields))
         rank, size = (None, None) if rank is None else (int(rank), int(size))
         measured = list(map(str, header["measured"]))
         return Log(
@@ -166,8 +166,8 @@ def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
             names = _names(bytes(block), names)
             continue
         records = _decode(block)
-        if not _is_sound(records):  # the slow way, to find the lines at fault
-            lines = [_sound_records(line) for line in bytes(block).split(b"\n") if line.strip()]
+        if not _are_valid(records):  # the slow way, to find the lines at fault
+            lines = [_valid_records(line) for line in bytes(block).split(b"\n") if line.strip()]
             damaged += sum(not len(line) for line in lines)
             records = np.concatenate([np.empty(0, RECORD), *lines])
         blocks.append(records)
@@ -195,7 +195,7 @@ def _names(line: bytes, known: list[str]) -> list[str]:
     except (ValueError, RecursionError):
         return known
     return (
-        [str(name) for name in names[: log_format.MOST_NAMES]] if isinstance(names, list) else known
+        [str(name) for name in names[: log_format.MAX_NAMES]] if isinstance(names, list) else known
     )
 
 
@@ -206,13 +206,13 @@ def _decode(text: bytes | memoryview) -> Array:
         return np.empty(0, RECORD)
 
 
-def _sound_records(line: bytes) -> Array:
+def _valid_records(line: bytes) -> Array:
     is_plausible = len(line) % log_format.RECORD_CHARACTERS == 0 and _LINE_START.match(line)
     records = _decode(line if is_plausible else b"")
-    return records if _is_sound(records) else records[:0]
+    return records if _are_valid(records) else records[:0]
 
 
-def _is_sound(records: Array) -> bool:
+def _are_valid(records: Array) -> bool:
     """Whether these are whole lines, with known kinds, in which time and steps go forward."""
     kinds, values = np.ascontiguousarray(records["kind"]), records["value"]
     starts = np.flatnonzero(kinds == log_format.STEPS_BEFORE)

@@ -4,23 +4,23 @@ import numpy as np
 
 from step_timer._analysis import timeline, warmup
 from step_timer._analysis.logs import RECORD, Array
-from step_timer._events.buffer import Tape
+from step_timer._events.buffer import EventBuffer
 from step_timer._events.flops import Flops
 
 PERCENTILES = (50, 90, 99)
 
 
-def recent_metrics(tape: Tape, last: int) -> dict[str, float]:
-    lines, wanted = [], tape.written_steps - last
-    for line in reversed(tape.recent):
+def recent_metrics(buffer: EventBuffer, last: int) -> dict[str, float]:
+    lines, wanted = [], buffer.written_steps - last
+    for line in reversed(buffer.recent):
         lines.append(line)
         if np.frombuffer(line, RECORD, 1)["value"][0] < wanted:
             break
     records = np.frombuffer(b"".join(reversed(lines)), RECORD)
-    recent = timeline.decode(records, tape.kinds.names, is_whole=False)
+    recent = timeline.decode(records, buffer.kinds.names, is_complete=False)
     columns = recent.by_step(recent.host)
     # Records that start in mid-run may start in mid-step.
-    first = 1 if recent.first_step else warmup.set_apart(columns, recent.steps)
+    first = 1 if recent.first_step else warmup.split_off(columns, recent.steps)
     window = slice(max(first, recent.steps - last), recent.steps)
     if window.start >= window.stop:
         return {}
@@ -36,7 +36,7 @@ def recent_metrics(tape: Tape, last: int) -> dict[str, float]:
     rates = {name: rate(column[window], seconds) for name, column in recent.counts.items()}
     rates["steps"] = rate(np.ones_like(seconds), seconds)
     found |= {f"{name}_per_s": value for name, value in rates.items() if value is not None}
-    flops = Flops(**tape.settings["flops"])
+    flops = Flops(**buffer.settings["flops"])
     done = flops.per_second(rates)
     if done and flops.peak:
         found["mfu"] = done / flops.peak

@@ -51,8 +51,12 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
     if common_steps < _FIRST_STEP + 2:
         return None
     firsts = np.searchsorted(line.step_of, np.arange(_FIRST_STEP, common_steps + 1))
-    window, width, felt = slice(firsts[0], firsts[-1]), len(line.names), line.felt()
-    rest, taken = line.without_pauses(felt)
+    window, width, effective_seconds = (
+        slice(firsts[0], firsts[-1]),
+        len(line.names),
+        line.effective_seconds(),
+    )
+    rest, taken = line.without_pauses(effective_seconds)
     phases, lengths = line.phases[window], rest[window]
     is_other = phases == OTHER
     slots = np.where(is_other, line.phases[window.start - 1 : window.stop - 1] + width, phases)
@@ -73,18 +77,21 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
     ranked = np.bincount(phases[sample], positions, width) / np.bincount(
         phases[sample], minlength=width
     ).clip(1)
-    start = log.epoch + float(_ends(line, felt)[firsts[:-1] - 1].mean())
+    start = log.epoch + float(_ends(line, effective_seconds)[firsts[:-1] - 1].mean())
     order = dict(zip(line.names, ranked.tolist(), strict=True))
     return Profile(log, len(firsts) - 1, start, seconds, squares, occurrences, order)
 
 
-def _ends(line: Timeline, felt: Array) -> Array:
+def _ends(line: Timeline, effective_seconds: Array) -> Array:
     """When the device reached each event. It is never ahead of the host, and at times level."""
     if line.device is None:
         return line.ends
-    elapsed, blocks = np.cumsum(felt), np.arange(0, len(felt), _ANCHOR_EVENTS)
+    elapsed, blocks = (
+        np.cumsum(effective_seconds),
+        np.arange(0, len(effective_seconds), _ANCHOR_EVENTS),
+    )
     offsets = np.maximum.reduceat(line.ends - elapsed, blocks)
-    ends: Array = elapsed + np.repeat(offsets, _ANCHOR_EVENTS)[: len(felt)]
+    ends: Array = elapsed + np.repeat(offsets, _ANCHOR_EVENTS)[: len(effective_seconds)]
     return ends
 
 
@@ -103,7 +110,7 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
     variances = (squares - seconds**2 / counts.clip(1) * (counts >= steps)).clip(0)
     starts = np.array([p.start for p in profiles])
     leaves = (starts - starts.min())[:, None] * steps + np.cumsum(seconds, axis=1)
-    leaves -= _skews(profiles, leaves, slots, steps)[:, None]
+    leaves -= _clock_skews(profiles, leaves, slots, steps)[:, None]
     busy = seconds - _waits(slots, leaves - seconds, seconds, variances)
     usual = np.sort(busy, axis=0)[(len(profiles) - 1) // 2]
     noise = np.sqrt(variances + np.median(variances, axis=0))
@@ -137,7 +144,7 @@ def _waits(slots: list[Slot], enters: Array, seconds: Array, variances: Array) -
     return waits
 
 
-def _skews(profiles: list[Profile], leaves: Array, slots: list[Slot], steps: int) -> Array:
+def _clock_skews(profiles: list[Profile], leaves: Array, slots: list[Slot], steps: int) -> Array:
     """How far each host's clock is off. Ranks in lockstep are level at some point of the step."""
     skews, hosts = np.zeros(len(profiles)), np.array([p.log.host for p in profiles])
     meetings = [

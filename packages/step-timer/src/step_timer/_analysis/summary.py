@@ -22,7 +22,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
     wall, steady = fmean(rank.wall for rank in ranks), job.steady
     missing = sorted(set(range(first.world_size or 0)) - {rank.log.rank or 0 for rank in ranks})
     rates = {name: _rates(job, name, wall) for name in ("steps", *log_format.COUNTS)}
-    usage = _usage(job, (flops or Flops()).over(first.flops))
+    usage = _usage(job, (flops or Flops()).with_defaults(first.flops))
     steps = warmup.step_seconds(job.training(), job.length)
     return {
         "version": VERSION,
@@ -48,7 +48,7 @@ def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]
     measured = {name for rank in job.ranks for name in rank.log.measured}
     own = [name for name in occurring if name not in phase.STANDARD]
     split = phase.STANDARD.index(phase.EVALUATION)
-    devices, steady = [rank.felt for rank in job.ranks if rank.has_device], job.steady
+    devices, steady = [rank.effective_seconds for rank in job.ranks if rank.has_device], job.steady
     for name in dict.fromkeys([*phase.STANDARD[:split], *own, *phase.STANDARD[split:]]):
         if name not in measured and name not in occurring:
             yield name, None

@@ -8,7 +8,7 @@ from step_timer._analysis.logs import Array
 from step_timer._events import log_format
 from step_timer._events import names as phase
 
-_SHIELDED_FROM = {
+_ABSORBED_BY = {
     phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
     phase.GC: (phase.EVALUATION, phase.CHECKPOINT, phase.STARTUP),
 }
@@ -39,7 +39,7 @@ class Timeline:
     is_lost: Array
     """For each step, whether a missing line has spoilt it."""
 
-    def felt(self) -> Array:
+    def effective_seconds(self) -> Array:
         """The device's intervals, where known. A host that is ahead of it loses nothing."""
         return (
             self.host
@@ -76,15 +76,15 @@ class Timeline:
         return columns
 
 
-def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeline:
-    """`is_whole` is False for recent records, which start at any step and have no end."""
+def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Timeline:
+    """`is_complete` is False for recent records, which start at any step and have no end."""
     kinds, values = np.ascontiguousarray(records["kind"]), np.ascontiguousarray(records["value"])
     lines = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
     places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
     events, ends = kinds[places], values[places]
     firsts = np.searchsorted(places, lines)  # each line's first event
     before, line_steps = values[lines + 1], values[lines].astype(np.int64)
-    first_step = 0 if is_whole or not len(lines) else int(line_steps[0])
+    first_step = 0 if is_complete or not len(lines) else int(line_steps[0])
     line_steps -= first_step
 
     is_step = events == log_format.STEP
@@ -128,14 +128,14 @@ def decode(records: Array, names: list[str], *, is_whole: bool = True) -> Timeli
         ends, host = np.insert(ends, at, before[1:][gaps > 0]), np.insert(host, at, gaps[gaps > 0])
         phases, step_of = np.insert(phases, at, _UNRECORDED), np.insert(step_of, at, step_of[at])
         device = None if device is None else np.insert(device, at, np.nan)
-    if is_whole and steps:
+    if is_complete and steps:
         tail = phases[np.searchsorted(step_of, steps) :]
         tail[tail == OTHER] = _SHUTDOWN
 
     pauses = {}
     for name, (starts, stops) in _pauses(kinds, values).items():
         where = np.minimum(np.searchsorted(ends, (starts + stops) / 2), len(ends) - 1)
-        counted = ~np.isin(all_names, _SHIELDED_FROM[name])[phases[where]]
+        counted = ~np.isin(all_names, _ABSORBED_BY[name])[phases[where]]
         pauses[name] = starts[counted], (stops - starts)[counted], where[counted]
     return Timeline(
         all_names,
@@ -171,9 +171,9 @@ def _pauses(kinds: Array, values: Array) -> dict[str, tuple[Array, Array]]:
     for name in phase.COMPILE, phase.GC:
         times = values[kinds == log_format.PAUSES[name]]
         starts, stops = times[: len(times) // 2 * 2].reshape(-1, 2).T
-        is_sound = (starts > -1e12) & (starts <= stops) & (stops < 1e12)
-        order = np.argsort(starts[is_sound])
-        starts, stops = starts[is_sound][order], stops[is_sound][order]
+        is_valid = (starts > -1e12) & (starts <= stops) & (stops < 1e12)
+        order = np.argsort(starts[is_valid])
+        starts, stops = starts[is_valid][order], stops[is_valid][order]
         reach = np.maximum.accumulate(np.append(-np.inf, stops))[:-1]
         enclosing = np.append(-np.inf, outer_stops)[np.searchsorted(outer_starts, starts, "right")]
         is_outermost = stops > np.maximum(reach, enclosing)

@@ -10,7 +10,7 @@ OUTSIDE_TRAINING = (*OUTSIDE_STEPS, phase.WARMUP)
 OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.CHECKPOINT)
 """No part of a steady step. Garbage collection is: it comes with the work."""
 
-_MOST_STEPS = 20
+_MAX_WARMUP_STEPS = 20
 
 
 def is_steady(name: str) -> bool:
@@ -21,16 +21,16 @@ def step_seconds(columns: dict[str, Array], steps: int) -> Array:
     return sum((c[:steps] for name, c in columns.items() if is_steady(name)), np.zeros(steps))
 
 
-def set_apart(columns: dict[str, Array], steps: int) -> int:
+def split_off(columns: dict[str, Array], steps: int) -> int:
     """Move what the warm-up steps took beyond the usual to a phase of its own, and count them.
 
     The first step is warm-up, and so are those after it that take over twice the usual time.
     """
     if steps < 2:
         return 0
-    usual = slice(1, min(steps, 10 * _MOST_STEPS))
+    usual = slice(1, min(steps, 10 * _MAX_WARMUP_STEPS))
     seconds = step_seconds(columns, usual.stop)
-    is_slow = seconds[1 : min(_MOST_STEPS, steps // 2)] > 2 * np.median(seconds[usual])
+    is_slow = seconds[1 : min(_MAX_WARMUP_STEPS, steps // 2)] > 2 * np.median(seconds[usual])
     count = 1 + int(np.argmin(np.append(is_slow, False)))
     extra = np.zeros(steps + 1)
     for name, column in columns.items():

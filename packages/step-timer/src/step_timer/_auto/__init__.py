@@ -9,7 +9,7 @@ from step_timer._events.flops import Flops
 from step_timer._recorder import Callback, absolute, check_callback, close_all
 
 DEFAULT_FOLDER = "step-timer-logs"
-_SETTINGS = "STEP_TIMER"
+_SETTINGS_VARIABLE = "STEP_TIMER"
 
 
 def auto(
@@ -35,17 +35,17 @@ def auto(
     from step_timer._auto.tracker import Tracker
 
     check_callback(callback, every)
-    flops = Flops.checked(flops_per_step, flops_per_token, peak_flops)
-    inherited = json.loads(os.environ.get(_SETTINGS) or "{}")
+    flops = Flops.validated(flops_per_step, flops_per_token, peak_flops)
+    inherited = json.loads(os.environ.get(_SETTINGS_VARIABLE) or "{}")
     folder = absolute(out or inherited.get("out") or DEFAULT_FOLDER)
-    flops = flops.over(Flops(*inherited.get("flops", ())))
-    launched = inherited.get("launched") or time.time() - _age_of_process()
+    flops = flops.with_defaults(Flops(*inherited.get("flops", ())))
+    launched = inherited.get("launched") or time.time() - _process_age()
     os.environ.update(environment(folder, flops, launched))
 
     def restart() -> None:
         parent = Process.tracker
         is_fresh = not parent.steps  # or else the parent's training is no part of the child's start
-        Process.tracker = parent.successor(started if is_fresh else time.perf_counter())
+        Process.tracker = parent.for_forked_child(started if is_fresh else time.perf_counter())
 
     if not Process.tracker:
         started = time.perf_counter() - max(time.time() - launched, 0)
@@ -63,12 +63,12 @@ def environment(out: str | None, flops: Flops, launched: float) -> dict[str, str
     boot = os.path.join(os.path.dirname(__file__), "boot")  # noqa: PTH118, PTH120
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != boot]
     return {
-        _SETTINGS: json.dumps({"out": out, "flops": flops, "launched": launched}),
+        _SETTINGS_VARIABLE: json.dumps({"out": out, "flops": flops, "launched": launched}),
         "PYTHONPATH": os.pathsep.join([boot, *(paths if any(paths) else ())]),
     }
 
 
-def _age_of_process() -> float:
+def _process_age() -> float:
     with suppress(OSError, ValueError, AttributeError), open("/proc/self/stat", "rb") as stat:  # noqa: PTH123
         ticks = int(stat.read().rpartition(b")")[2].split()[19])
         return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

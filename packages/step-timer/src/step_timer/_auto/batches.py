@@ -45,7 +45,11 @@ def _count(first: Any, mask: Any) -> Counts | None:
         rows = shape[0]
     except (RuntimeError, IndexError):  # nested, or a single number
         return None
-    if len(shape) != 2 or not _HOLDS_IDS[first.dtype] or type(padded := rows * shape[1]) is not int:
+    if (
+        len(shape) != 2
+        or not _IS_ID_DTYPE[first.dtype]
+        or type(padded := rows * shape[1]) is not int
+    ):
         return None, None, rows
     if mask is None or mask.shape != shape:
         return None, padded, rows
@@ -60,9 +64,9 @@ def total(batches: list[Counts]) -> Counts:
     return tokens, padded, samples
 
 
-class _Verdicts(dict[Any, bool]):
+class _IsIdDtype(dict[Any, bool]):
     def __missing__(self, dtype: Any) -> bool:
         return self.setdefault(dtype, str(dtype).lower().endswith(("int64", "int32")))
 
 
-_HOLDS_IDS = _Verdicts()
+_IS_ID_DTYPE = _IsIdDtype()

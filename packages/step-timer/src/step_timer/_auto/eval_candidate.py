@@ -7,20 +7,22 @@ labelled as training, held back from the log, and relabelled if it was evaluatio
 from collections import Counter
 
 from step_timer._auto.batches import Counts
-from step_timer._events.buffer import STEP, InSection, Tape
+from step_timer._events.buffer import STEP, EventBuffer, InSection
 from step_timer._events.names import EVALUATION
 
-MOST_HELD = 4000
+MAX_DEFERRED_EVENTS = 4000
 _EVALUATION_CALLS = 4
 """So many calls of one module without gradients are evaluation. A teacher makes fewer."""
 
 
-class Doubt:
+class EvalCandidate:
     """Lasts from a first sign of evaluation until the next of training."""
 
-    def __init__(self, tape: Tape, start: int, batches: list[Counts], certain: int) -> None:
-        """`start` numbers an event in the whole run. The first `certain` batches came earlier."""
-        self._tape, self._batches, self._certain = tape, batches, certain
+    def __init__(
+        self, buffer: EventBuffer, start: int, batches: list[Counts], training_batches: int
+    ) -> None:
+        """`start` numbers an event in the whole run. The first `training_batches` batches came earlier."""
+        self._buffer, self._batches, self._training_batches = buffer, batches, training_batches
         self.start = self.stop = start
         self.has_batch = False
         """Whether a batch went by with no sign of training, and is yet to be judged."""
@@ -30,22 +32,22 @@ class Doubt:
         self._calls = Counter[int]()
 
     def extend(self) -> None:
-        self.stop = self._tape.written_events + len(self._tape.labels)
+        self.stop = self._buffer.written_events + len(self._buffer.labels)
 
     def has_one_unused_batch(self) -> bool:
         """As when a loop calls `train()` after it has fetched."""
-        return not self.has_batch and len(self._batches) == self._certain + 1
+        return not self.has_batch and len(self._batches) == self._training_batches + 1
 
-    def is_proved_by(self, module: int, *, is_plain: bool) -> bool:
-        """Count a call without gradients. `is_plain` is for the trained model in eval mode."""
+    def count_no_grad_call(self, module: int, *, is_model_in_eval_mode: bool) -> bool:
+        """Count a call without gradients. `is_model_in_eval_mode` is for the trained model in eval mode."""
         self._calls[module] += 1
-        return is_plain or self._calls[module] >= _EVALUATION_CALLS
+        return is_model_in_eval_mode or self._calls[module] >= _EVALUATION_CALLS
 
     def confirm(self, iterator: int) -> None:
-        labels, written = self._tape.labels, self._tape.written_events
+        labels, written = self._buffer.labels, self._buffer.written_events
         for index in range(max(self.start - written, 0), self.stop - written):
             if not (isinstance(labels[index], InSection) or labels[index] is STEP):
                 labels[index] = EVALUATION
-        del self._batches[self._certain :]
+        del self._batches[self._training_batches :]
         self.start, self.has_batch, self.is_confirmed = self.stop, False, True
         self.iterator = iterator

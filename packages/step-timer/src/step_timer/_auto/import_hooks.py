@@ -6,12 +6,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from step_timer._errors import complain
+from step_timer._errors import print_warning
 
 Action = Callable[[Any], object]
 
 
-class _Watcher:
+class _ImportWatcher:
     """A finder that finds nothing itself."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class _Watcher:
         return spec
 
 
-_watcher = _Watcher()
+_watcher = _ImportWatcher()
 
 
 def when_imported(name: str, action: Action) -> None:
@@ -58,7 +58,7 @@ def _attempt(action: Action, module: ModuleType) -> None:
     try:
         action(module)
     except Exception as error:
-        complain(
+        print_warning(
             f"cannot time part of {module.__name__} in this version ({error!r}). Training goes "
             "on. Upgrade step-timer."
         )

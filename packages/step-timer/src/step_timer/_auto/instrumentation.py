@@ -63,7 +63,7 @@ def _install_torch(torch: Any) -> None:
     model = roots.Roots(framework, {"train": None})
 
     def find_model() -> None:
-        model.look()
+        model.search()
         if torch.nn.parallel.DistributedDataParallel in model.wrapped:
             framework.after_gradients = partial(_private.after_gradients, torch)
 
@@ -85,7 +85,7 @@ def _time_compilation(module: Any) -> None:
 def _install_paddle(paddle: Any) -> None:
     classes = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
     framework = Framework(*classes, _private.paddle_is_tracing(paddle), paddle.is_grad_enabled)
-    framework.find_model = roots.Roots(framework, {"train": True, "eval": False}).look
+    framework.find_model = roots.Roots(framework, {"train": True, "eval": False}).search
     _replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
     _replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
     _install_common("paddle", framework, ["step", "minimize"])

@@ -15,35 +15,35 @@ from step_timer._auto import probes
 from step_timer._auto.framework import Framework
 from step_timer._auto.tracker import End, Tracker
 
-_MOST_LOOKS = 6
-_MANY = 16
+_MAX_SEARCHES = 6
+_MANY_INSTANCES = 16
 
 
 class Roots:
     def __init__(self, framework: Framework, modes: dict[str, bool | None]) -> None:
         self._framework, self._modes = framework, modes
-        self._looks = 0
+        self._searches = 0
         self._frozen: list[weakref.ref[Any]] = []
         self.wrapped: set[type] = set()
         gc.freeze = probes.wrap(gc.freeze, self._before_freezing, framework)
 
-    def look(self) -> None:
+    def search(self) -> None:
         """Call when a backward pass came with no forward call in sight.
 
         If the outermost modules are wrapped already, then the program calls their children.
         """
-        if self._looks == _MOST_LOOKS:
+        if self._searches == _MAX_SEARCHES:
             return
-        self._looks += 1
+        self._searches += 1
         modules = self._modules()
         children = {id(module): list(_children(module)) for module in modules}
         inner = {id(child) for group in children.values() for child in group}
         level = [m for m in modules if id(m) not in inner and _has_parameters(m)]
         population = Counter(map(type, modules))
-        for _ in range(self._looks):
+        for _ in range(self._searches):
             if fresh := set(map(type, level)) - self.wrapped:
                 for cls in fresh:
-                    self._wrap(cls, is_common=population[cls] > _MANY)
+                    self._wrap(cls, is_common=population[cls] > _MANY_INSTANCES)
                 self.wrapped |= fresh
                 return
             level = [c for m in level for c in children.get(id(m), ()) if _has_parameters(c)]
@@ -57,7 +57,7 @@ class Roots:
 
     def _before_freezing(self, *_: object) -> None:
         """The collector does not list what `gc.freeze` has frozen."""
-        if self._looks < _MOST_LOOKS:
+        if self._searches < _MAX_SEARCHES:
             self._frozen = list(map(weakref.ref, self._modules()))
 
     def _wrap(self, cls: Any, *, is_common: bool) -> None:
@@ -67,7 +67,7 @@ class Roots:
             """Looked up at each call, since tracers patch the base class."""
             return super(cls, self).__call__(*args, **kwargs)  # type: ignore[misc]
 
-        def begin_alone(tracker: Tracker, *call: Any) -> End | None:
+        def begin_outermost(tracker: Tracker, *call: Any) -> End | None:
             """Inner modules of the same class, such as `Sequential`, go by with no wrapper."""
             if (end := tracker.begin_forward(*call)) is None:
                 return None
@@ -82,7 +82,7 @@ class Roots:
 
             return restore
 
-        begin = begin_alone if is_common else Tracker.begin_forward
+        begin = begin_outermost if is_common else Tracker.begin_forward
         cls.__call__ = timed = probes.wrap(own or inherited, begin, self._framework)
         for name, mode in self._modes.items():
             begin_mode = partial(_begin_mode, mode)

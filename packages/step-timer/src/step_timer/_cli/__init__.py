@@ -78,7 +78,7 @@ def run_report(
     """Say what cost a run time, and what to do about it. The run may be under way, or killed."""
     flops = _flops(flops_per_step, flops_per_token, peak_flops)
     steps = None if trace_steps is None else _steps(trace_steps)
-    with _refusing():
+    with _refuse_log_errors():
         result = reports.make(folder, flops, html, trace, steps)
     shell.emit(result, reports.render, as_json=as_json)
 
@@ -119,8 +119,10 @@ def run_compare(
 ) -> None:
     """Compare two runs' step times, with a confidence interval."""
     limit = None if fail_above is None else _fraction(fail_above)
-    with _refusing():
-        result = comparison.compare(job.fold(logs.find(before)), job.fold(logs.find(after)), limit)
+    with _refuse_log_errors():
+        result = comparison.compare(
+            job.aggregate(logs.find(before)), job.aggregate(logs.find(after)), limit
+        )
     shell.emit(result, reports.render_comparison, as_json=as_json)
     raise typer.Exit(int(result["verdict"] == "fail"))
 
@@ -148,7 +150,7 @@ def run_demo(
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _refuse_log_errors() -> Iterator[None]:
     try:
         yield
     except LogError as error:
@@ -157,7 +159,7 @@ def _refusing() -> Iterator[None]:
 
 def _flops(per_step: float | None, per_token: float | None, peak: float | None) -> Flops:
     try:
-        return Flops.checked(per_step, per_token, peak)
+        return Flops.validated(per_step, per_token, peak)
     except ValueError as error:
         shell.refuse(re.sub(r"\w+_\w+", lambda name: "--" + name[0].replace("_", "-"), str(error)))
 

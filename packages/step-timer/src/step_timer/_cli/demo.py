@@ -44,7 +44,7 @@ def run(
     with TemporaryDirectory() as folder:
         with Recorder(folder) as recorder:
             losses += [train(recorder) for _ in range(steps)]
-        report = summary.summarize(job.fold(logs.find(folder)))
+        report = summary.summarize(job.aggregate(logs.find(folder)))
 
     phases_ms = {name: 1e3 * report["phases"][name]["seconds"] / steps for name in PHASES}
     step_ms = sum(phases_ms.values())

@@ -20,7 +20,7 @@ from step_timer._views import files, page, text, trace
 def make(
     folder: Path, flops: Flops, html: Path | None, trace_file: Path | None, steps: range | None
 ) -> text.Report:
-    folded = job.fold(logs.find(folder))
+    folded = job.aggregate(logs.find(folder))
     report = summary.summarize(folded, flops)
     if html:
         _write(html, [page.render(folded, report)])
@@ -36,7 +36,7 @@ def make(
 
 def _write(path: Path, parts: Any) -> None:
     try:
-        files.write_whole(path.expanduser(), parts)
+        files.write_atomically(path.expanduser(), parts)
     except OSError as error:
         shell.refuse(f"cannot write {path}: {error.strerror}.")
 
@@ -61,7 +61,7 @@ def after_run(folder: Path, launched: float) -> None:
         run = logs.find(folder)
         if all(log.opened < launched for log in run.logs):
             raise LogError("the program made no optimizer step, or could not write its log.")
-        output.print(Group("", *render(summary.summarize(job.fold(run)))))
+        output.print(Group("", *render(summary.summarize(job.aggregate(run)))))
     except Exception as error:
         output.print(f"step-timer: no report: {error}", soft_wrap=True)
 
@@ -75,7 +75,7 @@ def follow(folder: Path, interval: float) -> Iterator[text.Report | str]:
             run = logs.find(folder)
             if (state := [(log.path, log.ended, log.is_closed) for log in run.logs]) != previous:
                 previous = state
-                yield (report := summary.summarize(job.fold(run)))
+                yield (report := summary.summarize(job.aggregate(run)))
                 if report["finished"]:
                     return
         except LogError as error:

@@ -10,7 +10,7 @@ from math import nan
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from step_timer._errors import complain
+from step_timer._errors import print_warning
 from step_timer._events import log_format
 from step_timer._events.clocks import Clock, HostClock, current_clock
 from step_timer._events.device_times import DeviceTimes
@@ -20,7 +20,7 @@ from step_timer._events.names import GC
 STEP, PENDING = object(), object()
 """Labels, beside a phase's name and an `InSection`."""
 
-_SHORTEST_PAUSE = 1e-4
+_MIN_GC_SECONDS = 1e-4
 _RECENT_BYTES = 1 << 20
 _OVERFLOW = "(further names)"
 
@@ -44,18 +44,18 @@ class _Kinds(dict[object, int]):
 
     def __missing__(self, label: object) -> int:
         name = str(label.name if isinstance(label, InSection) else label)[:200]
-        is_too_many = name not in self.names and len(self.names) >= log_format.MOST_NAMES - 1
+        is_too_many = name not in self.names and len(self.names) >= log_format.MAX_NAMES - 1
         name = _OVERFLOW if is_too_many else name
         if name not in self.names:
             self.names.append(name)
         kind = log_format.FIRST_NAME + self.names.index(name)
         kind += log_format.SECTION * isinstance(label, InSection)
-        if len(self) < 4 * log_format.MOST_NAMES:
+        if len(self) < 4 * log_format.MAX_NAMES:
             self[label] = kind
         return kind
 
 
-class Tape:
+class EventBuffer:
     def __init__(
         self, out: str | None, clock: Clock | None, started: float, settings: Mapping[str, Any]
     ) -> None:
@@ -80,7 +80,7 @@ class Tape:
         now = perf_counter()
         if stage == "start":
             self._collection_started = now
-        elif now - self._collection_started > _SHORTEST_PAUSE:
+        elif now - self._collection_started > _MIN_GC_SECONDS:
             self.pauses[GC].append((self._collection_started, now))
 
     def find_device(self) -> None:
@@ -96,7 +96,7 @@ class Tape:
         if device:
             device.poll()
             if is_last:
-                device.give_up()
+                device.abandon_pending()
             size = min(size, len(device.seconds))
         if not size:
             return
@@ -156,16 +156,18 @@ class Tape:
                 self._log = self._log or LogWriter(self.out, self.written_time, self.settings)
                 self._log.append(self.kinds.names, records)
             except (OSError, ValueError) as error:
-                complain(f"cannot write to {self.out} ({error}). Training goes on, with no log.")
-                self._close_log(is_whole=False)
+                print_warning(
+                    f"cannot write to {self.out} ({error}). Training goes on, with no log."
+                )
+                self._close_log(is_complete=False)
 
-    def close(self, *, is_whole: bool = True) -> None:
+    def close(self, *, is_complete: bool = True) -> None:
         with suppress(ValueError):
             gc.callbacks.remove(self.on_collection)
-        self._close_log(is_whole=is_whole and self.process == os.getpid())
+        self._close_log(is_complete=is_complete and self.process == os.getpid())
 
-    def _close_log(self, *, is_whole: bool) -> None:
+    def _close_log(self, *, is_complete: bool) -> None:
         log, self._log, self.out = self._log, None, None
         if log:
             with suppress(OSError):
-                log.close(is_whole=is_whole)
+                log.close(is_complete=is_complete)

@@ -6,7 +6,7 @@ from typing import Any
 
 from step_timer._events.clocks import Clock
 
-MOST_IN_FLIGHT = 4096
+MAX_IN_FLIGHT = 4096
 """If the device falls further behind, the oldest events go unmeasured."""
 
 
@@ -26,9 +26,9 @@ class DeviceTimes:
             event = self._free.pop() if self._free else self._clock.event()
             self._clock.record(event)
         self._in_flight.append(event)
-        if len(self._in_flight) > MOST_IN_FLIGHT:
+        if len(self._in_flight) > MAX_IN_FLIGHT:
             self.poll()
-        if len(self._in_flight) > MOST_IN_FLIGHT:
+        if len(self._in_flight) > MAX_IN_FLIGHT:
             self._advance(is_ready=False)
 
     def poll(self) -> None:
@@ -37,7 +37,7 @@ class DeviceTimes:
             while queue and (queue[0] is None or is_ready(queue[0])):
                 self._advance(is_ready=queue[0] is not None)
 
-    def give_up(self) -> None:
+    def abandon_pending(self) -> None:
         while self._in_flight:
             self._advance(is_ready=False)
 

@@ -11,7 +11,7 @@ class Flops(NamedTuple):
     peak: float | None = None
 
     @classmethod
-    def checked(
+    def validated(
         cls, per_step: float | None, per_token: float | None, peak: float | None
     ) -> "Flops":
         given = {"flops_per_step": per_step, "flops_per_token": per_token, "peak_flops": peak}
@@ -22,7 +22,7 @@ class Flops(NamedTuple):
             raise ValueError("give flops_per_step or flops_per_token, and not both.")
         return cls(*(None if value is None else float(value) for value in given.values()))
 
-    def over(self, other: "Flops") -> "Flops":
+    def with_defaults(self, other: "Flops") -> "Flops":
         """These, with `other`'s where they are silent."""
         model = self if self.per_step or self.per_token else other
         return Flops(model.per_step, model.per_token, self.peak or other.peak)

@@ -16,7 +16,7 @@ STEP = 0
 """Ends a step. The interval is `other`."""
 PENDING = 1
 """The interval belongs to the next mark: a section has interrupted it."""
-FIRST_NAME, MOST_NAMES = 2, 62
+FIRST_NAME, MAX_NAMES = 2, 62
 SECTION = 64
 """Added to a name's kind, for an interval in a section."""
 

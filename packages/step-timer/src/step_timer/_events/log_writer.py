@@ -52,9 +52,9 @@ class LogWriter:
             self._names = len(names)
         self._write(b2a_base64(records))
 
-    def close(self, *, is_whole: bool) -> None:
+    def close(self, *, is_complete: bool) -> None:
         with self._file:
-            if is_whole:
+            if is_complete:
                 self._write_json({"closed": True})
 
     def _write_json(self, value: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_whole(path: Path, parts: Iterable[str]) -> None:
+def write_atomically(path: Path, parts: Iterable[str]) -> None:
     """The file appears complete, or what was there stays."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced

@@ -13,7 +13,7 @@ from step_timer._analysis import warmup
 from step_timer._analysis.job import Job
 from step_timer._views import text
 
-_MOST_ROWS, _MOST_PHASES = 128, 10
+_MAX_ROWS, _MAX_PHASES = 128, 10
 
 
 def render(job: Job, report: text.Report) -> str:
@@ -53,11 +53,11 @@ def _charts(job: Job, report: text.Report) -> dict[str, Any]:
     """Microseconds a step, by phase, row of ranks and bin of steps."""
     hidden = warmup.OUTSIDE_TRAINING
     totals = {n: row["seconds"] for n, row in report["phases"].items() if row and n not in hidden}
-    kept = sorted(filter(totals.get, totals), key=lambda name: -totals[name])[:_MOST_PHASES]
+    kept = sorted(filter(totals.get, totals), key=lambda name: -totals[name])[:_MAX_PHASES]
     groups = {name: [name] for name in totals if name in kept}
     if rest := [name for name in totals if totals[name] and name not in kept]:
         groups["the rest"] = rest
-    rows = np.array_split(np.arange(len(job.ranks)), min(len(job.ranks), _MOST_ROWS))
+    rows = np.array_split(np.arange(len(job.ranks)), min(len(job.ranks), _MAX_ROWS))
     stacked, heat, nothing = {}, {}, np.zeros(len(job.edges) - 1)
     for title, names in groups.items():
         table = np.ma.masked_invalid(

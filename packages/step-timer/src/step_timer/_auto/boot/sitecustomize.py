@@ -18,7 +18,7 @@ def _start_timing() -> None:
         print(f"step-timer: cannot start ({error!r}). The program goes on.", file=sys.stderr)
 
 
-def _run_the_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     """The environment may have a `sitecustomize` of its own."""
     here = os.path.dirname(__file__)  # noqa: PTH120
     sys.path[:] = [path for path in sys.path if path != here]
@@ -33,6 +33,6 @@ def _run_the_hidden_one() -> None:
 
 
 try:
-    _run_the_hidden_one()
+    _run_shadowed_sitecustomize()
 finally:
     _start_timing()

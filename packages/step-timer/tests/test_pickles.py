@@ -1,0 +1,50 @@
+"""Objects that version 0.1.0 pickled still load and work."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+
+import step_timer
+
+from .simulation import simulated
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "pickles-v1.pkl"
+"""The release's code wrote this file. Never write it again."""
+
+
+@pytest.fixture
+def released():
+    return pickle.loads(VERSION_1.read_bytes())
+
+
+def test_the_exported_names(released):
+    assert released["exports"] == {name: getattr(step_timer, name) for name in released["exports"]}
+
+
+def test_the_errors(released):
+    assert type(released["log_error"]) is step_timer.LogError
+    assert type(released["missing_mark"]) is step_timer.MissingMarkError
+    assert str(released["missing_mark"]).startswith("this step has no mark 'opt'")
+
+
+def test_a_step_timer_keeps_its_marks(released):
+    released["timer"].mark_value("opt", 4.0)
+    assert released["timer"].profile(8)["tokens_per_s"] == 2
+
+
+def test_a_closed_recorder_keeps_its_metrics(released):
+    recorder = released["closed_recorder"]
+    metrics = recorder.metrics()
+    assert (recorder.steps, metrics["forward_ms"], metrics["checkpoint_ms"]) == (5, 1000, 2000)
+
+
+def test_the_parts_of_a_probe_on_a_class_that_cloudpickle_copied(released):
+    """cloudpickle stores a probe's code, which refers to these objects by name."""
+    parts = released["probe_parts"]
+    assert parts["process"].tracker is None
+    assert parts["without_probes"](None) is None
+    assert parts["framework"].is_tracing() is False
+    assert callable(parts["begin_forward"])
+    assert callable(parts["begin_mode"])
