@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 from paddle.vision import models
 
 from paddle_spmd import trace
-from paddle_spmd._graph import all_values, mapped
+from paddle_spmd._graph import all_values, map_values
 from paddle_spmd._pir.kernels import run
 from tests.models import Calls, Llama, MixtureOfExperts
 
@@ -36,7 +36,9 @@ def traced(model, inputs):
 
 def execute(graph, held, **options):
     for op in graph.ops:
-        results = run(op, {name: mapped(x, held.get) for name, x in op.operands.items()}, **options)
+        results = run(
+            op, {name: map_values(x, held.get) for name, x in op.operands.items()}, **options
+        )
         held.update(zip(all_values(op.results), flattened(results), strict=True))
     return held
 
@@ -170,8 +172,11 @@ def assert_shards_agree(graph, held, parts=(slice(0, 4), slice(4, 7))):
         pieces = [
             run(
                 op,
-                {name: mapped(x, lambda v, p=p: cut(v, p)) for name, x in op.operands.items()},
-                {name: mapped(x, lambda v, p=p: cut(v, p).shape) for name, x in op.results.items()},
+                {name: map_values(x, lambda v, p=p: cut(v, p)) for name, x in op.operands.items()},
+                {
+                    name: map_values(x, lambda v, p=p: cut(v, p).shape)
+                    for name, x in op.results.items()
+                },
             )
             for p in parts
         ]

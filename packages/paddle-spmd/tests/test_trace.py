@@ -218,7 +218,8 @@ def test_paddle_is_imported_late_and_says_nothing():
     script = """
 import sys, paddle_spmd
 assert "paddle" not in sys.modules
-paddle = paddle_spmd._private.import_paddle()
+from paddle_spmd._private import import_paddle
+paddle = import_paddle()
 class Noisy(paddle.nn.BatchNorm1D):
     def forward(self, x):
         return super().forward(paddle.triu(x)) * paddle.ones([4], "float64")

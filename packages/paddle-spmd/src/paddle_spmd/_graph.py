@@ -76,7 +76,7 @@ def values_in(operand: Operand) -> tuple[Value, ...]:
     return (operand,) if isinstance(operand, Value) else operand or ()
 
 
-def mapped(operand: Operand, function: Callable[[Value], Any]) -> Any:
+def map_values(operand: Operand, function: Callable[[Value], Any]) -> Any:
     """The same structure, with `function`'s answer in the place of each value."""
     if isinstance(operand, tuple):
         return tuple(map(function, operand))
@@ -88,6 +88,6 @@ def all_values(named: Mapping[str, Operand]) -> list[Value]:
     return [value for operand in named.values() for value in values_in(operand)]
 
 
-def differentiated(op: Op) -> Op | None:
+def forward_op_of(op: Op) -> Op | None:
     """Some ops' gradients are ordinary ops, which know nothing of the forward one."""
     return op.forward if op.name.endswith("_grad") else None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle_spmd._sharding import Device, Mesh, Reduction, Shape, Sharding
 
 Array = NDArray[Any]
-Pieces = Mapping[Device, Array]
+Shards = Mapping[Device, Array]
 
 _COMBINE: dict[Reduction, Callable[..., Any]] = {
     Reduction.SUM: np.sum,
@@ -28,15 +28,15 @@ class VerificationError(AssertionError):
 
 def distribute(
     array: Array, sharding: Sharding, mesh: Mesh, rng: np.random.Generator | None = None
-) -> Pieces:
+) -> Shards:
     """With `rng`, partial values are random terms. Otherwise they are as a reshard makes them."""
     terms: dict[Device, Array] = {(): array}
     pending = sorted(sharding.partial)
     for axis, kind in pending:
         terms = {
             (*key, index): term
-            for key, whole in terms.items()
-            for index, term in enumerate(_terms(whole, kind, mesh[axis], rng))
+            for key, full in terms.items()
+            for index, term in enumerate(_terms(full, kind, mesh[axis], rng))
         }
     along = [list(mesh).index(axis) for axis, _ in pending]
     return {
@@ -45,20 +45,21 @@ def distribute(
     }
 
 
-def assemble(pieces: Pieces, sharding: Sharding, shape: Shape, mesh: Mesh) -> list[Array]:
+def assemble(shards: Shards, sharding: Sharding, shape: Shape, mesh: Mesh) -> list[Array]:
     """The whole tensor, once for each replica. Raises if a piece has the wrong shape."""
     pending = sorted(sharding.partial)
     replicating = [axis for axis in mesh if axis not in sharding.axes]
     along = [*replicating, *(axis for axis, _ in pending)]
-    stack = np.zeros([*map(mesh.__getitem__, along), *shape], next(iter(pieces.values())).dtype)
-    for device, piece in pieces.items():
-        at = dict(zip(mesh, device, strict=True))
-        place = stack[(*map(at.__getitem__, along), *_box(shape, sharding, mesh, device))]
-        if piece.shape != place.shape:
+    stack = np.zeros([*map(mesh.__getitem__, along), *shape], next(iter(shards.values())).dtype)
+    for device, shard in shards.items():
+        position = dict(zip(mesh, device, strict=True))
+        target = stack[(*map(position.__getitem__, along), *_box(shape, sharding, mesh, device))]
+        if shard.shape != target.shape:
             raise VerificationError(
-                f"the device {at} holds the shape {list(piece.shape)}, not {list(place.shape)}"
+                f"the device {position} holds the shape {list(shard.shape)}, "
+                f"not {list(target.shape)}"
             )
-        place[...] = piece
+        target[...] = shard
     for _, kind in pending:
         stack = _COMBINE[kind](stack, axis=len(replicating))
     return list(np.reshape(stack, (mesh.devices(replicating), *shape)))
@@ -68,15 +69,15 @@ def _box(shape: Shape, sharding: Sharding, mesh: Mesh, device: Device) -> tuple[
     return (*(slice(span.start, span.stop) for span in sharding.box(shape, mesh, device)), ...)
 
 
-def _terms(whole: Array, kind: Reduction, count: int, rng: np.random.Generator | None) -> Array:
+def _terms(full: Array, kind: Reduction, count: int, rng: np.random.Generator | None) -> Array:
     """`count` arrays that `kind` reduces to `whole`."""
-    shape = (count, *whole.shape)
-    terms = np.broadcast_to(whole, shape).copy()
+    shape = (count, *full.shape)
+    terms = np.broadcast_to(full, shape).copy()
     if kind in (Reduction.SUM, Reduction.PRODUCT):
         terms[1:] = kind is Reduction.PRODUCT
-    if rng is None or whole.dtype.kind != "f":
+    if rng is None or full.dtype.kind != "f":
         return terms
-    noise = rng.integers(4, 20, shape).astype(whole.dtype) / 4  # fractions, which a cast rounds
+    noise = rng.integers(4, 20, shape).astype(full.dtype) / 4  # fractions, which a cast rounds
     if kind in (Reduction.MAX, Reduction.MIN):
         noise -= noise.min(axis=0)
         return np.asarray(terms - noise if kind is Reduction.MAX else terms + noise)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paddle_spmd._graph import Graph
-from paddle_spmd._planning.graph_analysis import outline_of
+from paddle_spmd._planning.graph_analysis import analysis_of
 from paddle_spmd._private import import_paddle, missing_kernel, ordinary_mode
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def trace(
     paddle = import_paddle()
     from paddle_spmd._pir.backward import differentiate
     from paddle_spmd._pir.layers import read_layer
-    from paddle_spmd._pir.low_precision import HALVES, narrowed
+    from paddle_spmd._pir.low_precision import LOW_PRECISION_DTYPES, restore_dtype
     from paddle_spmd._pir.quiet import quiet
     from paddle_spmd._pir.saved import read_saved
 
@@ -56,26 +56,30 @@ def trace(
     ):
         raise ValueError(f"input_spec must be a list of InputSpec, not {input_spec!r}")
 
-    def record(half: str | None) -> Graph:
+    def record(low_precision: str | None) -> Graph:
         try:
             if isinstance(layer, str | PathLike):
-                reader = read_saved(Path(layer), input_spec, widen_halves=bool(half))
+                reader = read_saved(
+                    Path(layer), input_spec, widen_low_precision=bool(low_precision)
+                )
             else:
-                reader = read_layer(layer, input_spec or (), widen_halves=bool(half))
+                reader = read_layer(
+                    layer, input_spec or (), widen_low_precision=bool(low_precision)
+                )
             graph = differentiate(reader) if training else reader.graph()
         except TypeError as error:
             if (missing := missing_kernel(error)) is None:
                 raise
             op, dtype = missing
-            if dtype in HALVES and not half:
+            if dtype in LOW_PRECISION_DTYPES and not low_precision:
                 return record(dtype)
             raise ValueError(
-                f"this build of Paddle has no {half or dtype} kernel for {op}, and so refuses to "
-                "trace it. Write it with simpler ops, or trace with paddlepaddle-gpu."
+                f"this build of Paddle has no {low_precision or dtype} kernel for {op}, and so "
+                "refuses to trace it. Write it with simpler ops, or trace with paddlepaddle-gpu."
             ) from error
-        return narrowed(graph, half) if half else graph
+        return restore_dtype(graph, low_precision) if low_precision else graph
 
     with quiet(), ordinary_mode():
         graph = record(None)
-    outline_of(graph)
+    analysis_of(graph)
     return graph

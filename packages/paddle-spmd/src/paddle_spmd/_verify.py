@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_spmd._graph import Graph, Op, Value, all_values, mapped, values_in
-from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._graph import Graph, Op, Value, all_values, map_values, values_in
+from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.check import check
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.schedule import Schedule
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._private import import_paddle
 from paddle_spmd._sharding import Device
 from paddle_spmd._simulator import Array, VerificationError, assemble, distribute
 
-MOST_ELEMENTS = 100_000_000
+MAX_ELEMENTS = 100_000_000
 """In all of a graph's tensors together. They are held as float64."""
-MOST_DEVICES = 64
+MAX_DEVICES = 64
 
 _TOLERANCE = 1e-6
 _KERNEL_ERRORS = ValueError, RuntimeError, IndexError
@@ -56,27 +56,31 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
     import_paddle()
     rng = np.random.default_rng(seed)
     arrays = {value: _random(value, graph, rng) for value in graph.sources.values()}
-    sites, _ = schedule.run(annotate(graph, plan.mesh, plan.shardings), dynamic=plan.dynamic)
+    executions, _ = schedule.run(
+        resolve_annotations(graph, plan.mesh, plan.shardings), dynamic=plan.dynamic
+    )
     errors = []
-    for op, site in zip(graph.ops, sites, strict=False):  # the optimizer's steps are not run
+    for op, execution in zip(
+        graph.ops, executions, strict=False
+    ):  # the optimizer's steps are not run
         operands = [arrays[value] for value in all_values(op.operands)]
         try:
             expected = _run(op, operands, None)
-        except _KERNEL_ERRORS as fault:
+        except _KERNEL_ERRORS as cause:
             raise ValueError(
                 f"{op.name} in layer {op.layer!r} cannot be run alone on random data, so this plan "
-                f"cannot be verified: {str(fault).strip()}"
-            ) from fault
+                f"cannot be verified: {str(cause).strip()}"
+            ) from cause
         arrays.update(zip(all_values(op.results), expected, strict=True))
         try:
-            if (error := _simulate(op, site, operands, expected, rng)) is not None:
+            if (error := _simulate(op, execution, operands, expected, rng)) is not None:
                 errors.append(error)
-        except VerificationError as fault:
+        except VerificationError as cause:
             causes = (
                 f" {hazard}" for hazard in wrong if (hazard.op, hazard.layer) == (op.name, op.layer)
             )
             raise VerificationError(
-                f"{op.name} in layer {op.layer!r}: {fault}.{next(causes, '')}"
+                f"{op.name} in layer {op.layer!r}: {cause}.{next(causes, '')}"
             ) from None
     if wrong:
         raise VerificationError(str(wrong[0]))
@@ -86,16 +90,16 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
 def _check_size(plan: Plan) -> None:
     graph = plan.graph
     values = {*graph.sources.values(), *(v for op in graph.ops for v in all_values(op.results))}
-    if (elements := sum(abs(prod(value.shape)) for value in values)) > MOST_ELEMENTS:
+    if (elements := sum(abs(prod(value.shape)) for value in values)) > MAX_ELEMENTS:
         raise ValueError(
             f"the model is too large to verify: its tensors have {elements:,} elements, and the "
-            f"limit is {MOST_ELEMENTS:,}. Trace a smaller one, with 2 layers and a smaller width, "
+            f"limit is {MAX_ELEMENTS:,}. Trace a smaller one, with 2 layers and a smaller width, "
             "vocabulary, batch and length that the mesh axes still divide, and give it the same "
             "shardings."
         )
-    if (devices := plan.mesh.devices(plan.mesh)) > MOST_DEVICES:
+    if (devices := plan.mesh.devices(plan.mesh)) > MAX_DEVICES:
         raise ValueError(
-            f"{plan.mesh} has {devices} devices, and the limit is {MOST_DEVICES}. Verify the same "
+            f"{plan.mesh} has {devices} devices, and the limit is {MAX_DEVICES}. Verify the same "
             "shardings on smaller mesh axes."
         )
 
@@ -124,7 +128,7 @@ def _run(op: Op, operands: Sequence[Array], shapes: Sequence[Any] | None) -> lis
 
     def named(items: Mapping[str, Any], flat: Sequence[Any]) -> dict[str, Any]:
         rest = iter(flat)
-        return {name: mapped(item, lambda _: next(rest)) for name, item in items.items()}
+        return {name: map_values(item, lambda _: next(rest)) for name, item in items.items()}
 
     wanted = {} if shapes is None else named(op.results, shapes)
     results = run(op, named(op.operands, operands), wanted, floats="float64")
@@ -139,44 +143,51 @@ def _run(op: Op, operands: Sequence[Array], shapes: Sequence[Any] | None) -> lis
 
 def _simulate(
     op: Op,
-    site: Site,
+    execution: OpExecution,
     operands: Sequence[Array],
     expected: Sequence[Array],
     rng: np.random.Generator,
 ) -> float | None:
     """The relative error, or None if every device runs the whole op."""
-    mesh = site.mesh
-    needs, gives = [p.after for p in site.operands], [p.before for p in site.results]
-    used = {axis for sharding in needs + gives for axis in sharding.axes}
+    mesh = execution.mesh
+    required, produced = (
+        [p.after for p in execution.operands],
+        [p.before for p in execution.results],
+    )
+    used = {axis for sharding in required + produced for axis in sharding.axes}
     if not used:
         return None
-    pieces = [
-        distribute(array, need, mesh, rng) for array, need in zip(operands, needs, strict=True)
+    shards = [
+        distribute(array, required_sharding, mesh, rng)
+        for array, required_sharding in zip(operands, required, strict=True)
     ]
     results: dict[Device, list[Array]] = {}
     for device in mesh.positions():
-        twin = tuple(index if axis in used else 0 for axis, index in zip(mesh, device, strict=True))
-        if twin in results:
-            results[device] = results[twin]
+        replica = tuple(
+            index if axis in used else 0 for axis, index in zip(mesh, device, strict=True)
+        )
+        if replica in results:
+            results[device] = results[replica]
             continue
         boxes = (
-            give.box(whole.shape, mesh, device) for give, whole in zip(gives, expected, strict=True)
+            produced_sharding.box(full.shape, mesh, device)
+            for produced_sharding, full in zip(produced, expected, strict=True)
         )
         try:
             results[device] = _run(
-                op, [p[device] for p in pieces], [tuple(map(len, b)) for b in boxes]
+                op, [p[device] for p in shards], [tuple(map(len, b)) for b in boxes]
             )
-        except _KERNEL_ERRORS as fault:
-            raise VerificationError(f"it fails on a shard ({str(fault).strip()})") from None
+        except _KERNEL_ERRORS as cause:
+            raise VerificationError(f"it fails on a shard ({str(cause).strip()})") from None
     worst = 0.0
-    for index, (port, whole) in enumerate(zip(site.results, expected, strict=True)):
+    for index, (port, full) in enumerate(zip(execution.results, expected, strict=True)):
         if -1 in port.value.shape or port.name in _WORKSPACES:
             continue
         own = {device: arrays[index] for device, arrays in results.items()}
-        finite = np.isfinite(whole)
-        scale = max(np.abs(whole[finite].astype(float)).max(initial=0), _TOLERANCE)
-        for actual in assemble(own, port.before, whole.shape, mesh):
-            error = np.abs(actual[finite].astype(float) - whole[finite]).max(initial=0) / scale
+        finite = np.isfinite(full)
+        scale = max(np.abs(full[finite].astype(float)).max(initial=0), _TOLERANCE)
+        for actual in assemble(own, port.before, full.shape, mesh):
+            error = np.abs(actual[finite].astype(float) - full[finite]).max(initial=0) / scale
             if not error <= _TOLERANCE:
                 raise VerificationError(
                     f"its {port.name}, as {port.before}, differs from the unsharded one by "

@@ -275,11 +275,11 @@ def _answer(
         strategy = call.backward(mesh, _wanted(rule, call, _flat(outputs), reported))
     else:
         strategy = call.forward(mesh, [_sharding(rule, spec) for spec in _flat(inputs)])
-    needs: list[Any] = [*map(_attr, strategy.inputs)]
+    required: list[Any] = [*map(_attr, strategy.inputs)]
     if rule.lists and not takes_outputs:
-        rest = iter(needs)
-        needs = [[next(rest) for _ in t] if type(t) is list else next(rest) for t in inputs]
-    return needs, [*map(_attr, strategy.outputs), ([], {})][:reported]
+        rest = iter(required)
+        required = [[next(rest) for _ in t] if type(t) is list else next(rest) for t in inputs]
+    return required, [*map(_attr, strategy.outputs), ([], {})][:reported]
 
 
 def _wanted(rule: Rule, call: Call, specs: Sequence[Any], reported: int) -> list[Sharding]:

@@ -8,11 +8,11 @@ from paddle_spmd._cli import units
 from paddle_spmd._cli.grouping import Row
 from paddle_spmd._cli.report import TOP_LAYER, Report, heading, outcome, totals, verdict
 
-_COLOURS, _MOST_CUTS = 4, 8
+_COLOURS, _MAX_SHARDS_DRAWN = 4, 8
 _WIDTH, _HEIGHT = 32, 18
 
 
-def page(report: Report) -> str:
+def render_page(report: Report) -> str:
     title = escape(heading(report))
     style = files("paddle_spmd._cli").joinpath("html_report.css").read_text("utf-8")
     return (
@@ -59,12 +59,10 @@ def _sections(report: Report) -> Iterator[str]:
 
 
 def _layer_cells(row: Row, mesh: Mapping[str, int], longest: float) -> str:
-    weights = [f"{_tensor(it, mesh)} <small>{escape(it['name'])}</small>" for it in row["weights"]]
-    collectives = [
-        f"{it['count']} &times; " * (it["count"] > 1)
-        + f"{escape(it['kind'])} {_axis(it['axis'], mesh)} <small>{escape(it['phase'])}</small>"
-        for it in row["collectives"]
+    weights = [
+        f"{_tensor(item, mesh)} <small>{escape(item['name'])}</small>" for item in row["weights"]
     ]
+    collectives = [_collective(collective, mesh) for collective in row["collectives"]]
     times = {name: row[f"{name}_seconds"] for name in ("compute", "communication")}
     bars = (f'<i class="{name}" style="width:{t / longest:.1%}"></i>' for name, t in times.items())
     cells = (
@@ -75,6 +73,12 @@ def _layer_cells(row: Row, mesh: Mapping[str, int], longest: float) -> str:
         f'{units.seconds(sum(times.values()))}<div class="bar">{"".join(bars)}</div>',
     )
     return "".join(f"<td>{cell}" for cell in cells)
+
+
+def _collective(collective: Row, mesh: Mapping[str, int]) -> str:
+    count = f"{collective['count']} &times; " if collective["count"] > 1 else ""
+    kind, phase = escape(collective["kind"]), escape(collective["phase"])
+    return f"{count}{kind} {_axis(collective['axis'], mesh)} <small>{phase}</small>"
 
 
 def _collective_cells(row: Row, mesh: Mapping[str, int]) -> str:
@@ -121,7 +125,7 @@ def _picture(tensor: Row, mesh: Mapping[str, int]) -> str:
     rows, columns = dims[0] if dims[1:] else (), dims[-1] if dims else ()
     for axes, is_row in (rows, True), (columns, False):
         for axis in axes[:1]:
-            parts = min(mesh[axis], _MOST_CUTS)
+            parts = min(mesh[axis], _MAX_SHARDS_DRAWN)
             lines = (
                 f"M0 {_HEIGHT * at / parts + 0.5:.1f}h{_WIDTH}"
                 if is_row

@@ -10,7 +10,7 @@ import typer
 from paddle_spmd._cli import models, parsing, shardings_file
 from paddle_spmd._graph import Graph
 from paddle_spmd._planning.annotations import Annotations
-from paddle_spmd._planning.cluster import LINKS, PRESETS, Cluster, Link, link_named
+from paddle_spmd._planning.cluster import LINKS, PRESETS, Cluster, Link, find_link
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.plan_file import is_plan
 from paddle_spmd._sharding import Mesh
@@ -93,4 +93,4 @@ def _link(text: str) -> tuple[str, Link]:
     axis, equals, name = text.partition("=")
     if not equals:
         raise ValueError(f"a link is AXIS=LINK, such as dp=infiniband400, not {text!r}")
-    return axis.strip(), link_named(name.strip())
+    return axis.strip(), find_link(name.strip())

@@ -9,9 +9,9 @@ import typer
 from rich.console import RenderableType
 
 from paddle_spmd._cli import job, report, shell, units
-from paddle_spmd._cli.html_report import page
+from paddle_spmd._cli.html_report import render_page
 from paddle_spmd._cli.refusal import refusing
-from paddle_spmd._planning.files import check_writable, write_whole
+from paddle_spmd._planning.files import check_writable, write_atomically
 from paddle_spmd._planning.propagate import propagate
 from paddle_spmd._planning.search import NoPlanError, search
 
@@ -130,5 +130,5 @@ def _show(
 ) -> None:
     if html:
         with refusing():
-            write_whole(html, page(result).encode(errors="replace"))
+            write_atomically(html, render_page(result).encode(errors="replace"))
     shell.emit(result, render, as_json=as_json)

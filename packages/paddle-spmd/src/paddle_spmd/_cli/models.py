@@ -44,7 +44,7 @@ def graph_of(model: str, inputs: Sequence[str], *, training: bool) -> Graph:
     except UnsupportedPaddleError:
         raise
     except Exception as error:  # the user's own code ran
-        raise ValueError(f"cannot trace {model}: {_account(error)}") from error
+        raise ValueError(f"cannot trace {model}: {_describe_error(error)}") from error
 
 
 def _build(paddle: Any, model: str) -> tuple[Any, Any]:
@@ -67,7 +67,7 @@ def _build(paddle: Any, model: str) -> tuple[Any, Any]:
     return (built[0], built[1]) if isinstance(built, tuple) and len(built) == 2 else (built, None)
 
 
-def _account(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """With the last line of the user's code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     ours = str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<"

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_spmd._sharding import Mesh, Reduction, Shape, Sharding
 
-_MOST_DEVICES = 2**20
+_MAX_DEVICES = 2**20
 _TIMES = r"\s*[xX\u00d7*,]\s*"
 
 
@@ -46,8 +46,8 @@ def mesh(text: str) -> Mesh:
                 f"a mesh is distinct names with their sizes, such as dp=2,mp=4, not {text!r}"
             )
         sizes[found[1]] = int(found[2])
-    if (result := Mesh(**sizes)).devices(sizes) > _MOST_DEVICES:
-        raise ValueError(f"the mesh {text!r} has more than {_MOST_DEVICES:,} devices")
+    if (result := Mesh(**sizes)).devices(sizes) > _MAX_DEVICES:
+        raise ValueError(f"the mesh {text!r} has more than {_MAX_DEVICES:,} devices")
     return result
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from paddle_spmd._cli import shardings_file, shell, units
 from paddle_spmd._cli.grouping import Row, fold
 from paddle_spmd._graph import Value
-from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.check import check
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.propagate import Evaluation
@@ -46,7 +46,7 @@ def summarize(plan: Plan, model: str) -> Report:
 def _layers(plan: Plan) -> Iterator[Row]:
     """In the order in which they finish their forward pass. Each has only its own ops' costs."""
     graph, schedule = plan.graph, Schedule(plan.graph, plan.mesh)
-    sources = annotate(graph, plan.mesh, plan.shardings)
+    sources = resolve_annotations(graph, plan.mesh, plan.shardings)
     run = Evaluation(schedule, sources, plan.cluster, dynamic=plan.dynamic)
 
     def tensor(name: str, value: Value) -> Row:
@@ -58,7 +58,7 @@ def _layers(plan: Plan) -> Iterator[Row]:
     outputs: dict[str, Value] = {}
     for step, cost in zip(schedule.steps, run.costs, strict=True):
         compute[step.op.layer] += cost.compute_seconds
-        if step.results and not step.op.backward and schedule.outline.is_distributed(step):
+        if step.results and not step.op.backward and schedule.analysis.is_distributed(step):
             outputs.pop(step.op.layer, None)
             outputs[step.op.layer] = step.results[0]
     if graph.outputs:
@@ -71,7 +71,10 @@ def _layers(plan: Plan) -> Iterator[Row]:
     for collective in plan.collectives:
         collectives[collective.layer].append(collective)
     for layer in {**outputs, **compute, **weights, **collectives}:
-        kinds = Counter((it.kind, it.axis, it.phase) for it in collectives[layer])
+        kinds = Counter(
+            (collective.kind, collective.axis, collective.phase)
+            for collective in collectives[layer]
+        )
         yield {
             "layer": layer,
             "weights": weights[layer],
@@ -81,7 +84,7 @@ def _layers(plan: Plan) -> Iterator[Row]:
                 for (kind, axis, phase), count in kinds.items()
             ],
             "compute_seconds": compute[layer],
-            "communication_seconds": fsum(it.seconds for it in collectives[layer]),
+            "communication_seconds": fsum(collective.seconds for collective in collectives[layer]),
         }
 
 

@@ -15,7 +15,7 @@ from paddle_spmd._rules import Rule, find_rule
 from paddle_spmd._rules.call import Call
 from paddle_spmd._sharding import Mesh, Shape, Sharding
 
-_MOST_DEVICES_DRAWN = 64
+_MAX_DEVICES_DRAWN = 64
 
 
 def run(
@@ -37,9 +37,9 @@ def run(
         "op": name,
         "mesh": dict(mesh),
         "inputs": [
-            _tensor(label, shape, need, mesh)
-            | {"given": str(have), "reshard": _steps(shape, mesh, have, need)}
-            for label, shape, have, need, text in inputs
+            _tensor(label, shape, required_sharding, mesh)
+            | {"given": str(current), "reshard": _steps(shape, mesh, current, required_sharding)}
+            for label, shape, current, required_sharding, text in inputs
             if text.lower() != "none"
         ],
         "outputs": [
@@ -82,17 +82,19 @@ def _nested(rule: Rule, shapes: list[Shape]) -> list[Any]:
     return nested
 
 
-def _steps(shape: Shape, mesh: Mesh, have: Sharding, need: Sharding) -> list[dict[str, Any]] | None:
-    if -1 in shape and have != need:
+def _steps(
+    shape: Shape, mesh: Mesh, current: Sharding, required_sharding: Sharding
+) -> list[dict[str, Any]] | None:
+    if -1 in shape and current != required_sharding:
         return None
-    steps = reshard(shape, mesh, have, need) if have != need else []
+    steps = reshard(shape, mesh, current, required_sharding) if current != required_sharding else []
     return [{"kind": step.kind, "axis": step.axis, "bytes": step.bytes} for step in steps]
 
 
 def _tensor(name: str, shape: Shape, sharding: Sharding, mesh: Mesh) -> dict[str, Any]:
     """With the ranks that hold each block, and its ranges along the dimensions that are cut."""
     blocks: dict[tuple[str, ...], list[int]] = {}
-    drawn = mesh.devices(mesh) <= _MOST_DEVICES_DRAWN
+    drawn = mesh.devices(mesh) <= _MAX_DEVICES_DRAWN
     sizes = tuple(
         size if size >= 0 else mesh.devices(axes)
         for size, axes in zip(shape, sharding.dims, strict=True)

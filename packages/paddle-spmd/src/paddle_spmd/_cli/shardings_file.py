@@ -13,7 +13,7 @@ from paddle_spmd._cli import parsing
 from paddle_spmd._cli.grouping import pattern
 from paddle_spmd._sharding import Axes, Mesh, Sharding, Spec
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 
 _EXAMPLE = 'Each line is like "layers.*.q.weight" = ["-", "mp"], where "-" is a whole dimension.'
 _BARE_KEY = re.compile(r"^([ \t]*)([\w*?][\w*?.\[\]!-]*)(?=[ \t]*=)", re.MULTILINE)
@@ -21,8 +21,8 @@ _BARE_KEY = re.compile(r"^([ \t]*)([\w*?][\w*?.\[\]!-]*)(?=[ \t]*=)", re.MULTILI
 
 def read(path: Path, mesh: Mesh) -> dict[str, Spec | Sharding]:
     with path.expanduser().open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is larger than a file of shardings may be, which is 1 MiB")
     try:
         text = re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content)))

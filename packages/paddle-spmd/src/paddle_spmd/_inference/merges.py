@@ -9,32 +9,32 @@ from paddle_spmd._inference.description import Factor
 from paddle_spmd._inference.operation import Operation
 from paddle_spmd._sharding import Axes, Mesh, Sharding
 
-Cuts = dict[Factor, Axes]
+FactorAxes = dict[Factor, Axes]
 
 
-class Wish(NamedTuple):
+class Preference(NamedTuple):
     """An operand's wish to stay as it is."""
 
-    cuts: Cuts
+    factor_axes: FactorAxes
     sharding: Sharding
 
 
-Merge = Callable[[Operation, Mesh, Sequence[Wish]], Cuts]
+Merge = Callable[[Operation, Mesh, Sequence[Preference]], FactorAxes]
 
 
-def earliest(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
+def earliest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
     """The earlier operand wins."""
-    cuts: Cuts = {}
+    factor_axes: FactorAxes = {}
     taken: set[str] = set()
-    for wish in wishes:
-        for factor, axes in wish.cuts.items():
-            if factor not in cuts and (free := tuple([a for a in axes if a not in taken])):
-                cuts[factor] = free
+    for preference in preferences:
+        for factor, axes in preference.factor_axes.items():
+            if factor not in factor_axes and (free := tuple([a for a in axes if a not in taken])):
+                factor_axes[factor] = free
                 taken.update(free)
-    return cuts
+    return factor_axes
 
 
-def by_role(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
+def by_role(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
     """Batch factors win, then the others from the largest down, and reduced ones lose.
 
     Batch factors are those with a number for a name. They, and reduced ones, take the axes of
@@ -45,8 +45,8 @@ def by_role(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
     def is_batch(factor: Factor) -> bool:
         return isinstance(factor, int)
 
-    def spread(wish: Wish) -> tuple[int, int]:
-        own = [axes for factor, axes in wish.cuts.items() if is_batch(factor)]
+    def spread(preference: Preference) -> tuple[int, int]:
+        own = [axes for factor, axes in preference.factor_axes.items() if is_batch(factor)]
         return sum(len(axes) > 1 for axes in own), mesh.devices(chain(*own))
 
     def rank(claim: tuple[Factor, Axes]) -> tuple[int, int]:
@@ -59,63 +59,79 @@ def by_role(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
             else (1, -op.sizes.get(factor, 0))
         )
 
-    ranked = sorted(wishes, key=spread, reverse=True) if wishes[1:] else wishes
-    cuts: Cuts = {}
-    claims = [claim for wish in ranked for claim in wish.cuts.items() if is_batch(claim[0])]
-    claims += [claim for wish in wishes for claim in wish.cuts.items() if not is_batch(claim[0])]
+    ranked = sorted(preferences, key=spread, reverse=True) if preferences[1:] else preferences
+    factor_axes: FactorAxes = {}
+    claims = [
+        claim
+        for preference in ranked
+        for claim in preference.factor_axes.items()
+        if is_batch(claim[0])
+    ]
+    claims += [
+        claim
+        for preference in preferences
+        for claim in preference.factor_axes.items()
+        if not is_batch(claim[0])
+    ]
     for factor, axes in sorted(claims, key=rank):
-        if cuts:
-            taken = set(chain(*cuts.values()))
-            axes = cuts.get(factor, ()) + tuple([axis for axis in axes if axis not in taken])
+        if factor_axes:
+            taken = set(chain(*factor_axes.values()))
+            axes = factor_axes.get(factor, ()) + tuple([axis for axis in axes if axis not in taken])
         even = is_batch(factor) or factor in reduced
-        cuts[factor] = _dividing(op, mesh, factor, axes) if even else axes
-    return cuts
+        factor_axes[factor] = _dividing_prefix(op, mesh, factor, axes) if even else axes
+    return factor_axes
 
 
-def outermost(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
+def outermost(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
     """A product's outer factor takes over the axes of those inside it, while they divide it."""
-    cuts = earliest(op, mesh, wishes)
+    factor_axes = earliest(op, mesh, preferences)
     for dim in chain(*op.description.inputs, *op.description.outputs):
         if isinstance(dim, tuple) and dim:
             gathered: Axes = ()
-            for axes in [cuts.pop(factor, ()) for factor in dim]:
-                if not (axes and op.can_cut(dim[0], gathered + axes, mesh)):
+            for axes in [factor_axes.pop(factor, ()) for factor in dim]:
+                if not (axes and op.can_shard(dim[0], gathered + axes, mesh)):
                     break
                 gathered += axes
-            cuts[dim[0]] = gathered
-    return cuts
+            factor_axes[dim[0]] = gathered
+    return factor_axes
 
 
-def cheapest(op: Operation, mesh: Mesh, wishes: Sequence[Wish]) -> Cuts:
+def cheapest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
     """An axis on which the operands agree stays. Any other goes where the least data must move."""
 
     def role(sharding: Sharding, axis: str) -> object:
         return *(axis in axes for axes in sharding.dims), dict(sharding.partial).get(axis)
 
-    def moved(factor: Factor, axis: str) -> float:
+    def elements_moved(factor: Factor, axis: str) -> float:
         if op.sizes[factor] < mesh[axis]:
             return inf
         return sum(
-            prod(wish.sharding.local_shape(shape, mesh))
-            for wish, shape in zip(wishes, op.shapes, strict=False)
-            if factor not in wish.cuts
+            prod(preference.sharding.local_shape(shape, mesh))
+            for preference, shape in zip(preferences, op.shapes, strict=False)
+            if factor not in preference.factor_axes
         )
 
-    disputed = [axis for axis in mesh if len({role(wish.sharding, axis) for wish in wishes}) > 1]
-    cuts: Cuts = {
+    conflicting = [
+        axis
+        for axis in mesh
+        if len({role(preference.sharding, axis) for preference in preferences}) > 1
+    ]
+    factor_axes: FactorAxes = {
         factor: (axis,)
         for axis in mesh
-        for factor, axes in wishes[0].cuts.items()
-        if axis in axes and axis not in disputed
+        for factor, axes in preferences[0].factor_axes.items()
+        if axis in axes and axis not in conflicting
     }
-    for axis in disputed:
-        costs = {factor: moved(factor, axis) for factor in op.sizes if factor not in cuts}
+    for axis in conflicting:
+        costs = {
+            factor: elements_moved(factor, axis) for factor in op.sizes if factor not in factor_axes
+        }
         if min(costs.values(), default=inf) < inf:
-            cuts[min(costs, key=costs.__getitem__)] = (axis,)
-    return cuts
+            factor_axes[min(costs, key=costs.__getitem__)] = (axis,)
+    return factor_axes
 
 
-def _dividing(op: Operation, mesh: Mesh, factor: Factor, axes: Axes) -> Axes:
+def _dividing_prefix(op: Operation, mesh: Mesh, factor: Factor, axes: Axes) -> Axes:
     """A size that is not known is taken to divide."""
     while max(op.sizes.get(factor, 0), 0) % mesh.devices(axes):
         axes = axes[:-1]

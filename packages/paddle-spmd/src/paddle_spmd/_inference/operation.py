@@ -8,16 +8,16 @@ from typing import NamedTuple
 from paddle_spmd._inference.description import ABSENT, Description, Dim, Factor, factors_of
 from paddle_spmd._sharding import Axes, Mesh, Reduction, Shape, Sharding
 
-Cuts = Mapping[Factor, Axes]
+FactorAxes = Mapping[Factor, Axes]
 """The mesh axes that cut each factor, outermost first."""
 
-Term = tuple[str, Reduction]
-Passing = Mapping[Term, Collection[int]]
+PartialTerm = tuple[str, Reduction]
+PassedPartials = Mapping[PartialTerm, Collection[int]]
 """Partial values that pass through an op, each with the inputs that have it."""
 
 _ADDITIVE = Reduction.SUM, Reduction.AVG
 _EXTREMES = Reduction.MAX, Reduction.MIN
-_NONE: frozenset[Term] = frozenset()
+_NONE: frozenset[PartialTerm] = frozenset()
 _SCALAR = Sharding(())
 
 
@@ -64,7 +64,7 @@ class Operation:
             sizes.pop(factor, None)
         object.__setattr__(self, "sizes", sizes)
 
-    def can_cut(self, factor: Factor, axes: Axes, mesh: Mesh) -> bool:
+    def can_shard(self, factor: Factor, axes: Axes, mesh: Mesh) -> bool:
         """As far as this factor alone goes."""
         if (size := self.sizes.get(factor)) is None:
             return False
@@ -75,67 +75,73 @@ class Operation:
             return size > 0 and _smallest_shard(size, [mesh[axis] for axis in axes]) > 0
         return True
 
-    def allowed(self, cuts: Cuts, mesh: Mesh) -> dict[Factor, Axes]:
+    def allowed(self, factor_axes: FactorAxes, mesh: Mesh) -> dict[Factor, Axes]:
         """Those of the cuts that can be made together, when each can be made alone."""
-        op, kept = self.description, dict(cuts)
+        op, kept = self.description, dict(factor_axes)
         if not op.even and len({*op.reduced.values()}) < 2:
             return kept
-        kinds = [op.reduced[factor] for factor in cuts if factor in op.reduced]
-        for factor in cuts if not commute({*kinds}) else ():
+        kinds = [op.reduced[factor] for factor in factor_axes if factor in op.reduced]
+        for factor in factor_axes if not commute({*kinds}) else ():
             if op.reduced.get(factor, kinds[0]) != kinds[0]:
                 del kept[factor]
-        while stranded := self._stranded(kept, mesh):
-            kept = {factor: axes for factor, axes in kept.items() if factor not in stranded}
+        while noncontiguous := self._noncontiguous(kept, mesh):
+            kept = {factor: axes for factor, axes in kept.items() if factor not in noncontiguous}
         return kept
 
-    def _stranded(self, cuts: Cuts, mesh: Mesh) -> set[Factor]:
+    def _noncontiguous(self, factor_axes: FactorAxes, mesh: Mesh) -> set[Factor]:
         """Cut factors whose parts would not be contiguous in some product."""
         op = self.description
         found: set[Factor] = set()
         for dims in (*op.inputs, *op.outputs) if op.even else ():
             for dim in dims:
                 for position, outer in enumerate(dim if isinstance(dim, tuple) else ()):
-                    if op.even.get(outer) != mesh.devices(cuts.get(outer, ())):
-                        found.update(cuts.keys() & factors_of(dim)[position + 1 :])
+                    if op.even.get(outer) != mesh.devices(factor_axes.get(outer, ())):
+                        found.update(factor_axes.keys() & factors_of(dim)[position + 1 :])
                         break
         return found
 
-    def can_pass(self, term: Term, cuts: Cuts, passing: Passing) -> bool:
+    def can_pass(self, term: PartialTerm, factor_axes: FactorAxes, passed: PassedPartials) -> bool:
         """Whether one more partial value can pass through a linear group."""
         op, (axis, kind) = self.description, term
-        if any(axis in axes for axes in cuts.values()) or any(axis == a for a, _ in passing):
+        if any(axis in axes for axes in factor_axes.values()) or any(axis == a for a, _ in passed):
             return False
-        others = [op.reduced[factor] for factor in cuts if factor in op.reduced]
+        others = [op.reduced[factor] for factor in factor_axes if factor in op.reduced]
         return (op.copies or kind in _ADDITIVE) and commute(
-            {kind, *others, *(other for _, other in passing)}
+            {kind, *others, *(other for _, other in passed)}
         )
 
-    def strategy(self, cuts: Cuts, passing: Passing) -> Strategy:
+    def strategy(self, factor_axes: FactorAxes, passed: PassedPartials) -> Strategy:
         op = self.description
-        summed = [(f, kind) for f, kind in op.reduced.items() if f in cuts]
+        summed = [(f, kind) for f, kind in op.reduced.items() if f in factor_axes]
 
-        def sharding(dims: Sequence[Dim], terms: Iterable[Term], is_summed: bool) -> Sharding:
+        def sharding(
+            dims: Sequence[Dim], terms: Iterable[PartialTerm], is_summed: bool
+        ) -> Sharding:
             if dims is ABSENT:
                 return _SCALAR
             axes: list[Axes] = []
             present: list[Factor] = []
             for dim in dims:
                 if isinstance(dim, tuple):
-                    axes.append(sum([cuts.get(factor, ()) for factor in dim], ()) if dim else ())
+                    axes.append(
+                        sum([factor_axes.get(factor, ()) for factor in dim], ()) if dim else ()
+                    )
                     present += dim
                 else:
-                    axes.append(cuts.get(dim, ()))
+                    axes.append(factor_axes.get(dim, ()))
                     present.append(dim)
             if is_summed and summed:
-                pending = [(a, kind) for f, kind in summed if f not in present for a in cuts[f]]
+                pending = [
+                    (a, kind) for f, kind in summed if f not in present for a in factor_axes[f]
+                ]
                 terms = [*terms, *pending]
             return Sharding(tuple(axes), frozenset(terms) if terms else _NONE)
 
         inputs = [
-            sharding(dims, passing and [t for t in passing if i in passing[t]], i in op.added)
+            sharding(dims, passed and [t for t in passed if i in passed[t]], i in op.added)
             for i, dims in enumerate(op.inputs)
         ]
-        outputs = [sharding(dims, passing, True) for dims in op.outputs]
+        outputs = [sharding(dims, passed, True) for dims in op.outputs]
         return Strategy(tuple(inputs), tuple(outputs))
 
     def strategies(self, mesh: Mesh) -> Iterator[Strategy]:
@@ -146,16 +152,20 @@ class Operation:
         seen = set()
         for roles in product([None, *self.sizes, *carried], repeat=len(mesh)):
             chosen = list(zip(mesh, roles, strict=True))
-            cutters = {f: [a for a, role in chosen if role == f] for f in self.sizes if f in roles}
-            for orders in product(*map(permutations, cutters.values())):
-                cuts = dict(zip(cutters, orders, strict=True))
-                passing: dict[Term, Collection[int]] = {}
+            axes_of = {f: [a for a, role in chosen if role == f] for f in self.sizes if f in roles}
+            for orders in product(*map(permutations, axes_of.values())):
+                factor_axes = dict(zip(axes_of, orders, strict=True))
+                passed: dict[PartialTerm, Collection[int]] = {}
                 for axis, role in chosen:
-                    if isinstance(role, tuple) and self.can_pass((axis, role[0]), cuts, passing):
-                        passing[axis, role[0]] = role[1]
-                alone = all(self.can_cut(factor, axes, mesh) for factor, axes in cuts.items())
-                legal = alone and self.allowed(cuts, mesh) == cuts
-                if legal and (found := self.strategy(cuts, passing)) not in seen:
+                    if isinstance(role, tuple) and self.can_pass(
+                        (axis, role[0]), factor_axes, passed
+                    ):
+                        passed[axis, role[0]] = role[1]
+                each_is_legal = all(
+                    self.can_shard(factor, axes, mesh) for factor, axes in factor_axes.items()
+                )
+                legal = each_is_legal and self.allowed(factor_axes, mesh) == factor_axes
+                if legal and (found := self.strategy(factor_axes, passed)) not in seen:
                     seen.add(found)
                     yield found
 

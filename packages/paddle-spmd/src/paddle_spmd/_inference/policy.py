@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from math import prod
 
 from paddle_spmd._inference.description import WHOLE, Dim, Factor, factors_of
-from paddle_spmd._inference.merges import Cuts, Merge, Wish, by_role, earliest
-from paddle_spmd._inference.operation import Operation, Passing, Strategy, Term
+from paddle_spmd._inference.merges import FactorAxes, Merge, Preference, by_role, earliest
+from paddle_spmd._inference.operation import Operation, PartialTerm, PassedPartials, Strategy
 from paddle_spmd._sharding import Axes, Mesh, Sharding
 
 
@@ -37,39 +37,46 @@ class Policy:
             object.__setattr__(self, "heeds", tuple(self.heeds))
 
     def forward(self, op: Operation, mesh: Mesh, inputs: Sequence[Sharding]) -> Strategy:
-        cuts = self._cuts(op, mesh, op.description.inputs, inputs)
+        factor_axes = self._choose_axes(op, mesh, op.description.inputs, inputs)
         is_partial = self.passes and any(sharding.partial for sharding in inputs)
         groups = op.description.linear if is_partial else ()
         # Reducing the smaller operand of a product costs less.
         for group in sorted(groups, key=lambda group: -sum(prod(op.shapes[i]) for i in group)):
-            if terms := _shared([inputs[index] for index in group]):
-                return op.strategy(cuts, _passing(op, cuts, group, terms))
-        return op.strategy(cuts, {})
+            if terms := _common_partials([inputs[index] for index in group]):
+                return op.strategy(factor_axes, _passed_partials(op, factor_axes, group, terms))
+        return op.strategy(factor_axes, {})
 
     def backward(self, op: Operation, mesh: Mesh, outputs: Sequence[Sharding]) -> Strategy:
-        cuts = self._cuts(op, mesh, op.description.outputs, outputs)
+        factor_axes = self._choose_axes(op, mesh, op.description.outputs, outputs)
         groups = op.description.linear if self.passes else ()
-        return op.strategy(cuts, _passing(op, cuts, groups[0], _shared(outputs)) if groups else {})
+        return op.strategy(
+            factor_axes,
+            _passed_partials(op, factor_axes, groups[0], _common_partials(outputs))
+            if groups
+            else {},
+        )
 
-    def _cuts(
+    def _choose_axes(
         self,
         op: Operation,
         mesh: Mesh,
         operands: Sequence[Sequence[Dim]],
         shardings: Sequence[Sharding],
-    ) -> Cuts:
+    ) -> FactorAxes:
         wishes = self.wishes(op, mesh, operands, shardings)
         # Where Paddle has no answer to follow, its communicating kernel is not counted on.
-        unwanted = op.description.exchanged if op.description.exchanged and conflict(wishes) else ()
-        cuts: Cuts = {}
+        unwanted = (
+            op.description.exchanged if op.description.exchanged and has_conflict(wishes) else ()
+        )
+        factor_axes: FactorAxes = {}
         for factor, axes in self.merge(op, mesh, wishes).items():
-            while axes and not op.can_cut(factor, axes, mesh):
+            while axes and not op.can_shard(factor, axes, mesh):
                 axes = axes[:-1]
-            if axes and self._wants(op, factor) and factor not in unwanted:
-                cuts[factor] = axes
+            if axes and self._may_shard(op, factor) and factor not in unwanted:
+                factor_axes[factor] = axes
             elif self.gives_up:
                 return {}
-        return op.allowed(cuts, mesh)
+        return op.allowed(factor_axes, mesh)
 
     def wishes(
         self,
@@ -77,31 +84,35 @@ class Policy:
         mesh: Mesh,
         operands: Sequence[Sequence[Dim]],
         shardings: Sequence[Sharding],
-    ) -> list[Wish]:
+    ) -> list[Preference]:
         """A dimension's axes fall to its outermost factor."""
         wishes = []
         for index in range(len(operands)) if self.heeds is None else self.heeds:
-            cuts: Cuts = {}
+            factor_axes: FactorAxes = {}
             for position, axes in enumerate(shardings[index].dims):
                 if axes:
                     dim = operands[index][position]
                     factor = f"{index}.{position}" if dim == WHOLE else factors_of(dim)[0]
-                    if self.late or self._wants(op, factor):
-                        cuts[factor] = axes if self.stacks or not axes[1:] else _largest(axes, mesh)
-            wishes.append(Wish(cuts, shardings[index]))
+                    if self.late or self._may_shard(op, factor):
+                        factor_axes[factor] = (
+                            axes if self.stacks or not axes[1:] else _largest(axes, mesh)
+                        )
+            wishes.append(Preference(factor_axes, shardings[index]))
         return wishes
 
-    def _wants(self, op: Operation, factor: Factor) -> bool:
+    def _may_shard(self, op: Operation, factor: Factor) -> bool:
         size = op.sizes.get(factor)
         is_shunned = factor in tuple(op.description.shunned)  # which may be a string of letters
         return size is not None and not is_shunned and (self.ones or size != 1)
 
 
-def conflict(wishes: Sequence[Wish]) -> bool:
+def has_conflict(wishes: Sequence[Preference]) -> bool:
     """Whether two operands cut one factor by different axes."""
-    first: Cuts = {}
+    first: FactorAxes = {}
     return any(
-        first.setdefault(f, axes) != axes for wish in wishes for f, axes in wish.cuts.items()
+        first.setdefault(f, axes) != axes
+        for preference in wishes
+        for f, axes in preference.factor_axes.items()
     )
 
 
@@ -109,19 +120,21 @@ def _largest(axes: Axes, mesh: Mesh) -> Axes:
     return (max(axes, key=mesh.__getitem__),)
 
 
-def _shared(shardings: Sequence[Sharding]) -> list[Term]:
+def _common_partials(shardings: Sequence[Sharding]) -> list[PartialTerm]:
     partials = [sharding.partial for sharding in shardings]
     return sorted(frozenset.intersection(*partials)) if partials else []
 
 
-def _passing(op: Operation, cuts: Cuts, group: Collection[int], terms: list[Term]) -> Passing:
+def _passed_partials(
+    op: Operation, factor_axes: FactorAxes, group: Collection[int], terms: list[PartialTerm]
+) -> PassedPartials:
     """All of the partial values, or none."""
-    passing: dict[Term, Collection[int]] = {}
+    passed: dict[PartialTerm, Collection[int]] = {}
     for term in terms:
-        if not op.can_pass(term, cuts, passing):
+        if not op.can_pass(term, factor_axes, passed):
             return {}
-        passing[term] = group
-    return passing
+        passed[term] = group
+    return passed
 
 
 ELEMENTWISE = Policy(ones=False, late=True)

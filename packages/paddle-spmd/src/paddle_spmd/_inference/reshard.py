@@ -9,7 +9,7 @@ from typing import NamedTuple
 from paddle_spmd._inference.operation import commute
 from paddle_spmd._sharding import Axes, Mesh, Reduction, Shape, Sharding, Spec
 
-_MOST_AXES = 4
+_MAX_AXES = 4
 
 
 class Step(NamedTuple):
@@ -53,9 +53,9 @@ def reshard(
     if itemsize < 1:
         raise ValueError(f"reshard: itemsize must be 1 or more, not {itemsize}")
     axes = [axis for axis in mesh if axis in source.axes + target.axes]
-    if len(axes) > _MOST_AXES:
-        raise ValueError(f"reshard: plans for up to {_MOST_AXES} mesh axes, not {axes}")
-    axes += [axis for axis in mesh if axis not in axes][: _MOST_AXES - len(axes)]
+    if len(axes) > _MAX_AXES:
+        raise ValueError(f"reshard: plans for up to {_MAX_AXES} mesh axes, not {axes}")
+    axes += [axis for axis in mesh if axis not in axes][: _MAX_AXES - len(axes)]
 
     order, reached = count(), set()
     frontier: list[tuple[float, int, int, int, Sharding, list[Step]]] = [(0, 0, 0, 0, source, [])]
@@ -66,33 +66,35 @@ def reshard(
         if before not in reached:
             reached.add(before)
             size = prod(before.local_shape(shape, mesh)) * itemsize
-            for kind, axis, after in _moves(before, target, axes):
+            for kind, axis, after in _next_steps(before, target, axes):
                 step = Step(kind, axis, before, after, size, bytes_sent(kind, size, mesh[axis]))
                 cost = round(sent + step.sent, 6), collectives + bool(step.sent), len(steps)
                 if after not in reached:
                     heappush(frontier, (*cost, next(order), after, [*steps, step]))
 
 
-def _moves(now: Sharding, target: Sharding, axes: list[str]) -> Iterator[tuple[str, str, Sharding]]:
+def _next_steps(
+    current: Sharding, target: Sharding, axes: list[str]
+) -> Iterator[tuple[str, str, Sharding]]:
     """Only a dimension's innermost axis can leave it, and a new one goes innermost."""
-    pending, wanted = dict(now.partial), dict(target.partial)
+    pending, wanted = dict(current.partial), dict(target.partial)
     for axis in axes:
-        dims = tuple(own[:-1] if own[-1:] == (axis,) else own for own in now.dims)
-        partial = frozenset(term for term in now.partial if term[0] != axis)
+        dims = tuple(own[:-1] if own[-1:] == (axis,) else own for own in current.dims)
+        partial = frozenset(term for term in current.partial if term[0] != axis)
         if axis in pending:
-            to_whole, to_cut = "all_reduce", "reduce_scatter"
-        elif dims != now.dims:
-            to_whole, to_cut = "all_gather", "all_to_all"
-        elif axis not in now.axes:
-            to_whole, to_cut = None, "slice"
+            to_replicated, to_sharded = "all_reduce", "reduce_scatter"
+        elif dims != current.dims:
+            to_replicated, to_sharded = "all_gather", "all_to_all"
+        elif axis not in current.axes:
+            to_replicated, to_sharded = None, "slice"
         else:
             continue
-        if to_whole:
-            yield to_whole, axis, Sharding(dims, partial)
+        if to_replicated:
+            yield to_replicated, axis, Sharding(dims, partial)
         for dim in range(len(dims)):
-            yield to_cut, axis, Sharding(_extended(dims, dim, axis), partial)
+            yield to_sharded, axis, Sharding(_extended(dims, dim, axis), partial)
         # A shard padded with zeros is a term of a sum.
-        is_free = not to_whole or (axis not in pending and wanted.get(axis) is Reduction.SUM)
+        is_free = not to_replicated or (axis not in pending and wanted.get(axis) is Reduction.SUM)
         if axis in wanted and is_free and partial <= target.partial:
             yield "make_partial", axis, Sharding(dims, partial | {(axis, wanted[axis])})
 

@@ -53,16 +53,16 @@ class _Backward:
         self.reader, self.handles, self.trainable = reader, reader.handles, trainable
         self.terms: dict[Value, list[Handle]] = defaultdict(list)
         """Of each value's gradient: one from each use."""
-        self.varying = set(trainable)
+        self.requires_grad = set(trainable)
         """The values through which a gradient can reach a trainable parameter."""
         for op in reader.ops:
             if op.name == "assign_out_":  # Paddle marks its result as having no gradient
                 self.handles[op].result(0).stop_gradient = False
-            if not self.varying.isdisjoint(all_values(op.operands)):
-                self.varying.update(filter(self._passes_gradient, all_values(op.results)))
+            if not self.requires_grad.isdisjoint(all_values(op.operands)):
+                self.requires_grad.update(filter(self._passes_gradient, all_values(op.results)))
 
     def run(self, loss: Value) -> dict[Value, Handle]:
-        if loss in self.varying:
+        if loss in self.requires_grad:
             self.terms[loss].append(paddle.full_like(self.handles[loss], 1))
             self.reader.mark(Origin(backward=True))
         for op in reversed(self.reader.ops):
@@ -104,7 +104,7 @@ class _Backward:
             for values, flag in zip(operands, handle.get_input_grad_semantics(), strict=True)
             if flag
         ]
-        if all(self.varying.isdisjoint(values) for values in differentiable):
+        if all(self.requires_grad.isdisjoint(values) for values in differentiable):
             return
         gradients = _private.append_vjp(
             handle,
@@ -121,12 +121,12 @@ class _Backward:
                 for values, absent in zip(results, handle.results(), strict=True)
             ],
             [
-                [value not in self.varying for value in values] or [True]
+                [value not in self.requires_grad for value in values] or [True]
                 for values in differentiable
             ],
         )
         self.reader.mark(Origin(op.layer, backward=True, forward=op))
         for values, terms in zip(differentiable, gradients, strict=False):
             for value, term in zip(values, terms, strict=False):
-                if value in self.varying and term is not None and term.initialized():
+                if value in self.requires_grad and term is not None and term.initialized():
                     self.terms[value].append(term)

@@ -9,7 +9,7 @@ import numpy as np
 from paddle_spmd._graph import Operand, Value, all_values, values_in
 
 READS_ONLY_SIZES = ("numel", "shape", "shape64")
-_MOST_ELEMENTS = 16
+_MAX_ELEMENTS = 16
 
 
 def _scale(x: Any, scale: Any, bias: float, bias_after_scale: bool) -> Any:
@@ -63,7 +63,7 @@ def fold(
 def _is_small(value: Value) -> bool:
     return (
         len(value.shape) <= 1
-        and 0 < prod(value.shape) <= _MOST_ELEMENTS
+        and 0 < prod(value.shape) <= _MAX_ELEMENTS
         and value.dtype in ("int32", "int64", "float32", "float64")
     )
 

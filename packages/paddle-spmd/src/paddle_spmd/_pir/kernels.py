@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_spmd import _private
-from paddle_spmd._graph import Op, Operand, Value, all_values, differentiated, values_in
+from paddle_spmd._graph import Op, Operand, Value, all_values, forward_op_of, values_in
 from paddle_spmd._pir.builder import append, attribute_operands, unpacked
 from paddle_spmd._pir.quiet import quiet
 from paddle_spmd._pir.reader import Handle
@@ -95,7 +95,7 @@ def _filler(op: Op, value: Value, shape: Any) -> Any:
 def _compute(
     op: Op, arrays: dict[str, list[Any]], wanted: Mapping[str, list[Any]], floats: str
 ) -> dict[str, list[Any]]:
-    forward = differentiated(op) or op
+    forward = forward_op_of(op) or op
     settings = dict(forward.attributes)
     for name in attribute_operands(forward):
         if name in arrays:
@@ -153,7 +153,7 @@ class _Kernel:
                 name: _placeholders(name, op.operands[name], listed, floats)
                 for name, listed in shapes.items()
             }
-            if forward := differentiated(op):
+            if forward := forward_op_of(op):
                 handle = _append_gradient(op, forward, settings, fed, floats)
             else:
                 packed = {name: _packed(op.operands[name], x) for name, x in fed.items()}
@@ -177,21 +177,21 @@ def _append_gradient(
     op: Op, forward: Op, settings: Mapping[str, Any], fed: Mapping[str, list[Handle]], floats: str
 ) -> Handle:
     """Differentiate a copy of `forward`, which is built elsewhere and is never run."""
-    elsewhere, attributes = paddle.static.Program(), attribute_operands(forward)
+    scratch_program, attributes = paddle.static.Program(), attribute_operands(forward)
     is_resized = not settings.keys().isdisjoint(("shape", "target_shape", "groups"))
-    with _private.building(elsewhere):
+    with _private.building(scratch_program):
         arguments = dict(settings)
         for name, item in forward.operands.items():
             if name not in attributes:
-                whole = [value.shape for value in values_in(item)]
-                shapes = [x.shape for x in fed[name]] if is_resized and name in fed else whole
+                full_shapes = [value.shape for value in values_in(item)]
+                shapes = [x.shape for x in fed[name]] if is_resized and name in fed else full_shapes
                 arguments[name] = _packed(item, _placeholders(name, item, shapes, floats))
         copy = append(forward, arguments)
 
     operands = []
     for name, source in zip(forward.operands, copy.operands_source(), strict=True):
         if name in attributes:
-            operands.append([_moved_here(source)])
+            operands.append([_move_to_current_program(source)])
         else:
             operands.append(
                 fed.get(name) or _listed(forward.operands[name], arguments[name]) or [source]
@@ -220,7 +220,7 @@ def _append_gradient(
     return next(handle for handle in appended if handle.name().endswith("_grad"))
 
 
-def _moved_here(constant: Handle) -> Handle:
+def _move_to_current_program(constant: Handle) -> Handle:
     paddle.static.default_main_program().global_block().move_op_to_block_end(
         constant.get_defining_op()
     )

@@ -13,7 +13,7 @@ from paddle_spmd._pir.reader import Handle, Origin, Reader
 from paddle_spmd._pir.replay import replay
 
 
-def read_layer(layer: Any, input_spec: Sequence[Any], *, widen_halves: bool) -> Reader:
+def read_layer(layer: Any, input_spec: Sequence[Any], *, widen_low_precision: bool) -> Reader:
     """Run `forward` as it is written, or if that is not enough, as `to_static` rewrites it.
 
     Rewriting takes ten times as long. It is needed for item assignment, for sizes that depend on
@@ -21,13 +21,13 @@ def read_layer(layer: Any, input_spec: Sequence[Any], *, widen_halves: bool) -> 
     """
     specs = _named_specs(layer, input_spec)
     with suppress(Exception):  # a fault of the model's own is met again below
-        reader = _read(layer, specs, _run_as_written, widen_halves)
+        reader = _read(layer, specs, _run_as_written, widen_low_precision)
         if not reader.has_dynamic_sizes:
             return reader
-    reader = _read(layer, specs, _run_rewritten, widen_halves)
+    reader = _read(layer, specs, _run_rewritten, widen_low_precision)
     if reader.has_dynamic_sizes and any(op.name in READS_ONLY_SIZES for op in reader.ops):
         with suppress(ValueError):  # an op that cannot be built again leaves its sizes unknown
-            return replay(reader, {}, widen_halves=widen_halves)
+            return replay(reader, {}, widen_low_precision=widen_low_precision)
     return reader
 
 
@@ -78,30 +78,32 @@ def _run_rewritten(layer: Any, specs: Sequence[Any]) -> _Run:
     return traced.main_program, traced.inputs[0], traced.outputs, traced.parameters
 
 
-def _read(layer: Any, specs: Sequence[Any], run: Callable[..., _Run], widen_halves: bool) -> Reader:
+def _read(
+    layer: Any, specs: Sequence[Any], run: Callable[..., _Run], widen_low_precision: bool
+) -> Reader:
     @paddle.jit.not_to_static
     def start_widening(_: object, arguments: Sequence[Any]) -> None:
         _private.intercept_operands(widen)
         for argument in arguments:
             widen(argument)
 
-    with _private.isolated_tracing(), _following_layers(layer) as origins:
-        if widen_halves:
+    with _private.isolated_tracing(), _tracking_layers(layer) as origins:
+        if widen_low_precision:
             layer.register_forward_pre_hook(start_widening)  # undone with all else
         program, arguments, outputs, (tensors, values) = run(layer, specs)
     outputs = [x for x in paddle.utils.flatten(outputs) if isinstance(x, paddle.pir.Value)]
-    if widen_halves:
+    if widen_low_precision:
         outputs = list(map(widen, outputs))
     inputs = {spec.name: handle for spec, handle in zip(specs, arguments, strict=True) if spec}
     used = {id(tensor): value for tensor, value in zip(tensors, values, strict=True)}
     owned = {name: tensor for name, tensor in named_tensors(layer) if id(tensor) in used}
     owned_ids = set(map(id, owned.values()))
-    foreign = {tensor.name: tensor for tensor in tensors if id(tensor) not in owned_ids}
+    external = {tensor.name: tensor for tensor in tensors if id(tensor) not in owned_ids}
     parameter_ids = set(map(id, layer.parameters()))
     reader = Reader(program)
     reader.origins |= origins
     reader.read_forward(
-        sources=inputs | {name: used[id(tensor)] for name, tensor in (owned | foreign).items()},
+        sources=inputs | {name: used[id(tensor)] for name, tensor in (owned | external).items()},
         inputs=inputs,
         parameters=[name for name, tensor in owned.items() if id(tensor) in parameter_ids],
         outputs=outputs,
@@ -117,7 +119,7 @@ def named_tensors(root: Any) -> Iterator[tuple[str, Any]]:
 
 
 @contextmanager
-def _following_layers(root: Any) -> Iterator[dict[int, Origin]]:
+def _tracking_layers(root: Any) -> Iterator[dict[int, Origin]]:
     """Yield marks of the layer that ran each op, as `Reader.origins` has them. Then undo all."""
     origins: dict[int, Origin] = {}
     stack = [""]
@@ -127,7 +129,7 @@ def _following_layers(root: Any) -> Iterator[dict[int, Origin]]:
         if not block.empty():
             origins.setdefault(block.back().id(), Origin(stack[-1]))
 
-    def follow(path: str, layer: Any) -> None:
+    def track(path: str, layer: Any) -> None:
         @paddle.jit.not_to_static
         def enter(*_: object) -> None:
             mark()
@@ -149,7 +151,7 @@ def _following_layers(root: Any) -> Iterator[dict[int, Origin]]:
 
     with ExitStack() as undo:
         for path, layer in root.named_sublayers(include_self=True):
-            follow(path, layer)
+            track(path, layer)
         yield origins
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import paddle
 
 from paddle_spmd import _private
-from paddle_spmd._graph import Graph, Op, Value, mapped
+from paddle_spmd._graph import Graph, Op, Value, map_values
 
-HALVES = ("float16", "bfloat16")
-STAND_IN = "float64"
+LOW_PRECISION_DTYPES = ("float16", "bfloat16")
+WIDE_DTYPE = "float64"
 
 
 def widen(operand: Any) -> Any:
@@ -22,24 +22,24 @@ def widen(operand: Any) -> Any:
     if (
         isinstance(operand, paddle.pir.Value)
         and operand.is_dense_tensor_type()
-        and operand.dtype.name.lower() in HALVES
+        and operand.dtype.name.lower() in LOW_PRECISION_DTYPES
     ):
-        operand.set_type(_private.tensor_type(operand.shape, STAND_IN))
+        operand.set_type(_private.tensor_type(operand.shape, WIDE_DTYPE))
     return operand
 
 
-def narrowed(graph: Graph, half: str) -> Graph:
+def restore_dtype(graph: Graph, dtype: str) -> Graph:
     @cache
     def value(old: Value) -> Value:
-        return replace(old, dtype=half, itemsize=2) if old.dtype == STAND_IN else old
+        return replace(old, dtype=dtype, itemsize=2) if old.dtype == WIDE_DTYPE else old
 
     @cache
     def op(old: Op) -> Op:
         return replace(
             old,
-            operands={name: mapped(item, value) for name, item in old.operands.items()},
-            attributes={key: half if x == STAND_IN else x for key, x in old.attributes.items()},
-            results={name: mapped(item, value) for name, item in old.results.items()},
+            operands={name: map_values(item, value) for name, item in old.operands.items()},
+            attributes={key: dtype if x == WIDE_DTYPE else x for key, x in old.attributes.items()},
+            results={name: map_values(item, value) for name, item in old.results.items()},
             forward=old.forward and op(old.forward),
         )
 

@@ -83,7 +83,7 @@ class Reader:
         return any(-1 in value.shape for value in (*operands, *self.outputs))
 
     def graph(self, loss: Value | None = None, gradients: Mapping[Value, Value] = {}) -> Graph:
-        ops = _without_leftovers(self.ops, [*self.outputs, *gradients.values()])
+        ops = _without_dead_ops(self.ops, [*self.outputs, *gradients.values()])
         return Graph(
             self.sources, ops, self.outputs, self.inputs, self.parameters, loss, dict(gradients)
         )
@@ -181,7 +181,7 @@ def _plain(attribute: Any) -> Any:
     return attribute.name.lower() if _private.is_data_type(attribute) else str(attribute)
 
 
-def _without_leftovers(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[Op, ...]:
+def _without_dead_ops(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[Op, ...]:
     """Drop the constants and the gradients that nothing uses."""
     used, kept = set(wanted), []
     for op in reversed(ops):

@@ -8,17 +8,17 @@ from typing import Any
 import paddle
 
 from paddle_spmd import _private
-from paddle_spmd._graph import Op, Operand, Value, all_values, mapped, values_in
+from paddle_spmd._graph import Op, Operand, Value, all_values, map_values, values_in
 from paddle_spmd._pir.builder import append, attribute_operands, unpacked
 from paddle_spmd._pir.constant_folding import fold
-from paddle_spmd._pir.low_precision import HALVES, STAND_IN
+from paddle_spmd._pir.low_precision import LOW_PRECISION_DTYPES, WIDE_DTYPE
 from paddle_spmd._pir.reader import Handle, Origin, Reader
 from paddle_spmd._sharding import Shape
 
 
-def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_halves: bool) -> Reader:
+def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_low_precision: bool) -> Reader:
     """Sizes that the program reads from its own tensors become constants."""
-    new, state = Reader(paddle.static.Program()), _Replay(old, widen_halves)
+    new, state = Reader(paddle.static.Program()), _Replay(old, widen_low_precision)
     with _private.building(new.program):
         for index, (name, value) in enumerate(old.sources.items()):
             if value not in state.handles:
@@ -33,14 +33,14 @@ def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_halves: bool
 
 
 class _Replay:
-    def __init__(self, old: Reader, widen_halves: bool) -> None:
-        self.old, self.widen_halves = old, widen_halves
+    def __init__(self, old: Reader, widen_low_precision: bool) -> None:
+        self.old, self.widen_low_precision = old, widen_low_precision
         self.handles: dict[Value, Handle] = {}
         self.known: dict[Value, Value] = {}
         """Each old value, with its new shape and constant."""
 
     def dtype(self, old: str) -> Any:
-        return STAND_IN if self.widen_halves and old in HALVES else old
+        return WIDE_DTYPE if self.widen_low_precision and old in LOW_PRECISION_DTYPES else old
 
     def bind(self, value: Value, handle: Handle, constant: Any = None) -> None:
         if value in self.old.handles:
@@ -49,7 +49,7 @@ class _Replay:
         self.known[value] = replace(value, shape=tuple(handle.shape), constant=constant)
 
     def run(self, op: Op) -> None:
-        operands = {name: mapped(item, self.known.get) for name, item in op.operands.items()}
+        operands = {name: map_values(item, self.known.get) for name, item in op.operands.items()}
         results = all_values(op.results)
         if op.operands or op.attributes:
             handle = append(op, self._arguments(op, operands))
@@ -65,7 +65,7 @@ class _Replay:
                 self._bind_constant(value, constant)
 
     def _arguments(self, op: Op, operands: Mapping[str, Operand]) -> dict[str, Any]:
-        arguments = {name: mapped(item, self.handles.get) for name, item in op.operands.items()}
+        arguments = {name: map_values(item, self.handles.get) for name, item in op.operands.items()}
         settings = {name: operands[name] for name in attribute_operands(op)}
         for name, item in settings.items():
             if isinstance(item, Value) and item.constant is not None:

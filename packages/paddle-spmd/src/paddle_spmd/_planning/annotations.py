@@ -11,11 +11,11 @@ Annotations = Mapping[str, Spec | Sharding]
 """From an input's name, or a glob over the names of parameters and buffers."""
 
 
-def annotate(graph: Graph, mesh: Mesh, shardings: Annotations) -> dict[Value, Sharding]:
+def resolve_annotations(graph: Graph, mesh: Mesh, shardings: Annotations) -> dict[Value, Sharding]:
     """A later key overrides an earlier one. Mesh axes of one device are left out."""
     if not isinstance(shardings, Mapping):
         raise ValueError(f"expected shardings by name, as {{'x': ('dp', None)}}, not {shardings!r}")
-    held = {}
+    resolved = {}
     for key, spec in shardings.items():
         names = [key] if key in graph.sources else matching(graph.sources, str(key))
         if not names:
@@ -33,8 +33,8 @@ def annotate(graph: Graph, mesh: Mesh, shardings: Annotations) -> dict[Value, Sh
             except ValueError as error:
                 raise ValueError(f"cannot shard {name!r} by the key {key!r}: {error}") from None
             dims = (tuple(axis for axis in axes if mesh[axis] > 1) for axes in sharding.dims)
-            held[value] = Sharding(tuple(dims))
-    return held
+            resolved[value] = Sharding(tuple(dims))
+    return resolved
 
 
 def _closest(key: str, graph: Graph) -> list[str]:

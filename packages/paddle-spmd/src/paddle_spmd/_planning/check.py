@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from paddle_spmd._graph import Graph
-from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.schedule import Schedule
-from paddle_spmd._prediction.hazards import Fault, faults
+from paddle_spmd._prediction.hazards import Fault, find_faults
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ def check(plan: Plan) -> list[Hazard]:
     if not isinstance(plan, Plan):
         raise ValueError(f"expected a plan from propagate or search, not {type(plan).__name__}")
     schedule = Schedule(plan.graph, plan.mesh)
-    sources = annotate(plan.graph, plan.mesh, plan.shardings)
+    sources = resolve_annotations(plan.graph, plan.mesh, plan.shardings)
     on_cpu = may_run_on_cpu(plan.graph, plan.cluster)
-    faults_at = cache(lambda site: list(faults(site, on_cpu=on_cpu)))
+    faults_at = cache(lambda execution: list(find_faults(execution, on_cpu=on_cpu)))
     runs = {dynamic: schedule.run(sources, dynamic=dynamic)[0] for dynamic in modes(plan.dynamic)}
     found: dict[tuple[str, str, Fault], set[str]] = defaultdict(set)
-    for time, step in enumerate(schedule.steps):
-        if schedule.outline.is_distributed(step):
-            for dynamic, sites in runs.items():
-                for fault in faults_at(sites[time]):
+    for index, step in enumerate(schedule.steps):
+        if schedule.analysis.is_distributed(step):
+            for dynamic, executions in runs.items():
+                for fault in faults_at(executions[index]):
                     mode = "dynamic" if dynamic else "static"
                     found[step.op.name, step.op.layer, fault].add(mode)
     return [
@@ -62,5 +62,5 @@ def modes(dynamic: bool) -> tuple[bool, ...]:
 
 def may_run_on_cpu(graph: Graph, cluster: Cluster) -> bool:
     """A model with 16-bit weights is meant for GPUs: Paddle cannot even shard them on a CPU."""
-    halves = any(value.dtype.endswith("float16") for value in graph.sources.values())
-    return cluster.device == "cpu" or (cluster.device == "any" and not halves)
+    is_low_precision = any(value.dtype.endswith("float16") for value in graph.sources.values())
+    return cluster.device == "cpu" or (cluster.device == "any" and not is_low_precision)

@@ -62,7 +62,7 @@ class Cluster:
     @staticmethod
     def preset(name: str = "default", /, **links: Link | str) -> "Cluster":
         """Such as `Cluster.preset("h100", dp="infiniband400")`, with a link for any mesh axis."""
-        chosen = {axis: link_named(link) for axis, link in links.items()}
+        chosen = {axis: find_link(link) for axis, link in links.items()}
         if name.lower() not in PRESETS:
             raise ValueError(f"there is no cluster preset {name!r}. They are: {', '.join(PRESETS)}")
         return replace(PRESETS[name.lower()], links=chosen)
@@ -80,7 +80,7 @@ class Cluster:
         return max(flops * max(itemsize / 2, 1) / self.flops, traffic / self.memory_bandwidth)
 
 
-def link_named(link: Link | str) -> Link:
+def find_link(link: Link | str) -> Link:
     if isinstance(link, Link):
         return link
     if str(link).lower() not in LINKS:

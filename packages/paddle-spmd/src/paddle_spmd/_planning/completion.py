@@ -11,15 +11,15 @@ from paddle_spmd._planning.schedule import Schedule
 from paddle_spmd._prediction.coverage import has_rule
 from paddle_spmd._sharding import Axes, Mesh, Sharding
 
-_SPREADING = Policy(outermost, stacks=True)
+_SPREAD_POLICY = Policy(outermost, stacks=True)
 
 
-def completed(
+def complete_shardings(
     schedule: Schedule, given: Mapping[Value, Sharding], *, dynamic: bool
 ) -> dict[Value, Sharding]:
     """Spread cuts along factors, forward and backward in turn. Cuts are only added, so it ends."""
-    graph, mesh, held = schedule.graph, schedule.mesh, dict(given)
-    open_values = schedule.outline.derived - {
+    graph, mesh, known = schedule.graph, schedule.mesh, dict(given)
+    free_values = schedule.analysis.derived - {
         *given,
         *(graph.sources[name] for name in graph.inputs),
     }
@@ -27,25 +27,27 @@ def completed(
     while changed:
         changed = False
         for operation, values in *links, *reversed(links):
-            now = [held.get(value) or Sharding.replicated(len(value.shape)) for value in values]
-            if not any(sharding.axes for sharding in now):
+            current = [
+                known.get(value) or Sharding.replicated(len(value.shape)) for value in values
+            ]
+            if not any(sharding.axes for sharding in current):
                 continue
-            wished = _SPREADING.forward(operation, mesh, now).inputs
-            for value, new in zip(values, wished, strict=True):
-                old = held.get(value) or Sharding.replicated(len(value.shape))
+            proposed = _SPREAD_POLICY.forward(operation, mesh, current).inputs
+            for value, new in zip(values, proposed, strict=True):
+                old = known.get(value) or Sharding.replicated(len(value.shape))
                 dims = tuple(
                     own or (offered if _fits(offered, size, old, mesh) else ())
                     for own, offered, size in zip(old.dims, new.dims, value.shape, strict=True)
                 )
-                if dims != old.dims and value in open_values:
-                    held[value], changed = Sharding(dims), True
-    return {value: held[value] for value in graph.sources.values() if value in held}
+                if dims != old.dims and value in free_values:
+                    known[value], changed = Sharding(dims), True
+    return {value: known[value] for value in graph.sources.values() if value in known}
 
 
 def _links(schedule: Schedule, dynamic: bool) -> Iterator[tuple[Operation, list[Value]]]:
     """Each forward op, described as though its results were inputs too."""
     for step in schedule.steps:
-        described = schedule.behaviours[step.kind].described
+        described = schedule.predictors[step.kind].described
         if step.op.backward or not described or not has_rule(step.op, dynamic=dynamic):
             continue
         op, operands = described[0].description, iter(all_values(step.op.operands))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from paddle_spmd._graph import Value
 from paddle_spmd._planning.cluster import Cluster
-from paddle_spmd._prediction.execution import Port, Site
-from paddle_spmd._prediction.predictor import UPDATE
+from paddle_spmd._prediction.execution import OpExecution, Port
+from paddle_spmd._prediction.predictor import OPTIMIZER_OP
 from paddle_spmd._sharding import Mesh, Shape, Sharding
 
 _VIEWS = {"flatten", "reshape", "share_data", "squeeze", "unsqueeze"}
@@ -39,13 +39,13 @@ class Cost:
 
 def local_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
     """Of the largest shard. A size that depends on the data counts as 1."""
-    return prod(_local(value, sharding, mesh)) * value.itemsize
+    return prod(_local_shape(value, sharding, mesh)) * value.itemsize
 
 
 def optimizer_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
     """AdamW's two moments, and a float32 master copy of a 16-bit parameter."""
     tensors = 3 if value.itemsize < _MOMENT_BYTES else 2
-    return tensors * prod(_local(value, sharding, mesh)) * max(value.itemsize, _MOMENT_BYTES)
+    return tensors * prod(_local_shape(value, sharding, mesh)) * max(value.itemsize, _MOMENT_BYTES)
 
 
 def reads_data(op_name: str, operand: str) -> bool:
@@ -55,69 +55,75 @@ def reads_data(op_name: str, operand: str) -> bool:
     return not (is_linear_gradient or name.endswith("_like")) or operand.endswith("_grad")
 
 
-def cost_of(site: Site, cluster: Cluster) -> Cost:
-    mesh, name = site.mesh, site.op.name
+def cost_of(execution: OpExecution, cluster: Cluster) -> Cost:
+    mesh, name = execution.mesh, execution.op.name
     transfers = []
-    for port, (kind, axis, before) in site.moves:
+    for port, (kind, axis, before) in execution.collectives:
         size = local_bytes(port.value, before, mesh)
         seconds = cluster.collective_seconds(kind, axis, size, mesh)
-        transfers.append(Transfer(kind, axis, size, seconds, site.ports.index(port)))
-    seen = [(port, port.after) for port in site.operands] + [(p, p.before) for p in site.results]
-    sizes = [(port, local_bytes(port.value, sharding, mesh)) for port, sharding in seen]
+        transfers.append(Transfer(kind, axis, size, seconds, execution.ports.index(port)))
+    kernel_shardings = [(port, port.after) for port in execution.operands] + [
+        (p, p.before) for p in execution.results
+    ]
+    sizes = [(port, local_bytes(port.value, sharding, mesh)) for port, sharding in kernel_shardings]
     traffic = sum(
-        size for port, size in sizes if port in site.results or reads_data(name, port.name)
+        size for port, size in sizes if port in execution.results or reads_data(name, port.name)
     )
-    if name == UPDATE:  # the parameter is written too, and the state is read and written
-        parameter = site.operands[0]
+    if name == OPTIMIZER_OP:  # the parameter is written too, and the state is read and written
+        parameter = execution.operands[0]
         traffic += sizes[0][1] + 2 * optimizer_bytes(parameter.value, parameter.after, mesh)
     elif name.removesuffix("_grad") in _VIEWS:
         traffic = 0
-    itemsize = site.operands[0].value.itemsize if site.operands else 0
+    itemsize = execution.operands[0].value.itemsize if execution.operands else 0
     copies = sum(size for port, size in sizes if port.before != port.after)
-    return Cost(cluster.op_seconds(_flops(site), itemsize, traffic), transfers, copies)
+    return Cost(cluster.op_seconds(_flops(execution), itemsize, traffic), transfers, copies)
 
 
-def _local(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
+def _local_shape(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
     shape = value.shape if -1 not in value.shape else tuple(map(abs, value.shape))
     return sharding.local_shape(shape, mesh)
 
 
-def _flops(site: Site) -> float:
+def _flops(execution: OpExecution) -> float:
     """Of a product. Each gradient of one costs as much again. Other ops are bound by memory."""
-    name = site.op.name.removesuffix("_grad")
-    is_gradient = name != site.op.name
+    name = execution.op.name.removesuffix("_grad")
+    is_gradient = name != execution.op.name
 
     def shape(port: Port) -> Shape:
-        return _local(port.value, port.after, site.mesh)
+        return _local_shape(port.value, port.after, execution.mesh)
 
     if name in ("matmul", "bmm", "linear_v2", "fused_gemm_epilogue"):
-        left = shape(site.operands[0])
-        is_transposed = site.setting("transpose_x") or site.setting("trans_x")
+        left = shape(execution.operands[0])
+        is_transposed = execution.attribute_value("transpose_x") or execution.attribute_value(
+            "trans_x"
+        )
         depth = left[-2 if is_transposed and len(left) > 1 else -1]
-    elif "conv" in name and site.all("filter"):
-        depth = prod(shape(site["filter"])[1:])
+    elif "conv" in name and execution.all("filter"):
+        depth = prod(shape(execution["filter"])[1:])
     elif name == "flash_attn":
-        depth = 2 * shape(site["k"])[1]
+        depth = 2 * shape(execution["k"])[1]
     elif name == "einsum" and not is_gradient:
-        return 2 * prod(_einsum_sizes(site).values())
-    elif name == "einsum" and site.forward:
-        return _flops(site.forward) * len(site.results)
+        return 2 * prod(_einsum_sizes(execution).values())
+    elif name == "einsum" and execution.forward:
+        return _flops(execution.forward) * len(execution.results)
     else:
         return 0
     if name == "conv2d_transpose":
-        outputs = shape(site["x"])
+        outputs = shape(execution["x"])
     elif is_gradient:
-        outputs = shape(site["out_grad"])
+        outputs = shape(execution["out_grad"])
     else:
-        outputs = _local(site.results[0].value, site.results[0].before, site.mesh)
-    return 2 * prod(outputs) * depth * (min(len(site.results), 2) if is_gradient else 1)
+        outputs = _local_shape(
+            execution.results[0].value, execution.results[0].before, execution.mesh
+        )
+    return 2 * prod(outputs) * depth * (min(len(execution.results), 2) if is_gradient else 1)
 
 
-def _einsum_sizes(site: Site) -> dict[object, int]:
+def _einsum_sizes(execution: OpExecution) -> dict[object, int]:
     sizes: dict[object, int] = {}
-    terms = site.setting("equation").partition("->")[0].split(",")
-    for term, port in zip(terms, site.operands, strict=True):
-        shape = _local(port.value, port.after, site.mesh)
+    terms = execution.attribute_value("equation").partition("->")[0].split(",")
+    for term, port in zip(terms, execution.operands, strict=True):
+        shape = _local_shape(port.value, port.after, execution.mesh)
         before, _, after = term.strip().partition("...")
         labels = [*before, *range(len(before + after) - len(shape), 0), *after]
         sizes |= {label: size for label, size in zip(labels, shape, strict=True) if size > 1}

@@ -10,7 +10,7 @@ def check_writable(*paths: Path) -> None:
             raise OSError(f"cannot write {path}: name a file in a folder that exists")
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     check_writable(path)
     if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
         path.write_bytes(content)

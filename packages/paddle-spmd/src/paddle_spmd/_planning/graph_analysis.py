@@ -4,14 +4,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from paddle_spmd._graph import Graph, Op, Value, all_values, differentiated, values_in
+from paddle_spmd._graph import Graph, Op, Value, all_values, forward_op_of, values_in
 from paddle_spmd._planning.costs import reads_data
-from paddle_spmd._prediction.context import Context, Idiom, Neighbours
+from paddle_spmd._prediction.context import Context, ContextFinder, Idiom
 from paddle_spmd._prediction.execution import named_values
-from paddle_spmd._prediction.predictor import UPDATE, reads
+from paddle_spmd._prediction.predictor import OPTIMIZER_OP, reads
 
 
-class Kind(NamedTuple):
+class StepKind(NamedTuple):
     """Ops that behave alike, such as the same op of every block."""
 
     example: Op
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     context: Context
 
 
-class Step(NamedTuple):
+class GraphStep(NamedTuple):
     op: Op
     kind: int
     reads: list[Value]
@@ -28,18 +28,18 @@ class Step(NamedTuple):
 
     @property
     def phase(self) -> str:
-        if self.op.name == UPDATE:
+        if self.op.name == OPTIMIZER_OP:
             return "optimizer"
         return "backward" if self.op.backward else "forward"
 
 
-class Outline:
+class GraphAnalysis:
     def __init__(self, graph: Graph) -> None:
         updates = [
-            Op(UPDATE, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
+            Op(OPTIMIZER_OP, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
             for value, gradient in graph.gradients.items()
         ]
-        self.kinds: list[Kind] = []
+        self.kinds: list[StepKind] = []
         self.steps = list(self._steps([*graph.ops, *updates]))
         self.derived = set(graph.sources.values())
         """The values that depend on a source. In dynamic mode, the others are plain tensors."""
@@ -48,50 +48,52 @@ class Outline:
             if self.is_distributed(step):
                 self.derived.update(step.results)
                 self.distributed_kinds.add(step.kind)
-        self.lives = self._lives(graph)
+        self.lifetimes = self._lifetimes(graph)
         """For each activation, the first and the last step during which it takes memory."""
-        self.residents = [v for v in dict.fromkeys(graph.sources.values()) if v not in self.lives]
+        self.persistent = [
+            v for v in dict.fromkeys(graph.sources.values()) if v not in self.lifetimes
+        ]
         """The parameters and buffers."""
 
-    def is_distributed(self, step: Step) -> bool:
+    def is_distributed(self, step: GraphStep) -> bool:
         idiom = self.kinds[step.kind].context.idiom
         return idiom is Idiom.TENSOR_ARGUMENT or not self.derived.isdisjoint(step.reads)
 
-    def _steps(self, ops: Sequence[Op]) -> Iterator[Step]:
-        neighbours = Neighbours(ops)
+    def _steps(self, ops: Sequence[Op]) -> Iterator[GraphStep]:
+        neighbours = ContextFinder(ops)
         numbers: dict[Hashable, int] = {}
         kind_of: dict[Op, int] = {}
         for op in ops:
             results = all_values(op.results)
-            forward = kind_of[source] if (source := differentiated(op)) else None
+            forward = kind_of[source] if (source := forward_op_of(op)) else None
             context = neighbours.context(op)
             key = _signature(op), forward, context
             kind_of[op] = kind = numbers.setdefault(key, len(numbers))
             if kind == len(self.kinds):
-                self.kinds.append(Kind(op, forward, context))
-            yield Step(op, kind, reads(op), results)
+                self.kinds.append(StepKind(op, forward, context))
+            yield GraphStep(op, kind, reads(op), results)
 
-    def _lives(self, graph: Graph) -> dict[Value, tuple[int, int]]:
-        born = {graph.sources[name]: 0 for name in graph.inputs}
-        born |= {value: time for time, step in enumerate(self.steps) for value in step.results}
-        last = dict(born)
-        for time, step in enumerate(self.steps):
+    def _lifetimes(self, graph: Graph) -> dict[Value, tuple[int, int]]:
+        first = {graph.sources[name]: 0 for name in graph.inputs}
+        first |= {value: index for index, step in enumerate(self.steps) for value in step.results}
+        last = dict(first)
+        for index, step in enumerate(self.steps):
             for name, value in named_values(step.op.operands):
                 if reads_data(step.op.name, name):
-                    last[value] = time
+                    last[value] = index
         last |= dict.fromkeys(graph.outputs, max(len(self.steps) - 1, 0))
         kept = set(graph.gradients.values())  # they are counted with their parameters
-        return {value: (born[value], last[value]) for value in born if value not in kept}
+        return {value: (first[value], last[value]) for value in first if value not in kept}
 
 
-_OUTLINES: WeakKeyDictionary[Graph, Outline] = WeakKeyDictionary()
+_ANALYSES: WeakKeyDictionary[Graph, GraphAnalysis] = WeakKeyDictionary()
 
 
-def outline_of(graph: Graph) -> Outline:
+def analysis_of(graph: Graph) -> GraphAnalysis:
     """It is made once for a graph, by `trace`, or else when it is first needed."""
-    if graph not in _OUTLINES:
-        _OUTLINES[graph] = Outline(graph)
-    return _OUTLINES[graph]
+    if graph not in _ANALYSES:
+        _ANALYSES[graph] = GraphAnalysis(graph)
+    return _ANALYSES[graph]
 
 
 def _signature(op: Op) -> Hashable:

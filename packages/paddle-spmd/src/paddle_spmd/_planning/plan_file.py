@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, mapped
-from paddle_spmd._planning.annotations import annotate
+from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, map_values
+from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
-from paddle_spmd._planning.files import write_whole
+from paddle_spmd._planning.files import write_atomically
 from paddle_spmd._planning.plan import Collective, Memory, Plan
 from paddle_spmd._sharding import Mesh, Sharding
 
 FORMAT, VERSION = "paddle-spmd-plan", 1
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Operands = dict[str, _Index | list[_Index] | None]
@@ -83,7 +83,7 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
         plan.unknown_ops,
         _graph_record(plan.graph),
     )
-    write_whole(Path(path), msgspec.json.encode(record) + b"\n")
+    write_atomically(Path(path), msgspec.json.encode(record) + b"\n")
 
 
 def is_plan(path: Path) -> bool:
@@ -95,8 +95,8 @@ def is_plan(path: Path) -> bool:
 
 
 def load(path: str | os.PathLike[str]) -> Plan:
-    if Path(path).stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is larger than a plan can be, which is {MOST_BYTES >> 30} GiB")
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than a plan can be, which is {MAX_BYTES >> 30} GiB")
     try:
         content = json.loads(Path(path).read_bytes())  # in any encoding that an editor saves
     except (ValueError, RecursionError) as error:
@@ -116,7 +116,7 @@ def load(path: str | os.PathLike[str]) -> Plan:
 
 def _plan(record: _File) -> Plan:
     mesh, graph = Mesh(**dict(record.mesh)), _graph(record.graph)
-    annotate(graph, mesh, record.shardings)
+    resolve_annotations(graph, mesh, record.shardings)
     return Plan(
         mesh,
         record.collectives,
@@ -143,16 +143,21 @@ def _graph_record(graph: Graph) -> _Graph:
         for value in all_values(side)
     )
     values = {
-        v: at
-        for at, v in enumerate(dict.fromkeys([*graph.sources.values(), *used, *graph.outputs]))
+        v: position
+        for position, v in enumerate(
+            dict.fromkeys([*graph.sources.values(), *used, *graph.outputs])
+        )
     }
-    ops = {op: at for at, op in enumerate(graph.ops)}
+    ops = {op: position for position, op in enumerate(graph.ops)}
 
     def indices(named: Mapping[str, Operand]) -> _Operands:
-        return {name: mapped(item, values.__getitem__) for name, item in named.items()}
+        return {name: map_values(item, values.__getitem__) for name, item in named.items()}
 
     return _Graph(
-        [(list(v.shape), v.dtype, v.itemsize, v.layer, _written(v.constant)) for v in values],
+        [
+            (list(v.shape), v.dtype, v.itemsize, v.layer, _encode_numbers(v.constant))
+            for v in values
+        ],
         {name: values[value] for name, value in graph.sources.items()},
         list(graph.inputs),
         list(graph.parameters),
@@ -160,7 +165,7 @@ def _graph_record(graph: Graph) -> _Graph:
             _Op(
                 op.name,
                 indices(op.operands),
-                {name: _written(item) for name, item in op.attributes.items()},
+                {name: _encode_numbers(item) for name, item in op.attributes.items()},
                 indices(op.results),
                 op.layer,
                 op.backward,
@@ -176,21 +181,21 @@ def _graph_record(graph: Graph) -> _Graph:
 
 def _graph(record: _Graph) -> Graph:
     values = [
-        Value(tuple(shape), dtype, itemsize, layer, _read(constant))
+        Value(tuple(shape), dtype, itemsize, layer, _decode_numbers(constant))
         for shape, dtype, itemsize, layer, constant in record.values
     ]
 
-    def operand(at: int | list[int] | None) -> Operand:
-        if isinstance(at, list):
-            return tuple(values[index] for index in at)
-        return None if at is None else values[at]
+    def operand(position: int | list[int] | None) -> Operand:
+        if isinstance(position, list):
+            return tuple(values[index] for index in position)
+        return None if position is None else values[position]
 
     def operands(named: _Operands) -> dict[str, Operand]:
-        return {name: operand(at) for name, at in named.items()}
+        return {name: operand(position) for name, position in named.items()}
 
     ops: list[Op] = []
     for op in record.ops:
-        attributes = {name: _read(item) for name, item in op.attributes.items()}
+        attributes = {name: _decode_numbers(item) for name, item in op.attributes.items()}
         forward = None if op.forward is None else ops[op.forward]
         ops.append(
             Op(
@@ -203,13 +208,13 @@ def _graph(record: _Graph) -> Graph:
                 forward,
             )
         )
-    sources = {name: values[at] for name, at in record.sources.items()}
+    sources = {name: values[position] for name, position in record.sources.items()}
     if missing := {*record.inputs, *record.parameters} - sources.keys():
         raise ValueError(f"its graph lacks {min(missing)!r}")
     return Graph(
         sources,
         tuple(ops),
-        tuple(values[at] for at in record.outputs),
+        tuple(values[position] for position in record.outputs),
         tuple(record.inputs),
         tuple(record.parameters),
         None if record.loss is None else values[record.loss],
@@ -217,16 +222,16 @@ def _graph(record: _Graph) -> Graph:
     )
 
 
-def _written(item: Any) -> Any:
+def _encode_numbers(item: Any) -> Any:
     """JSON has no infinity, which masks use, and no complex number."""
     if isinstance(item, list | tuple):
-        return list(map(_written, item))
+        return list(map(_encode_numbers, item))
     if isinstance(item, complex) or (isinstance(item, float) and not isfinite(item)):
         return {"number": repr(item)}
     return item
 
 
-def _read(item: Any) -> Any:
+def _decode_numbers(item: Any) -> Any:
     if isinstance(item, dict):
         return (complex if "j" in item["number"] else float)(item["number"])
-    return list(map(_read, item)) if isinstance(item, list) else item
+    return list(map(_decode_numbers, item)) if isinstance(item, list) else item

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from paddle_spmd._graph import Graph, Value
 from paddle_spmd._planning.costs import local_bytes, optimizer_bytes
-from paddle_spmd._planning.graph_analysis import outline_of
-from paddle_spmd._prediction.execution import Site
-from paddle_spmd._prediction.predictor import Behaviour
-from paddle_spmd._prediction.quirks import placed
+from paddle_spmd._planning.graph_analysis import analysis_of
+from paddle_spmd._prediction.execution import OpExecution
+from paddle_spmd._prediction.predictor import OpPredictor
+from paddle_spmd._prediction.quirks import runtime_source_sharding
 from paddle_spmd._sharding import Mesh, Sharding
 
 
@@ -17,30 +17,36 @@ class Schedule:
             raise ValueError(f"expected the graph that trace gives, not {type(graph).__name__}")
         if not isinstance(mesh, Mesh):
             raise ValueError(f"expected a Mesh, such as Mesh(dp=2, mp=4), not {mesh!r}")
-        self.graph, self.outline = graph, outline_of(graph)
-        self.steps = self.outline.steps
+        self.graph, self.analysis = graph, analysis_of(graph)
+        self.steps = self.analysis.steps
         self.mesh = Mesh(**{axis: size for axis, size in mesh.items() if size > 1})
         """An axis of one device cuts nothing, and `apply` leaves it out."""
-        self.behaviours: list[Behaviour] = []
+        self.predictors: list[OpPredictor] = []
         """Of each kind of step."""
-        for example, forward, context in self.outline.kinds:
-            source = None if forward is None else self.behaviours[forward]
-            self.behaviours.append(Behaviour(example, self.mesh, source, context))
+        for example, forward, context in self.analysis.kinds:
+            source = None if forward is None else self.predictors[forward]
+            self.predictors.append(OpPredictor(example, self.mesh, source, context))
 
     def run(
         self, sources: Mapping[Value, Sharding], *, dynamic: bool
-    ) -> tuple[list[Site], dict[Value, Sharding]]:
+    ) -> tuple[list[OpExecution], dict[Value, Sharding]]:
         """How each step runs, and how values lie. A source that is not given is replicated."""
-        held = {value: placed(own, dynamic=dynamic) for value, own in sources.items()}
-        sites = []
+        shardings = {
+            value: runtime_source_sharding(own, dynamic=dynamic) for value, own in sources.items()
+        }
+        executions = []
         for step in self.steps:
-            read = tuple([held.get(v) or Sharding.replicated(len(v.shape)) for v in step.reads])
-            sites.append(site := self.behaviours[step.kind].site(read, dynamic=dynamic))
-            for value, port in zip(step.results, site.results, strict=True):
-                held[value] = port.after
-        return sites, held
+            read = tuple(
+                [shardings.get(v) or Sharding.replicated(len(v.shape)) for v in step.reads]
+            )
+            executions.append(
+                execution := self.predictors[step.kind].predict(read, dynamic=dynamic)
+            )
+            for value, port in zip(step.results, execution.results, strict=True):
+                shardings[value] = port.after
+        return executions, shardings
 
-    def resident_bytes(self, value: Value, sharding: Sharding) -> tuple[int, int, int]:
+    def persistent_bytes(self, value: Value, sharding: Sharding) -> tuple[int, int, int]:
         """A parameter's or buffer's own bytes, its gradient's, and its optimizer state's."""
         own = local_bytes(value, sharding, self.mesh)
         if value not in self.graph.gradients:

@@ -6,26 +6,28 @@ from typing import NamedTuple
 from paddle_spmd._sharding import Mesh, Sharding
 
 
-class Move(NamedTuple):
+class ReshardCollective(NamedTuple):
     kind: str
     axis: str
     before: Sharding
 
 
-def moves(source: Sharding, target: Sharding, mesh: Mesh, *, dynamic: bool) -> Iterator[Move]:
+def collectives(
+    source: Sharding, target: Sharding, mesh: Mesh, *, dynamic: bool
+) -> Iterator[ReshardCollective]:
     """Slicing, and making a value partial, are local, and so are left out."""
     dims, partial = list(source.dims), source.partial
 
-    def move(kind: str, axis: str) -> Move:
-        return Move(kind, axis, Sharding(tuple(dims), partial))
+    def collective(kind: str, axis: str) -> ReshardCollective:
+        return ReshardCollective(kind, axis, Sharding(tuple(dims), partial))
 
-    def reduce(*, scatter: bool) -> Iterator[Move]:
+    def reduce(*, scatter: bool) -> Iterator[ReshardCollective]:
         nonlocal partial
         for term in sorted(partial - target.partial):
             axis = term[0]
             into = [dim for dim, axes in enumerate(target.dims) if axis in axes]
             if bool(into) == scatter:
-                yield move("reduce_scatter" if scatter else "all_reduce", axis)
+                yield collective("reduce_scatter" if scatter else "all_reduce", axis)
                 partial -= {term}
                 for dim in into:
                     dims[dim] += (axis,)
@@ -37,7 +39,7 @@ def moves(source: Sharding, target: Sharding, mesh: Mesh, *, dynamic: bool) -> I
             axis = dims[dim][-1]
             # On a mesh of several axes, Paddle gathers and then slices.
             transposes = len(mesh) == 1 and any(target.dims)
-            yield move("all_to_all" if transposes else "all_gather", axis)
+            yield collective("all_to_all" if transposes else "all_gather", axis)
             dims[dim] = dims[dim][:-1]
     yield from reduce(scatter=False)
     yield from reduce(scatter=True)

@@ -41,9 +41,9 @@ class Context(NamedTuple):
     """The positions of a gradient op's results that nothing needs."""
 
 
-class Neighbours:
+class ContextFinder:
     def __init__(self, ops: Sequence[Op]) -> None:
-        self._made_by = {value: op for op in ops for value in all_values(op.results)}
+        self._producer = {value: op for op in ops for value in all_values(op.results)}
         self._first_use = {v: op.name for op in reversed(ops) for v in all_values(op.operands)}
         self._plain: set[Value] = set()
         """The values that dynamic mode has as numbers, or as tensors that are not distributed."""
@@ -56,7 +56,9 @@ class Neighbours:
     def context(self, op: Op) -> Context:
         if op.backward:
             results = enumerate(all_values(op.results))
-            return Context(unread=tuple([at for at, v in results if v not in self._first_use]))
+            return Context(
+                unread=tuple([position for position, v in results if v not in self._first_use])
+            )
         if op.name in _ARGUMENTS and self._has_tensor_argument(op):
             return Context(Idiom.TENSOR_ARGUMENT)
         if op.name not in ("add", "gather_nd", "index_put"):
@@ -67,27 +69,28 @@ class Neighbours:
                 return Context(Idiom.BROADCAST)
             case "index_put", "transpose":
                 return Context(Idiom.SUBSCRIPT)
-            case "gather_nd", use if self._maker(other) in ("unsqueeze", "stack"):
-                if self._maker(x) == use == "transpose":  # as in `t[:, index]`
-                    perm = self._made_by[x].attributes["perm"]
+            case "gather_nd", use if self._producer_name(other) in ("unsqueeze", "stack"):
+                if self._producer_name(x) == use == "transpose":  # as in `t[:, index]`
+                    perm = self._producer[x].attributes["perm"]
                     return Context(Idiom.SUBSCRIPT, [dim % len(perm) for dim in perm].index(0))
                 return Context(Idiom.SUBSCRIPT)
         return Context()
 
-    def _maker(self, value: Value) -> str | None:
-        return self._made_by[value].name if value in self._made_by else None
+    def _producer_name(self, value: Value) -> str | None:
+        return self._producer[value].name if value in self._producer else None
 
     def _has_tensor_argument(self, op: Op) -> bool:
         """Python reads the items of a list of sizes itself, which is safe."""
         return any(
-            value not in self._plain and not (name == "shape" and self._maker(value) == "stack")
+            value not in self._plain
+            and not (name == "shape" and self._producer_name(value) == "stack")
             for name in _ARGUMENTS[op.name]
             for value in values_in(op.operands.get(name))
         )
 
     def _is_zeros(self, value: Value) -> bool:
-        if self._maker(value) in ("add", "cast"):
-            return all(map(self._is_zeros, all_values(self._made_by[value].operands)))
-        if self._maker(value) == "full_like":
-            value = all_values(self._made_by[value].operands)[1]
+        if self._producer_name(value) in ("add", "cast"):
+            return all(map(self._is_zeros, all_values(self._producer[value].operands)))
+        if self._producer_name(value) == "full_like":
+            value = all_values(self._producer[value].operands)[1]
         return bool(value.constant == 0)

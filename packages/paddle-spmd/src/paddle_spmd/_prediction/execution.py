@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from paddle_spmd._graph import Op, Operand, Value, values_in
-from paddle_spmd._prediction.collectives import Move, moves
+from paddle_spmd._prediction.collectives import ReshardCollective, collectives
 from paddle_spmd._prediction.context import Context, Idiom
 from paddle_spmd._sharding import Mesh, Reduction, Sharding
 
@@ -27,7 +27,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class OpExecution:
     op: Op
     mesh: Mesh
     dynamic: bool
@@ -35,9 +35,9 @@ class Site:
     """In order, with one for each tensor of a list."""
     results: Sequence[Port]
     has_rule: bool
-    disputed: bool
+    has_axis_conflict: bool
     """Two operands cut one factor by different mesh axes, and the op's rule cannot merge them."""
-    forward: "Site | None"
+    forward: "OpExecution | None"
     """For a gradient op, the op that it differentiates."""
     context: Context
 
@@ -54,16 +54,16 @@ class Site:
     def is_idiom(self, idiom: Idiom) -> bool:
         return self.dynamic and self.context.idiom is idiom
 
-    def setting(self, name: str) -> Any:
-        return setting(self.op, name)
+    def attribute_value(self, name: str) -> Any:
+        return attribute_value(self.op, name)
 
     @cached_property
-    def moves(self) -> list[tuple[Port, Move]]:
+    def collectives(self) -> list[tuple[Port, ReshardCollective]]:
         return [
             (port, move)
             for port in self.ports
             if port.before != port.after
-            for move in moves(port.before, port.after, self.mesh, dynamic=self.dynamic)
+            for move in collectives(port.before, port.after, self.mesh, dynamic=self.dynamic)
         ]
 
 
@@ -71,7 +71,7 @@ def named_values(named: Mapping[str, Operand]) -> Iterator[tuple[str, Value]]:
     return ((name, value) for name, item in named.items() for value in values_in(item))
 
 
-def setting(op: Op, name: str) -> Any:
+def attribute_value(op: Op, name: str) -> Any:
     """An attribute, or an operand that stands for one. None if it is computed at run time."""
     if name not in op.operands:
         return op.attributes.get(name)

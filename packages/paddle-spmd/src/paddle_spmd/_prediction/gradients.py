@@ -8,7 +8,7 @@ from paddle_spmd._graph import Op, Operand, Value, all_values, values_in
 from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._inference.operation import Operation, Strategy
 from paddle_spmd._inference.policy import Policy
-from paddle_spmd._prediction.execution import Site, named_values
+from paddle_spmd._prediction.execution import OpExecution, named_values
 from paddle_spmd._rules import RULES
 from paddle_spmd._sharding import Reduction, Sharding
 
@@ -19,29 +19,29 @@ _Dims = Mapping[str, Sequence[Sequence[Dim]]]
 """For each operand and result by name, the dimensions of each of its tensors."""
 
 
-class Gradient:
+class GradientRule:
     """A tensor's gradient has the tensor's factors, and is summed over those that it lacks."""
 
     def __init__(
         self, op: Op, forward: Op, operation: Operation, slots: Sequence[Value | None]
     ) -> None:
-        true = operation.description
+        forward_description = operation.description
         self._op = op
         self._names = [name for name, _ in named_values(op.operands)]
-        self._is_product = len(true.linear) > 1 and bool(true.reduced)
-        whole = () if self._is_product else true.reduced
-        dims = _dims_by_name(forward, true, slots)
+        self._is_product = len(forward_description.linear) > 1 and bool(forward_description.reduced)
+        whole = () if self._is_product else forward_description.reduced
+        dims = _dims_by_name(forward, forward_description, slots)
         description = Description(
             list(_dims_of(op.operands, dims)),
             list(_dims_of(op.results, dims)),
             {factor: Reduction.SUM for factor in operation.sizes if factor not in whole},
-            whole=[*true.whole, *whole],
-            even=true.even,
-            shunned=true.shunned,
+            whole=[*forward_description.whole, *whole],
+            even=forward_description.even,
+            shunned=forward_description.shunned,
         )
         self._operation = Operation(description, [v.shape for v in all_values(op.operands)])
 
-    def infer(self, forward: Site, have: Sequence[Sharding]) -> Strategy:
+    def infer(self, forward: OpExecution, current: Sequence[Sharding]) -> Strategy:
         """It follows the incoming gradients, and a product's contraction stays as it was."""
         name = self._op.name
         if name == "reshape_grad":
@@ -49,24 +49,26 @@ class Gradient:
         if name == "concat_grad":  # it aligns the parts and the gradient, as if it joined them all
             joined = [index for index, own in enumerate(self._names) if own != "axis"]
             joining = replace(RULES["concat"].policy, heeds=joined)
-            return joining.forward(self._operation, forward.mesh, have)
+            return joining.forward(self._operation, forward.mesh, current)
         incoming = [index for index, own in enumerate(self._names) if own.endswith("_grad")]
-        wished, heeded = list(have), list(incoming)
+        preferred, considered = list(current), list(incoming)
         for index, own in enumerate(self._names):
             if self._is_product and own in forward.op.operands:
-                wished[index] = forward[own].after
-                heeded.append(index)
-        policy = Policy(stacks=True, heeds=heeded)
-        needs, gives = policy.forward(self._operation, forward.mesh, wished)
+                preferred[index] = forward[own].after
+                considered.append(index)
+        policy = Policy(stacks=True, heeds=considered)
+        required, produced = policy.forward(self._operation, forward.mesh, preferred)
         if name in _VIEWS or name == "expand_grad":
-            kept = range(len(have)) if name in _VIEWS else incoming
-            needs = tuple(
-                replace(need, partial=have[index].partial) if index in kept else need
-                for index, need in enumerate(needs)
+            kept = range(len(current)) if name in _VIEWS else incoming
+            required = tuple(
+                replace(required_sharding, partial=current[index].partial)
+                if index in kept
+                else required_sharding
+                for index, required_sharding in enumerate(required)
             )
         if name in _VIEWS:
-            gives = (replace(gives[0], partial=have[incoming[0]].partial),)
-        return Strategy(needs, gives)
+            produced = (replace(produced[0], partial=current[incoming[0]].partial),)
+        return Strategy(required, produced)
 
 
 def _dims_by_name(op: Op, description: Description, slots: Sequence[Value | None]) -> _Dims:

@@ -19,7 +19,7 @@ _POLICIES |= dict.fromkeys(["full_like", "empty_like"], Policy(stacks=True))
 _POLICIES |= dict.fromkeys(["label_smooth"], replace(EVEN, heeds=[0]))
 
 
-def policy_of(op: Op, *, dynamic: bool) -> Policy:
+def runtime_policy(op: Op, *, dynamic: bool) -> Policy:
     policy = _POLICIES.get(op.name, RULES[op.name].policy)
     # Gradients are accumulated by `add` in dynamic mode.
     if op.name == ("add_n" if dynamic else "multiply"):
@@ -27,63 +27,65 @@ def policy_of(op: Op, *, dynamic: bool) -> Policy:
     return policy
 
 
-def believed(op: Op, operation: Operation) -> Operation:
+def runtime_description(op: Op, operation: Operation) -> Operation:
     """The description that Paddle's rule acts on."""
-    true = operation.description
+    registered = operation.description
     if op.name in ("p_norm", "logsumexp", "mean", "mean_all"):  # a mean is relabelled below
-        summed = dict.fromkeys([*true.whole, *true.reduced], Reduction.SUM)
-        belief = replace(true, whole=(), reduced=summed)
+        summed = dict.fromkeys([*registered.whole, *registered.reduced], Reduction.SUM)
+        runtime = replace(registered, whole=(), reduced=summed)
     elif op.name in ("cast", "assign", "share_data", "multiply"):
-        belief = replace(true, linear=true.linear or [[0]], copies=True)
+        runtime = replace(registered, linear=registered.linear or [[0]], copies=True)
     elif op.name in ("label_smooth", "swiglu"):
-        belief = replace(true, whole=())
+        runtime = replace(registered, whole=())
     elif op.name == "embedding":
-        belief = replace(true, shunned=["v"])
+        runtime = replace(registered, shunned=["v"])
     elif op.name == "cross_entropy_with_softmax":
-        belief = replace(true, shunned=true.exchanged)
+        runtime = replace(registered, shunned=registered.exchanged)
     elif op.name in ("conv2d", "conv3d") and not op.attributes["data_format"].endswith("C"):
         image, window, out = (
-            [*dims[:2], *range(2, len(dims))] for dims in (*true.inputs, *true.outputs)
+            [*dims[:2], *range(2, len(dims))] for dims in (*registered.inputs, *registered.outputs)
         )
-        belief = replace(true, inputs=[image, window], outputs=[out])  # the window is cut too
+        runtime = replace(
+            registered, inputs=[image, window], outputs=[out]
+        )  # the window is cut too
     elif op.name == "batch_norm":  # its scale and bias stay whole
-        affine = [[WHOLE] * len(dims) for dims in true.inputs[3:]]
-        belief = replace(true, inputs=[*true.inputs[:3], *affine])
+        affine = [[WHOLE] * len(dims) for dims in registered.inputs[3:]]
+        runtime = replace(registered, inputs=[*registered.inputs[:3], *affine])
     elif op.name == "instance_norm":  # its statistics are flat
-        belief = replace(true, outputs=[true.outputs[0], [()], [()]])
+        runtime = replace(registered, outputs=[registered.outputs[0], [()], [()]])
     else:
         return operation
-    return Operation(belief, operation.shapes)
+    return Operation(runtime, operation.shapes)
 
 
-def amended(
-    op: Op, operation: Operation, mesh: Mesh, have: Sequence[Sharding], found: Strategy
+def runtime_strategy(
+    op: Op, operation: Operation, mesh: Mesh, current: Sequence[Sharding], found: Strategy
 ) -> Strategy:
     """What no description can say."""
-    needs, gives = found
+    required, produced = found
     if op.name in ("mean", "mean_all"):
-        averaged = frozenset((axis, Reduction.AVG) for axis, _ in gives[0].partial)
-        gives = (replace(gives[0], partial=averaged),)
+        averaged = frozenset((axis, Reduction.AVG) for axis, _ in produced[0].partial)
+        produced = (replace(produced[0], partial=averaged),)
     elif op.name in ("full_like", "empty_like", "expand", "unbind"):  # the terms are not reduced
-        needs = (replace(needs[0], partial=have[0].partial),)
+        required = (replace(required[0], partial=current[0].partial),)
     elif op.name == "concat":
-        gives = (replace(gives[0], partial=frozenset()),)
-    elif op.name == "add_n" and len({sharding.partial for sharding in have}) > 1:
-        needs, gives = (tuple(Sharding(s.dims) for s in side) for side in found)
+        produced = (replace(produced[0], partial=frozenset()),)
+    elif op.name == "add_n" and len({sharding.partial for sharding in current}) > 1:
+        required, produced = (tuple(Sharding(s.dims) for s in side) for side in found)
     elif op.name in ("transpose", "softmax", "log_softmax"):  # the result loses its uneven cuts
-        even = EVEN.forward(_as_unary(operation), mesh, [needs[0]]).inputs[0]
+        even = EVEN.forward(_as_unary(operation), mesh, [required[0]]).inputs[0]
         order = zip(operation.description.inputs[0], even.dims, strict=True)
         dims = tuple(map(dict(order).__getitem__, operation.description.outputs[0]))
-        gives = (replace(gives[0], dims=dims),)
-    return Strategy(needs, gives)
+        produced = (replace(produced[0], dims=dims),)
+    return Strategy(required, produced)
 
 
-def placed(sharding: Sharding, *, dynamic: bool) -> Sharding:
+def runtime_source_sharding(sharding: Sharding, *, dynamic: bool) -> Sharding:
     """Of the mesh axes that a user puts on one dimension, a static program keeps the last."""
     return sharding if dynamic else Sharding(tuple(axes[-1:] for axes in sharding.dims))
 
 
-def compiled(found: Strategy) -> Strategy:
+def static_strategy(found: Strategy) -> Strategy:
     """Of the mesh axes that a rule puts on one dimension, a static program keeps the first."""
 
     def first(sharding: Sharding) -> Sharding:

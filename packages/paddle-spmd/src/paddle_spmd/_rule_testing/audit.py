@@ -63,12 +63,16 @@ def audit(names: Sequence[str], cases: int, seed: int) -> Iterator[Audit]:
                     outcome = judge(Draw(key)).outcome
                     result.counts[outcome] += 1
                     is_new = outcome != SAME and outcome not in result.smallest
-                    if is_new and (found := shrink(partial(_if, outcome, judge), key)):
+                    if is_new and (
+                        found := shrink(partial(_verdict_with_outcome, outcome, judge), key)
+                    ):
                         result.smallest[outcome] = found
                 yield result
 
 
-def _if(outcome: str, judge: Callable[[Draw], Verdict], draw: Draw) -> Verdict | None:
+def _verdict_with_outcome(
+    outcome: str, judge: Callable[[Draw], Verdict], draw: Draw
+) -> Verdict | None:
     verdict = judge(draw)
     return verdict if verdict.outcome == outcome else None
 

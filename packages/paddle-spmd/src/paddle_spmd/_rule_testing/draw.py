@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 # Simplest first. They divide by 2, 3, 4 and 6 devices, or leave short and empty shards.
 _SIZES = 2, 3, 4, 1, 6, 5, 7, 8, 12, 12
 _MESHES = Mesh(a=2), Mesh(a=3), Mesh(a=2, b=2), Mesh(a=2, b=3), Mesh(a=3, b=2), Mesh(a=2, b=2, c=2)
-_MOST_TRIES = 600
+_MAX_TRIES = 600
 _RESTARTS = 40
 
 
@@ -93,7 +93,7 @@ class Draw:
 def shrink(attempt: Callable[[Draw], Item | None], seed: object) -> Item | None:
     """The simplest failure that can be reached from the one at `seed`. None is a success."""
     draw = Draw(seed)
-    failure, choices, tries = attempt(draw), draw.choices, _MOST_TRIES
+    failure, choices, tries = attempt(draw), draw.choices, _MAX_TRIES
     improved = failure is not None
     while improved:
         improved = False

@@ -14,8 +14,8 @@ from paddle_spmd._inference.operation import Strategy
 from paddle_spmd._rule_testing.query import Query
 from paddle_spmd._sharding import Mesh, Reduction, Shape, Sharding
 
-_SECONDS = 10
-_GIVE_LISTS = "split", "split_with_num", "unbind"
+_TIMEOUT_SECONDS = 10
+_LIST_OUTPUT_OPS = "split", "split_with_num", "unbind"
 
 
 class NoAnswer(Exception):
@@ -60,18 +60,20 @@ class InstalledRules:
             outputs = [_spec(shape, sharding, mesh) for shape, sharding in wanted][:reported]
             if query.rule.takes_outputs:
                 del tensors[-1]
-            tensors += [outputs] if query.rule.takes_outputs or name in _GIVE_LISTS else outputs
+            tensors += (
+                [outputs] if query.rule.takes_outputs or name in _LIST_OUTPUT_OPS else outputs
+            )
         method = "infer_forward" if query.outputs is None else "infer_backward"
         reply = self._ask([name, method, [*mesh.values()], tensors, query.attributes])
         if isinstance(reply, str):
             raise NoAnswer(reply)
-        needs, gives = (
+        required, produced = (
             tuple(_sharding(text, mesh) for item in side for text in _listed(item))
             for side in reply
         )
         if reported:  # dropout's mask lies as its result does
-            gives = gives[:1] * len(query.expected)
-        return Strategy(needs, gives)
+            produced = produced[:1] * len(query.expected)
+        return Strategy(required, produced)
 
     def _ask(self, question: Any) -> Any:
         is_fresh = self._child is None
@@ -108,13 +110,13 @@ def _sharding(text: str, mesh: Mesh) -> Sharding:
 
 def _fork() -> tuple[int, IO[str], IO[str]]:
     _private.import_paddle()  # once, for every child
-    (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+    (child_in, parent_out), (parent_in, child_out) = os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
-        os.close(our_out)
-        _serve(their_in, their_out)
-    os.close(their_in)
-    os.close(their_out)
-    return pid, os.fdopen(our_out, "w"), os.fdopen(our_in)
+        os.close(parent_out)
+        _serve(child_in, child_out)
+    os.close(child_in)
+    os.close(child_out)
+    return pid, os.fdopen(parent_out, "w"), os.fdopen(parent_in)
 
 
 def _serve(questions: int, replies: int) -> NoReturn:
@@ -127,7 +129,7 @@ def _serve(questions: int, replies: int) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         with os.fdopen(questions) as lines, os.fdopen(replies, "w") as output:
             for line in lines:
-                signal.alarm(_SECONDS)
+                signal.alarm(_TIMEOUT_SECONDS)
                 print(json.dumps(_reply(*json.loads(line))), file=output, flush=True)
                 signal.alarm(0)
     finally:

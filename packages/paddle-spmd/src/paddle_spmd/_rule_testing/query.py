@@ -66,8 +66,8 @@ class Query:
         mesh, arguments = draw.mesh(), example(draw)
         tensors, attributes = arguments[: len(rule.tensors)], arguments[len(rule.tensors) :]
         arrays = _flat(tensors)
-        whole = Local(None, arrays, [tuple(map(range, _shape(array))) for array in arrays])
-        expected = _run(reference, tensors, attributes, whole)
+        unsharded = Local(None, arrays, [tuple(map(range, _shape(array))) for array in arrays])
+        expected = _run(reference, tensors, attributes, unsharded)
         kinds = draw.choice([(), kinds])
         inputs = [draw.sharding(array, mesh, kinds) for array in arrays]
         query = cls(rule, reference, tensors, attributes, expected, mesh, inputs, None)
@@ -147,13 +147,13 @@ class Query:
 
     def _simulate(self, answer: Strategy) -> None:
         mesh, arrays = self.mesh, self.arrays
-        needs = answer.inputs + answer.outputs if self.rule.takes_outputs else answer.inputs
-        _check_fit("input", needs, arrays, mesh)
+        required = answer.inputs + answer.outputs if self.rule.takes_outputs else answer.inputs
+        _check_fit("input", required, arrays, mesh)
         _check_fit("output", answer.outputs, self.expected, mesh)
         rng = np.random.default_rng(0)
-        pieces = [
-            None if array is None else distribute(array, need, mesh, rng)
-            for array, need in zip(arrays, needs, strict=True)
+        shards = [
+            None if array is None else distribute(array, required_sharding, mesh, rng)
+            for array, required_sharding in zip(arrays, required, strict=True)
         ]
 
         def boxes(tensors: Sequence[Any], shardings: Sequence[Sharding], device: Device) -> Any:
@@ -165,8 +165,8 @@ class Query:
         results = {}
         for device in mesh.positions():
             shapes = [tuple(map(len, box)) for box in boxes(self.expected, answer.outputs, device)]
-            local = Local(shapes, arrays, boxes(arrays, needs, device))
-            own = self.nest([piece and piece[device] for piece in pieces])
+            local = Local(shapes, arrays, boxes(arrays, required, device))
+            own = self.nest([shard and shard[device] for shard in shards])
             try:
                 results[device] = _run(self.reference, own, self.attributes, local)
             except (ValueError, IndexError, ZeroDivisionError) as error:

@@ -5,7 +5,7 @@ from math import gcd
 from paddle_spmd._inference.description import WHOLE, Description, Dim, Factor
 from paddle_spmd._inference.policy import Policy
 from paddle_spmd._rules.registry import rule
-from paddle_spmd._rules.shapes import agree, expect, stretch, uncut
+from paddle_spmd._rules.shapes import agree, expect, stretch, unsharded
 from paddle_spmd._sharding import Shape
 
 
@@ -38,7 +38,7 @@ def flash_attention(
     weights = ["b", heads, "q", WHOLE]
     mask = stretch("attn_mask", attn_mask, (q[0], q[2], q[1], k[1]), weights)
     return Description(
-        [query, keys, keys, uncut(fixed_seed_offset), mask],
+        [query, keys, keys, unsharded(fixed_seed_offset), mask],
         [query, weights, weights[:3], [WHOLE]],
         whole="dkq" if causal else "dk",
         even=even,
@@ -67,7 +67,7 @@ def rotary_embedding(
     expect("cos", cos, sin)
     rows, batch, length = ("sb", q[1], q[0]) if time_major else ("bs", q[0], q[1])
     expect("position_ids", position_ids, [batch, length], [])
-    table, positions = uncut(sin), 1 if len(sin) == 4 else 0
+    table, positions = unsharded(sin), 1 if len(sin) == 4 else 0
     if sin and not position_ids and sin[positions] == length:
         table[positions] = "s"
     if len(sin) == 4 and sin[0] != 1:

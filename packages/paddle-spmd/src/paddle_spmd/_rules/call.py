@@ -11,11 +11,11 @@ from paddle_spmd._rules.shapes import AxisList, expect
 from paddle_spmd._sharding import Mesh, Shape, Sharding, Spec
 
 _PLAIN = frozenset({bool, int, float, str})
-_WHOLE_NUMBERS = frozenset({int})
+_INT_TYPES = frozenset({int})
 
 
-def _are_whole(value: object) -> bool:
-    return type(value) is list and _WHOLE_NUMBERS.issuperset(map(type, value))
+def _is_int_list(value: object) -> bool:
+    return type(value) is list and _INT_TYPES.issuperset(map(type, value))
 
 
 _ATTRIBUTES: dict[object, tuple[str, Callable[[Any], bool]]] = {
@@ -23,8 +23,8 @@ _ATTRIBUTES: dict[object, tuple[str, Callable[[Any], bool]]] = {
     int: ("a whole number", lambda value: isinstance(value, int)),
     float: ("a number", lambda value: not isinstance(value, (str, list))),
     str: ("text", lambda value: isinstance(value, str)),
-    Sequence[int]: ("a list of whole numbers", _are_whole),
-    AxisList: ("one axis or a list", lambda a: a is None or type(a) is int or _are_whole(a)),
+    Sequence[int]: ("a list of whole numbers", _is_int_list),
+    AxisList: ("one axis or a list", lambda a: a is None or type(a) is int or _is_int_list(a)),
 }
 """What an attribute with each annotation must be."""
 
@@ -157,6 +157,8 @@ def _shapes(rule: Rule, name: str, argument: Any) -> list[Shape]:
 
 def _shape(rule: Rule, name: str, argument: Any) -> Shape:
     sizes = [] if argument is None else argument
-    if (_are_whole(sizes) or _are_whole(sizes := plain(sizes))) and (not sizes or min(sizes) >= -1):
+    if (_is_int_list(sizes) or _is_int_list(sizes := plain(sizes))) and (
+        not sizes or min(sizes) >= -1
+    ):
         return tuple(sizes)
     raise ValueError(f"{rule.name}: {name} needs a shape of sizes from -1 up, not {argument!r}")

@@ -2,7 +2,7 @@
 
 from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._rules.registry import rule
-from paddle_spmd._rules.shapes import agree, channels_last, expect, uncut
+from paddle_spmd._rules.shapes import agree, channels_last, expect, unsharded
 from paddle_spmd._sharding import Reduction, Shape
 
 
@@ -24,7 +24,7 @@ def _convolve(
         groups = max(channels // taken, 1)
     if taken >= 0 and not agree(channels, taken if transposed else taken * groups):
         raise ValueError(f"input {list(x)} does not have the channels of filter {list(filter)}")
-    window = [*("co" if transposed else "oc"), *uncut(filter[2:])]
+    window = [*("co" if transposed else "oc"), *unsharded(filter[2:])]
     return Description(
         [before, window],
         [after],
@@ -94,4 +94,4 @@ def roi_align(x: Shape, boxes: Shape, boxes_num: Shape, /, *_: object) -> Descri
     expect("boxes", boxes, [-1, 4])
     expect("boxes_num", boxes_num, x[:1], [])
     image = [WHOLE, "c", WHOLE, WHOLE]
-    return Description([image, uncut(boxes), uncut(boxes_num)], [image], linear=[[0]])
+    return Description([image, unsharded(boxes), unsharded(boxes_num)], [image], linear=[[0]])

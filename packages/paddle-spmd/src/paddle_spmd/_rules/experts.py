@@ -2,7 +2,7 @@
 
 from paddle_spmd._inference.description import WHOLE, Description
 from paddle_spmd._rules.registry import rule
-from paddle_spmd._rules.shapes import expect, uncut
+from paddle_spmd._rules.shapes import expect, unsharded
 from paddle_spmd._sharding import Reduction, Shape
 
 
@@ -17,7 +17,7 @@ def moe_gate_dispatch(x: Shape, gate_logits: Shape, corr_bias: Shape, /, *_: obj
     expect("corr_bias", corr_bias, gate_logits[1:], [])
     table = [WHOLE, WHOLE]
     outputs = [[WHOLE, WHOLE, "h"], table, table, [WHOLE], table]
-    return Description([[WHOLE, "h"], table, uncut(corr_bias)], outputs)
+    return Description([[WHOLE, "h"], table, unsharded(corr_bias)], outputs)
 
 
 @rule("moe_combine")

@@ -5,13 +5,13 @@ from math import gcd
 
 from paddle_spmd._inference.description import Description, Dim
 from paddle_spmd._rules.registry import rule
-from paddle_spmd._rules.shapes import uncut
+from paddle_spmd._rules.shapes import unsharded
 from paddle_spmd._sharding import Shape
 
 
 @rule("replicated")
 def replicated(inputs: Sequence[Shape], outputs: Sequence[Shape], /) -> Description:
-    return Description(list(map(uncut, inputs)), list(map(uncut, outputs)))
+    return Description(list(map(unsharded, inputs)), list(map(unsharded, outputs)))
 
 
 @rule("default_ default_data_parallel")
@@ -19,7 +19,7 @@ def data_parallel(inputs: Sequence[Shape], outputs: Sequence[Shape], /) -> Descr
     """For an op that treats the first dimension of every tensor as a batch, or as runs of one."""
 
     def batched(shape: Shape) -> list[Dim]:
-        return ["batch", *uncut(shape[1:])] if shape else []
+        return ["batch", *unsharded(shape[1:])] if shape else []
 
     sizes = {shape[0] for shape in (*inputs, *outputs) if shape} - {-1}
     return Description(

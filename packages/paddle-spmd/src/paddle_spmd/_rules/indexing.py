@@ -12,7 +12,7 @@ from paddle_spmd._rules.shapes import (
     factors,
     resolve,
     stretch,
-    uncut,
+    unsharded,
 )
 from paddle_spmd._sharding import Reduction, Shape
 
@@ -47,7 +47,7 @@ def gather(x: Shape, index: Shape, /, axis: int = 0) -> Description:
     dim, picked = resolve(axis, len(x)), _positions(index[:1])
     dims = factors(x, but=[dim])
     output = [*dims[:dim], *picked, *dims[dim + 1 :]]
-    return Description([dims, picked + uncut(index[1:])], [output], linear=[[0]], copies=True)
+    return Description([dims, picked + unsharded(index[1:])], [output], linear=[[0]], copies=True)
 
 
 def _coordinates(x: Shape, index: Shape) -> tuple[list[Dim], list[Dim], list[Dim]]:
@@ -80,7 +80,9 @@ def scatter(x: Shape, index: Shape, updates: Shape, /, *_: object) -> Descriptio
     expect("index", index, [-1], [-1, 1], [])
     expect("updates", updates, [-1, *x[1:]], *[x[1:]] * (not index))
     dims = factors(x, but=[0])
-    return Description([dims, uncut(index), dims[len(x) - len(updates) :]], [dims], linear=[[0, 2]])
+    return Description(
+        [dims, unsharded(index), dims[len(x) - len(updates) :]], [dims], linear=[[0, 2]]
+    )
 
 
 @rule("index_put", Policy(heeds=[0]))
@@ -96,9 +98,9 @@ def index_put(x: Shape, indices: Sequence[Shape], value: Shape, /, *_: object) -
     dims = factors(x, but=range(indexed))
     kept = min(len(value), len(x) - indexed)
     rows = len(value) - kept
-    written = uncut(value[:rows]) + stretch("value", value[rows:], x, dims)
+    written = unsharded(value[:rows]) + stretch("value", value[rows:], x, dims)
     return Description(
-        [dims, *map(uncut, indices), written], [dims], linear=[[0, len(indices) + 1]]
+        [dims, *map(unsharded, indices), written], [dims], linear=[[0, len(indices) + 1]]
     )
 
 

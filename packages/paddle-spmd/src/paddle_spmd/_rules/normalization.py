@@ -12,7 +12,7 @@ from paddle_spmd._rules.shapes import (
     expect_at_least,
     factors,
     resolve,
-    uncut,
+    unsharded,
 )
 from paddle_spmd._sharding import Shape
 
@@ -31,7 +31,7 @@ def layer_norm(
     width = prod(x[begin:]) if -1 not in x[begin:] else -1
     for name, shape in ("scale", scale), ("bias", bias):
         expect(name, shape, [width], x[begin:], [])
-    inputs, rows = [factors(x), uncut(scale), uncut(bias)], factors(x[:begin])
+    inputs, rows = [factors(x), unsharded(scale), unsharded(bias)], factors(x[:begin])
     return Description(inputs, [factors(x), rows, rows], whole=range(begin, len(x)))
 
 
@@ -41,7 +41,7 @@ def rms_norm(x: Shape, scale: Shape, /, *_: object) -> Description:
     expect_at_least("x", x, 1)
     expect("scale", scale, x[-1:], [])
     return Description(
-        [factors(x), uncut(scale)], [factors(x), factors(x[:-1])], whole=[len(x) - 1]
+        [factors(x), unsharded(scale)], [factors(x), factors(x[:-1])], whole=[len(x) - 1]
     )
 
 
@@ -74,11 +74,11 @@ def batch_norm(
         x, data_format, mean=mean, variance=variance, scale=scale, bias=bias
     )
     others = set(range(len(x))) - {channel}
-    frozen = use_global_stats or (is_test and not trainable_statistics)
+    uses_running_stats = use_global_stats or (is_test and not trainable_statistics)
     statistics: list[list[Dim]] = [[channel]] * 4
     outputs = [factors(x), *statistics, [WHOLE]]
     return Description(
-        [factors(x), *vectors], outputs, whole=() if frozen else others, shunned=others
+        [factors(x), *vectors], outputs, whole=() if uses_running_stats else others, shunned=others
     )
 
 

@@ -58,17 +58,17 @@ class Rule:
         """A name for each tensor, for messages."""
         labels = []
         for name, tensor in zip(self.tensors, tensors, strict=True):
-            many = name in self.lists
-            labels += [f"{name}[{index}]" for index in range(len(tensor))] if many else [name]
+            is_list = name in self.lists
+            labels += [f"{name}[{index}]" for index in range(len(tensor))] if is_list else [name]
         return labels
 
 
 RULES: dict[str, Rule] = {}
-_USUAL = Policy()
+_DEFAULT_POLICY = Policy()
 
 
 def rule(
-    names: str, policy: Policy = _USUAL, *, backward: Policy | None = None
+    names: str, policy: Policy = _DEFAULT_POLICY, *, backward: Policy | None = None
 ) -> Callable[[Describe], Describe]:
     """Register a function as the rule of the ops in `names`, which are separated by white space.
 

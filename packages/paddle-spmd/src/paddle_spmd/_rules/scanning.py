@@ -3,14 +3,14 @@
 from paddle_spmd._inference.description import WHOLE, Description
 from paddle_spmd._inference.policy import STACKING
 from paddle_spmd._rules.registry import rule
-from paddle_spmd._rules.shapes import AxisList, along, listed, resolve, resolve_all, uncut
+from paddle_spmd._rules.shapes import AxisList, along, listed, resolve, resolve_all, unsharded
 from paddle_spmd._sharding import Shape
 
 
 @rule("cumsum")
 def cumsum(x: Shape, /, axis: int = -1, flatten: bool = False, *_: object) -> Description:
     if flatten:
-        return Description([uncut(x)], [[WHOLE]], linear=[[0]])
+        return Description([unsharded(x)], [[WHOLE]], linear=[[0]])
     return along(x, [resolve(axis, len(x))], linear=[[0]])
 
 
@@ -30,7 +30,7 @@ def topk(x: Shape, /, k: int = 1, axis: int = -1, *_: object) -> Description:
 
 @rule("nonzero")
 def nonzero(condition: Shape, /) -> Description:
-    return Description([uncut(condition)], [[WHOLE, WHOLE]])
+    return Description([unsharded(condition)], [[WHOLE, WHOLE]])
 
 
 @rule("unique")
@@ -46,4 +46,4 @@ def unique(
     """Gives the values, and then the indices, inverse and counts that were asked for."""
     resolve_all(axis, len(x))
     extras = [[WHOLE] if asked else [] for asked in (return_index, return_inverse, return_counts)]
-    return Description([uncut(x)], [uncut(x) if listed(axis) else [WHOLE], *extras])
+    return Description([unsharded(x)], [unsharded(x) if listed(axis) else [WHOLE], *extras])

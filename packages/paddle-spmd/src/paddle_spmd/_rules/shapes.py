@@ -17,7 +17,7 @@ def factors(shape: Shape, but: Collection[int] = ()) -> list[Dim]:
     return [WHOLE if dim in but else dim for dim in dims] if but else [*dims]
 
 
-def uncut(shape: Shape) -> list[Dim]:
+def unsharded(shape: Shape) -> list[Dim]:
     return [WHOLE] * len(shape)
 
 

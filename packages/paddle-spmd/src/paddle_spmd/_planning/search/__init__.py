@@ -7,11 +7,11 @@ from numbers import Real
 from time import monotonic
 
 from paddle_spmd._graph import Graph
-from paddle_spmd._planning.annotations import Annotations, annotate
+from paddle_spmd._planning.annotations import Annotations, resolve_annotations
 from paddle_spmd._planning.check import check
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.plan import Plan
-from paddle_spmd._planning.propagate import Evaluation, cluster_for
+from paddle_spmd._planning.propagate import Evaluation, resolve_cluster
 from paddle_spmd._planning.schedule import Schedule
 from paddle_spmd._planning.search.program import Program
 from paddle_spmd._planning.search.tables import Tables
@@ -55,8 +55,8 @@ def search(
     for name, number in ("memory_bytes", memory_bytes), ("time_limit", time_limit):
         if number is not None and not (isinstance(number, Real) and number >= 0):
             raise ValueError(f"{name} must be a number from 0 up, not {number!r}")
-    schedule, hardware = Schedule(graph, mesh), cluster_for(cluster, mesh)
-    pins = annotate(graph, mesh, pinned or {})
+    schedule, hardware = Schedule(graph, mesh), resolve_cluster(cluster, mesh)
+    pins = resolve_annotations(graph, mesh, pinned or {})
     tables = Tables(schedule, pins, hardware, dynamic=dynamic)
     program = Program(tables, monotonic() + time_limit)
 
@@ -64,26 +64,26 @@ def search(
         """Memory is limited only at the moments that have been found to be the fullest."""
         while (sources := program.solve(limit, for_memory=for_memory)) is not None:
             found = Evaluation(schedule, sources, hardware, dynamic=dynamic)
-            moment, memory = found.fullest()
+            step_index, memory = found.peak_memory()
             if not for_memory and (limit is None or sum(memory) <= limit):
                 return found
-            if not program.watch(moment):
+            if not program.bound_memory_at(step_index):
                 if for_memory:
                     return found
                 program.exclude_last()  # it was within the solver's tolerance
         return None
 
-    plain = Evaluation(schedule, pins, hardware, dynamic=dynamic)
-    program.watch(plain.fullest()[0])
+    pinned_only = Evaluation(schedule, pins, hardware, dynamic=dynamic)
+    program.bound_memory_at(pinned_only.peak_memory()[0])
     if best := solve(memory_bytes):
         return best.plan(mesh)
     if memory_bytes is not None and (smallest := solve(None, for_memory=True)):
-        least = sum(smallest.fullest()[1])
+        least = sum(smallest.peak_memory()[1])
         raise NoPlanError(
             f"no plan on {mesh} fits in {memory_bytes:.0f} bytes a device. The least that would "
             f"is {least} bytes. Raise the limit, or use more devices or a smaller batch.",
             least,
         )
-    hazards = check(plain.plan(mesh))
+    hazards = check(pinned_only.plan(mesh))
     example = f" With only the pinned shardings, {hazards[0]}" if hazards else ""
     raise NoPlanError(f"every plan on {mesh} has a hazard.{example}")

@@ -29,7 +29,7 @@ class Program:
         self._seconds = np.array([*seconds, 0]) * (_SCALE / (least or 1))
         self._peak = len(seconds)
         """The variable that bounds the memory at every moment that is watched."""
-        self._watched: set[int] = set()
+        self._bounded_steps: set[int] = set()
         self._unit = 0.0
         self._last: dict[Table, int] = {}
 
@@ -39,7 +39,7 @@ class Program:
         count = self._peak + 1
         solver.addVars(count, np.zeros(count), np.array([1.0] * self._peak + [np.inf]))
         for table, index in self._index.items():
-            self._add(dict.fromkeys(index.values(), 1), 1, 1)
+            self._add_constraint(dict.fromkeys(index.values(), 1), 1, 1)
             for variable in index.values() if table.is_choice else ():
                 solver.changeColIntegrality(variable, highspy.HighsVarType.kInteger)
         for first, first_values, second, second_values in tables.agreements:
@@ -47,14 +47,14 @@ class Program:
             for layouts, rows in first.groups(first_values).items():
                 terms = Counter(self._index[first][row] for row in rows)
                 terms.subtract(self._index[second][row] for row in theirs[layouts])
-                self._add(terms, 0, 0)
+                self._add_constraint(terms, 0, 0)
 
-    def watch(self, moment: int) -> bool:
+    def bound_memory_at(self, step_index: int) -> bool:
         """Bound the memory during one more step. False if it is bounded already."""
-        if moment in self._watched:
+        if step_index in self._bounded_steps:
             return False
-        self._watched.add(moment)
-        constant, added = self._tables.memory_at(moment)
+        self._bounded_steps.add(step_index)
+        constant, added = self._tables.memory_at(step_index)
         least = constant + sum(min(sizes.values(), default=0) for sizes in added.values())
         self._unit = self._unit or max(least, 1) / _SCALE
         terms = {
@@ -62,12 +62,12 @@ class Program:
             for table, sizes in added.items()
             for row, size in sizes.items()
         }
-        self._add({**terms, self._peak: -1}, -np.inf, -constant / self._unit)
+        self._add_constraint({**terms, self._peak: -1}, -np.inf, -constant / self._unit)
         return True
 
     def exclude_last(self) -> None:
         terms = {self._index[table][row]: 1 for table, row in self._last.items()}
-        self._add(terms, -np.inf, len(terms) - 1)
+        self._add_constraint(terms, -np.inf, len(terms) - 1)
 
     def solve(self, limit: float | None, *, for_memory: bool) -> dict[Value, Sharding] | None:
         """The sources' shardings that take the least time, or memory. None if there are none."""
@@ -100,6 +100,6 @@ class Program:
         }
         return self._tables.choices(self._last)
 
-    def _add(self, terms: Mapping[int, float], least: float, most: float) -> None:
+    def _add_constraint(self, terms: Mapping[int, float], least: float, most: float) -> None:
         variables = np.fromiter(terms, np.int32, len(terms))
         self._solver.addRow(least, most, len(terms), variables, np.fromiter(terms.values(), float))

@@ -16,17 +16,17 @@ from paddle_spmd._graph import Value
 from paddle_spmd._planning.check import may_run_on_cpu, modes
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.costs import cost_of, local_bytes
-from paddle_spmd._planning.graph_analysis import Step
+from paddle_spmd._planning.graph_analysis import GraphStep
 from paddle_spmd._planning.schedule import Schedule
 from paddle_spmd._planning.search.repeats import Repeats
-from paddle_spmd._prediction.hazards import faults
-from paddle_spmd._prediction.quirks import placed
+from paddle_spmd._prediction.hazards import find_faults
+from paddle_spmd._prediction.quirks import runtime_source_sharding
 from paddle_spmd._sharding import Mesh, Sharding
 
 Layout = int
 """A number for how a value lies in each of Paddle's modes."""
 
-_MOST_ROWS = 2_000_000
+_MAX_ROWS = 2_000_000
 
 
 class Outcome(NamedTuple):
@@ -63,8 +63,8 @@ class Agreement(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Ran:
-    step: Step
+class _StepOutcomes:
+    step: GraphStep
     table: Table
     outcomes: dict[int, Outcome] = field(default_factory=dict)
 
@@ -75,70 +75,74 @@ class Tables:
     ) -> None:
         self.schedule, self._modes = schedule, modes(dynamic)
         on_cpu = may_run_on_cpu(schedule.graph, cluster)
-        self._is_safe = cache(lambda site: not any(faults(site, on_cpu=on_cpu)))
-        self._cost = cache(lambda site: cost_of(site, cluster))
+        self._is_safe = cache(lambda execution: not any(find_faults(execution, on_cpu=on_cpu)))
+        self._cost = cache(lambda execution: cost_of(execution, cluster))
         self._layouts: list[tuple[Sharding, ...]] = []
-        self._numbers: dict[tuple[Sharding, ...], Layout] = {}
+        self._layout_numbers: dict[tuple[Sharding, ...], Layout] = {}
         self._outcomes: dict[tuple[int, tuple[Layout, ...]], Outcome | None] = {}
-        self._homes: dict[Value, list[Table]] = defaultdict(list)
-        self._stand_in: dict[Value, Value] = {}
+        self._tables_of: dict[Value, list[Table]] = defaultdict(list)
+        self._representative: dict[Value, Value] = {}
         """For a value of a repeated layer, its copy in the repeat that has tables."""
         self._tied: set[tuple[Value, Value]] = set()
-        self._unsettled: set[int] = set()
+        self._unchecked: set[int] = set()
         """The agreements that may rule out more rows."""
-        self._ran: dict[int, _Ran] = {}
+        self._step_outcomes: dict[int, _StepOutcomes] = {}
         self.tables: list[Table] = []
         self.agreements: list[Agreement] = []
 
         repeats = Repeats(schedule, pins)
         self._add_sources(pins, repeats)
         counts: Counter[Hashable] = Counter()
-        first: dict[Hashable, _Ran] = {}
-        for time, step in enumerate(schedule.steps):
-            if schedule.outline.is_distributed(step):
+        first: dict[Hashable, _StepOutcomes] = {}
+        for index, step in enumerate(schedule.steps):
+            if schedule.analysis.is_distributed(step):
                 counts[step.op.layer, step.kind] += 1
                 key = repeats.shared_layer(step.op.layer), step.kind
                 place = *key, counts[step.op.layer, step.kind]
                 if place in first and self._can_repeat(step, first[place].step):
-                    self._ran[time] = self._repeat(step, first[place])
+                    self._step_outcomes[index] = self._repeat(step, first[place])
                 else:
-                    self._ran[time] = first[place] = self._run(step)
-        for ran, count in Counter(self._ran.values()).items():
-            for row, outcome in ran.outcomes.items():
-                ran.table.seconds[row] += count * outcome.seconds
+                    self._step_outcomes[index] = first[place] = self._run(step)
+        for outcomes_of_step, count in Counter(self._step_outcomes.values()).items():
+            for row, outcome in outcomes_of_step.outcomes.items():
+                outcomes_of_step.table.seconds[row] += count * outcome.seconds
         self._prune()
 
     def choices(self, rows: Mapping[Table, int]) -> dict[Value, Sharding]:
         """The sources' shardings, given the chosen row of each table that is a choice."""
         sources = {value: self._resolve(value) for value in self.schedule.graph.sources.values()}
         return {
-            value: self._layouts[self._homes[own][0].columns[own][rows[self._homes[own][0]]]][-1]
+            value: self._layouts[
+                self._tables_of[own][0].columns[own][rows[self._tables_of[own][0]]]
+            ][-1]
             for value, own in sources.items()
         }
 
-    def memory_at(self, moment: int) -> tuple[int, dict[Table, Counter[int]]]:
+    def memory_at(self, step_index: int) -> tuple[int, dict[Table, Counter[int]]]:
         """The bytes in use during a step: a constant, and what each row adds."""
         schedule = self.schedule
         constant, added = 0, defaultdict[Table, Counter[int]](Counter)
         live = [
             value
-            for value, (first, last) in schedule.outline.lives.items()
-            if first <= moment <= last
+            for value, (first, last) in schedule.analysis.lifetimes.items()
+            if first <= step_index <= last
         ]
-        for is_resident, values in (True, schedule.outline.residents), (False, live):
+        for is_persistent, values in (True, schedule.analysis.persistent), (False, live):
             for value, count in Counter(map(self._resolve, values)).items():
-                if value not in self._homes:
-                    constant += count * local_bytes(value, _whole(value), schedule.mesh)
+                if value not in self._tables_of:
+                    constant += count * local_bytes(value, _replicated(value), schedule.mesh)
                     continue
-                table = self._homes[value][0]
+                table = self._tables_of[value][0]
                 for (layout,), rows in table.groups([value]).items():
                     sharding = self._layouts[layout][0]
                     size = local_bytes(value, sharding, schedule.mesh)
-                    if is_resident:
-                        size = sum(schedule.resident_bytes(value, sharding))
+                    if is_persistent:
+                        size = sum(schedule.persistent_bytes(value, sharding))
                     added[table].update(dict.fromkeys(rows, count * size))
-        if ran := self._ran.get(moment):
-            added[ran.table].update({row: ran.outcomes[row].copies for row in ran.table.alive})
+        if outcomes_of_step := self._step_outcomes.get(step_index):
+            added[outcomes_of_step.table].update(
+                {row: outcomes_of_step.outcomes[row].copies for row in outcomes_of_step.table.alive}
+            )
         return constant, added
 
     def _add_sources(self, pins: Mapping[Value, Sharding], repeats: Repeats) -> None:
@@ -148,80 +152,89 @@ class Tables:
         for value, name in reversed(list(names.items())):
             key = repeats.shared_name(name), value in graph.gradients, value.dtype, pins.get(value)
             if shared.setdefault(key, value) is not value:
-                self._stand_in[value] = shared[key]
+                self._representative[value] = shared[key]
                 continue
             options = [pins[value]] if value in pins else _shardings(value, self.schedule.mesh)
             layouts = [
-                self._number(tuple(placed(option, dynamic=mode) for mode in self._modes))
+                self._layout_of(
+                    tuple(runtime_source_sharding(option, dynamic=mode) for mode in self._modes)
+                )
                 for option in options
             ]
             self._add_table({value: layouts}, len(layouts)).is_choice = True
 
-    def _run(self, step: Step) -> _Ran:
+    def _run(self, step: GraphStep) -> _StepOutcomes:
         reads = [self._resolve(value) for value in step.reads]
-        table = self._table_with([value for value in dict.fromkeys(reads) if value in self._homes])
+        table = self._table_with(
+            [value for value in dict.fromkeys(reads) if value in self._tables_of]
+        )
         size = len(table.seconds)
         columns = [
-            table.columns.get(value) or [self._number((_whole(value),) * len(self._modes))] * size
+            table.columns.get(value)
+            or [self._layout_of((_replicated(value),) * len(self._modes))] * size
             for value in reads
         ]
-        ran = _Ran(step, table)
+        outcomes_of_step = _StepOutcomes(step, table)
         for row in table.alive:
             if outcome := self._outcome(step.kind, tuple([column[row] for column in columns])):
-                ran.outcomes[row] = outcome
-        self._keep(table, list(ran.outcomes))
+                outcomes_of_step.outcomes[row] = outcome
+        self._keep(table, list(outcomes_of_step.outcomes))
         for index, value in enumerate(step.results):
             table.columns[value] = column = [0] * size
-            for row, outcome in ran.outcomes.items():
+            for row, outcome in outcomes_of_step.outcomes.items():
                 column[row] = outcome.results[index]
-            self._homes[value].append(table)
-        return ran
+            self._tables_of[value].append(table)
+        return outcomes_of_step
 
-    def _can_repeat(self, step: Step, original: Step) -> bool:
-        derived = self.schedule.outline.derived
+    def _can_repeat(self, step: GraphStep, original: GraphStep) -> bool:
+        derived = self.schedule.analysis.derived
         pairs = zip(step.reads, original.reads, strict=True)
         return all((first in derived) == (second in derived) for first, second in pairs)
 
-    def _repeat(self, step: Step, original: _Ran) -> _Ran:
+    def _repeat(self, step: GraphStep, original: _StepOutcomes) -> _StepOutcomes:
         """It runs as its copy does, provided that what it reads lies alike."""
         for pair in zip(step.reads, original.step.reads, strict=True):
             ours, theirs = map(self._resolve, pair)
-            if ours is not theirs and ours in self._homes and (ours, theirs) not in self._tied:
+            if ours is not theirs and ours in self._tables_of and (ours, theirs) not in self._tied:
                 self._tied.add((ours, theirs))
-                homes = self._homes[ours][0], self._homes[theirs][0]
-                self._agree(Agreement(homes[0], [ours], homes[1], [theirs]))
-        self._stand_in.update(zip(step.results, original.step.results, strict=True))
+                tables = self._tables_of[ours][0], self._tables_of[theirs][0]
+                self._agree(Agreement(tables[0], [ours], tables[1], [theirs]))
+        self._representative.update(zip(step.results, original.step.results, strict=True))
         return original
 
     def _agree(self, agreement: Agreement) -> None:
         self.agreements.append(agreement)
-        self._unsettled.add(len(self.agreements) - 1)
+        self._unchecked.add(len(self.agreements) - 1)
         for table in agreement.first, agreement.second:
             table.agreements.append(len(self.agreements) - 1)
 
     def _keep(self, table: Table, rows: list[int]) -> None:
         if len(rows) < len(table.alive):
             table.alive = rows
-            self._unsettled.update(table.agreements)
+            self._unchecked.update(table.agreements)
 
     def _prune(self) -> None:
         """Drop the rows that no row of some other table agrees with, until none is left."""
-        while self._unsettled:
-            number = max(self._unsettled)
+        while self._unchecked:
+            number = max(self._unchecked)
             first, first_values, second, second_values = self.agreements[number]
             groups = first.groups(first_values), second.groups(second_values)
             for table, own, other in (first, *groups), (second, *groups[::-1]):
                 if lost := {row for key in own.keys() - other.keys() for row in own[key]}:
                     self._keep(table, [row for row in table.alive if row not in lost])
-            self._unsettled.remove(number)
+            self._unchecked.remove(number)
 
     def _table_with(self, values: list[Value]) -> Table:
         """One that has a column for each value: an existing one, or else a new join."""
         parts: list[Table] = []
         missing = set(values)
         while missing:
-            homes = [table for value in values if value in missing for table in self._homes[value]]
-            parts.append(max(homes, key=lambda t: (len(missing & t.columns.keys()), -len(t.alive))))
+            tables = [
+                table for value in values if value in missing for table in self._tables_of[value]
+            ]
+            parts.append(
+                max(tables, key=lambda t: (len(missing & t.columns.keys()), -len(t.alive)))
+            )
             missing -= parts[-1].columns.keys()
         if len(parts) == 1:
             return parts[0]
@@ -230,26 +243,26 @@ class Tables:
         # Joining also on what else the parts have in common leaves out rows that cannot happen.
         common = Counter(value for part in parts for value in part.columns)
         wanted = dict.fromkeys([*values, *(value for value, count in common.items() if count > 1)])
-        owns = [[value for value in wanted if value in part.columns] for part in parts]
+        shared_columns = [[value for value in wanted if value in part.columns] for part in parts]
         header: list[Value] = []
         rows: list[tuple[Layout, ...]] = [()]
-        for part, own in zip(parts, owns, strict=True):
+        for part, own in zip(parts, shared_columns, strict=True):
             known = [value for value in own if value in header]
             new = [value for value in own if value not in header]
             endings = defaultdict(list)
             for layouts in part.groups(known + new):
                 endings[layouts[: len(known)]].append(layouts[len(known) :])
             at = list(map(header.index, known))
-            if sum(len(endings[tuple(row[i] for i in at)]) for row in rows) > _MOST_ROWS:
+            if sum(len(endings[tuple(row[i] for i in at)]) for row in rows) > _MAX_ROWS:
                 raise ValueError(
-                    f"an op of layer {values[0].layer!r} can run in more than {_MOST_ROWS:,} ways "
+                    f"an op of layer {values[0].layer!r} can run in more than {_MAX_ROWS:,} ways "
                     f"on {self.schedule.mesh}. Pin some shardings, or use fewer mesh axes."
                 )
             rows = [row + end for row in rows for end in endings[tuple(row[i] for i in at)]]
             header += new
         columns = zip(*rows, strict=True) if rows else [()] * len(header)
         table = self._add_table(dict(zip(header, columns, strict=True)), len(rows))
-        for part, own in zip(parts, owns, strict=True):
+        for part, own in zip(parts, shared_columns, strict=True):
             self._agree(Agreement(part, own, table, own))
         return table
 
@@ -257,7 +270,7 @@ class Tables:
         table = Table(list(range(size)), columns, [0.0] * size)
         self.tables.append(table)
         for value in columns:
-            self._homes[value].append(table)
+            self._tables_of[value].append(table)
         return table
 
     def _outcome(self, kind: int, read: tuple[Layout, ...]) -> Outcome | None:
@@ -267,39 +280,43 @@ class Tables:
         return self._outcomes[kind, read]
 
     def _predict(self, kind: int, read: tuple[Layout, ...]) -> Outcome | None:
-        sites = []
+        executions = []
         by_mode = zip(*map(self._layouts.__getitem__, read), strict=True)
         for dynamic, shardings in zip(self._modes, by_mode, strict=True):
-            sites.append(site := self.schedule.behaviours[kind].site(shardings, dynamic=dynamic))
-            if not self._is_safe(site):
+            executions.append(
+                execution := self.schedule.predictors[kind].predict(shardings, dynamic=dynamic)
+            )
+            if not self._is_safe(execution):
                 return None
-        if any(-1 in port.value.shape for port, _ in sites[0].moves):
+        if any(-1 in port.value.shape for port, _ in executions[0].collectives):
             return None
-        cost = self._cost(sites[0])
-        results = zip(*([port.after for port in site.results] for site in sites), strict=True)
-        return Outcome(tuple(map(self._number, results)), cost.seconds, cost.copies)
+        cost = self._cost(executions[0])
+        results = zip(
+            *([port.after for port in execution.results] for execution in executions), strict=True
+        )
+        return Outcome(tuple(map(self._layout_of, results)), cost.seconds, cost.copies)
 
-    def _number(self, shardings: tuple[Sharding, ...]) -> Layout:
-        if (number := self._numbers.setdefault(shardings, len(self._layouts))) == len(
+    def _layout_of(self, shardings: tuple[Sharding, ...]) -> Layout:
+        if (number := self._layout_numbers.setdefault(shardings, len(self._layouts))) == len(
             self._layouts
         ):
             self._layouts.append(shardings)
         return number
 
     def _resolve(self, value: Value) -> Value:
-        return self._stand_in.get(value, value)
+        return self._representative.get(value, value)
 
 
-def _whole(value: Value) -> Sharding:
+def _replicated(value: Value) -> Sharding:
     return Sharding.replicated(len(value.shape))
 
 
 def _shardings(value: Value, mesh: Mesh) -> Iterator[Sharding]:
     """Each dimension is cut by at most one mesh axis, into shards of which none is empty."""
     for dims in product([None, *range(len(value.shape))], repeat=len(mesh)):
-        cut = {dim: axis for axis, dim in zip(mesh, dims, strict=True) if dim is not None}
+        axis_of = {dim: axis for axis, dim in zip(mesh, dims, strict=True) if dim is not None}
         fits = all(
-            mesh.span(value.shape[dim], (axis,), [mesh[axis] - 1]) for dim, axis in cut.items()
+            mesh.span(value.shape[dim], (axis,), [mesh[axis] - 1]) for dim, axis in axis_of.items()
         )
-        if fits and len(cut) == len(dims) - dims.count(None):
-            yield Sharding.of([cut.get(dim) for dim in range(len(value.shape))])
+        if fits and len(axis_of) == len(dims) - dims.count(None):
+            yield Sharding.of([axis_of.get(dim) for dim in range(len(value.shape))])

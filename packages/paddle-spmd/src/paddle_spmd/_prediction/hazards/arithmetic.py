@@ -1,16 +1,16 @@
 """Rules that mistake uneven shards, an axis, or a partial value."""
 
 from paddle_spmd._prediction.context import Idiom
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
     ADDITIVE,
     CRASH,
     MAKE_EVEN,
     REDUCE_FIRST,
     WRONG,
-    cut,
     hazard,
-    uneven,
+    sharding_axes,
+    uneven_dims,
 )
 
 
@@ -20,14 +20,14 @@ from paddle_spmd._prediction.hazards.registry import (
     "the shards are uneven, and Paddle labels each rank's piece of the result as the whole",
     MAKE_EVEN,
 )
-def _mislabelled(site: Site) -> object:
-    return uneven(site, site["x"], site["x"].after)
+def _mislabelled(execution: OpExecution) -> object:
+    return uneven_dims(execution, execution["x"], execution["x"].after)
 
 
 @hazard("mean mean_all", WRONG, "it takes the mean of the means of uneven shards", MAKE_EVEN)
-def _mean_of_means(site: Site) -> bool:
-    x, averaged = site["x"], dict(site["out"].before.partial).keys()
-    return any(averaged & set(x.after.dims[dim]) for dim in uneven(site, x, x.after))
+def _mean_of_means(execution: OpExecution) -> bool:
+    x, averaged = execution["x"], dict(execution["out"].before.partial).keys()
+    return any(averaged & set(x.after.dims[dim]) for dim in uneven_dims(execution, x, x.after))
 
 
 @hazard(
@@ -36,8 +36,8 @@ def _mean_of_means(site: Site) -> bool:
     "Paddle cannot work out the shape of uneven shards",
     MAKE_EVEN,
 )
-def _uneven_shape(site: Site) -> object:
-    return uneven(site, site["out"], site["out"].before)
+def _uneven_shape(execution: OpExecution) -> object:
+    return uneven_dims(execution, execution["out"], execution["out"].before)
 
 
 @hazard(
@@ -46,8 +46,8 @@ def _uneven_shape(site: Site) -> object:
     "it reduces a sharded dimension, and Paddle adds up the shards' norms",
     "Write it as (x * x).sum(axis).sqrt(), or leave that dimension whole.",
 )
-def _sum_of_norms(site: Site) -> object:
-    return site["out"].before.partial and site.setting("porder") not in (0, 1)
+def _sum_of_norms(execution: OpExecution) -> object:
+    return execution["out"].before.partial and execution.attribute_value("porder") not in (0, 1)
 
 
 @hazard(
@@ -56,8 +56,8 @@ def _sum_of_norms(site: Site) -> object:
     "it reduces a sharded dimension, and Paddle adds up the shards' results",
     "Write it with max, exp, sum and log, or leave that dimension whole.",
 )
-def _sum_of_logarithms(site: Site) -> object:
-    return site["out"].before.partial
+def _sum_of_logarithms(execution: OpExecution) -> object:
+    return execution["out"].before.partial
 
 
 @hazard(
@@ -67,8 +67,8 @@ def _sum_of_logarithms(site: Site) -> object:
     "or the process dies",
     "Count the axis from the front.",
 )
-def _negative_axis(site: Site) -> object:
-    return site.setting("axis") < 0 and not site.setting("flatten")
+def _negative_axis(execution: OpExecution) -> object:
+    return execution.attribute_value("axis") < 0 and not execution.attribute_value("flatten")
 
 
 @hazard(
@@ -77,8 +77,8 @@ def _negative_axis(site: Site) -> object:
     "the classes are sharded, and each rank smooths by its own number of them",
     "Leave the last dimension whole.",
 )
-def _local_classes(site: Site) -> object:
-    return site["label"].after.dims[-1] and not site.all("prior_dist")
+def _local_classes(execution: OpExecution) -> object:
+    return execution["label"].after.dims[-1] and not execution.all("prior_dist")
 
 
 @hazard(
@@ -87,8 +87,8 @@ def _local_classes(site: Site) -> object:
     "its one operand is sharded on the last dimension, and each rank halves its own shard",
     "Pass the gate and the value as two tensors.",
 )
-def _local_halves(site: Site) -> object:
-    return site["x"].after.dims[-1] and not site.all("y")
+def _local_split(execution: OpExecution) -> object:
+    return execution["x"].after.dims[-1] and not execution.all("y")
 
 
 @hazard(
@@ -97,19 +97,19 @@ def _local_halves(site: Site) -> object:
     "with several axes that do not ascend from 0, Paddle puts the shards on the wrong dimension",
     "Insert one axis at a time.",
 )
-def _unordered_axes(site: Site) -> object:
-    axes = site.setting("axis")
+def _unordered_axes(execution: OpExecution) -> object:
+    axes = execution.attribute_value("axis")
     ordered = (
         not isinstance(axes, list) or len(axes) < 2 or (axes == sorted({*axes}) and axes[0] >= 0)
     )
-    return not ordered and cut(site["x"])
+    return not ordered and sharding_axes(execution["x"])
 
 
 @hazard("cast", WRONG, "it rounds each term of a partial sum on its own", REDUCE_FIRST)
-def _rounded_terms(site: Site) -> object:
-    x, out = site["x"].value, site["out"].value
+def _rounded_terms(execution: OpExecution) -> object:
+    x, out = execution["x"].value, execution["out"].value
     rounds = out.dtype == "bool" or (x.is_floating and "int" in out.dtype)
-    return rounds and site["out"].kinds & ADDITIVE
+    return rounds and execution["out"].kinds & ADDITIVE
 
 
 @hazard(
@@ -118,8 +118,8 @@ def _rounded_terms(site: Site) -> object:
     "it scales the terms of a partial maximum or minimum, which a negative factor reverses",
     REDUCE_FIRST,
 )
-def _scaled_extremes(site: Site) -> object:
-    return site["out"].kinds - ADDITIVE
+def _scaled_extremes(execution: OpExecution) -> object:
+    return execution["out"].kinds - ADDITIVE
 
 
 @hazard(
@@ -128,15 +128,15 @@ def _scaled_extremes(site: Site) -> object:
     "an operand is partial, and Paddle takes the unreduced terms for the result",
     REDUCE_FIRST,
 )
-def _forgotten_terms(site: Site) -> bool:
+def _forgotten_terms(execution: OpExecution) -> bool:
     """Where `concat` and `stack` have no dimension to scatter a partial value along, it stays."""
-    parts = site.all(site.operands[0].name)
-    if site.op.name in ("concat", "stack") and len(parts[0].value.shape) == (
-        site.op.name == "concat"
+    parts = execution.all(execution.operands[0].name)
+    if execution.op.name in ("concat", "stack") and len(parts[0].value.shape) == (
+        execution.op.name == "concat"
     ):
-        kept = site.results[0].before.partial
+        kept = execution.results[0].before.partial
         return any(part.before.partial - kept for part in parts)
-    return any(part.after.partial - site.results[0].before.partial for part in parts)
+    return any(part.after.partial - execution.results[0].before.partial for part in parts)
 
 
 @hazard(
@@ -145,8 +145,8 @@ def _forgotten_terms(site: Site) -> bool:
     "it is where's broadcast of a partial operand, which dynamic mode expands and does not reduce",
     REDUCE_FIRST,
 )
-def _broadcast_terms(site: Site) -> object:
-    return site.is_idiom(Idiom.BROADCAST) and site["x"].kinds
+def _broadcast_terms(execution: OpExecution) -> object:
+    return execution.is_idiom(Idiom.BROADCAST) and execution["x"].kinds
 
 
 @hazard(
@@ -155,8 +155,10 @@ def _broadcast_terms(site: Site) -> object:
     "it is where's broadcast of an operand with uneven shards, which dynamic mode cannot expand",
     MAKE_EVEN,
 )
-def _uneven_broadcast(site: Site) -> object:
-    return site.is_idiom(Idiom.BROADCAST) and uneven(site, site["x"], site["x"].before)
+def _uneven_broadcast(execution: OpExecution) -> object:
+    return execution.is_idiom(Idiom.BROADCAST) and uneven_dims(
+        execution, execution["x"], execution["x"].before
+    )
 
 
 @hazard(
@@ -165,8 +167,8 @@ def _uneven_broadcast(site: Site) -> object:
     "it has no axis, and its rule gives the result a dimension that it lacks",
     "Flatten the tensor, and pass axis=0.",
 )
-def _flattened(site: Site) -> object:
-    return site.setting("flatten") and len(site["out"].value.shape) != 1
+def _flattened(execution: OpExecution) -> object:
+    return execution.attribute_value("flatten") and len(execution["out"].value.shape) != 1
 
 
 @hazard(
@@ -189,7 +191,7 @@ def _flattened(site: Site) -> object:
     "its rule expects statistics of another shape, even on replicated tensors",
     "Use group_norm with a group for each channel.",
 )
-def _always(site: Site) -> bool:
+def _always(execution: OpExecution) -> bool:
     return True
 
 
@@ -200,8 +202,11 @@ def _always(site: Site) -> bool:
     "it by one but sums over both",
     "Use the same mesh axis for both.",
 )
-def _summed_twice(site: Site) -> object:
-    return dict(site["out"].before.partial).keys() - {*site["x"].after.axes, *site["y"].after.axes}
+def _summed_twice(execution: OpExecution) -> object:
+    return dict(execution["out"].before.partial).keys() - {
+        *execution["x"].after.axes,
+        *execution["y"].after.axes,
+    }
 
 
 @hazard(
@@ -210,5 +215,7 @@ def _summed_twice(site: Site) -> object:
     "a dimension is cut by several mesh axes, and its rule sees only one",
     "Cut each dimension by one mesh axis.",
 )
-def _stacked(site: Site) -> bool:
-    return site.dynamic and any(axes[1:] for port in site.operands for axes in port.before.dims)
+def _stacked(execution: OpExecution) -> bool:
+    return execution.dynamic and any(
+        axes[1:] for port in execution.operands for axes in port.before.dims
+    )

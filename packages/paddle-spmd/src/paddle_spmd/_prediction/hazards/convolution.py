@@ -1,11 +1,11 @@
 """Convolutions, and the norms that follow them."""
 
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
     CRASH,
     WRONG,
-    cut,
     hazard,
+    sharding_axes,
 )
 
 _CONVOLUTIONS = "conv2d conv3d conv2d_transpose depthwise_conv2d"
@@ -18,9 +18,9 @@ _IGNORED_GROUPS = "its filters are sharded, and the rule ignores its groups"
     "the image or the window is sharded, and Paddle exchanges no borders between the shards",
     "Shard the batch or the filters.",
 )
-def _no_halo(site: Site) -> object:
-    image, window = site.operands[:2]
-    return cut(window, slice(2, None)) or cut(image, slice(2, None))
+def _no_halo(execution: OpExecution) -> object:
+    image, window = execution.operands[:2]
+    return sharding_axes(window, slice(2, None)) or sharding_axes(image, slice(2, None))
 
 
 @hazard(
@@ -29,16 +29,20 @@ def _no_halo(site: Site) -> object:
     "the channels come last, and the rule ignores that layout",
     "Shard only the batch.",
 )
-def _channels_last(site: Site) -> object:
-    image, window = site.operands[:2]
-    return site.setting("data_format").endswith("C") and (cut(window) or cut(image, slice(1, 2)))
+def _channels_last(execution: OpExecution) -> object:
+    image, window = execution.operands[:2]
+    return execution.attribute_value("data_format").endswith("C") and (
+        sharding_axes(window) or sharding_axes(image, slice(1, 2))
+    )
 
 
 @hazard("conv2d conv3d conv2d_transpose", WRONG, _IGNORED_GROUPS, "Shard only the batch.")
 @hazard("depthwise_conv2d", CRASH, _IGNORED_GROUPS, "Shard only the batch.")
-def _groups(site: Site) -> object:
-    image, window = site.operands[:2]
-    return site.setting("groups") > 1 and cut(window, slice(2)) - cut(image, slice(1))
+def _groups(execution: OpExecution) -> object:
+    image, window = execution.operands[:2]
+    return execution.attribute_value("groups") > 1 and sharding_axes(
+        window, slice(2)
+    ) - sharding_axes(image, slice(1))
 
 
 @hazard(
@@ -47,9 +51,9 @@ def _groups(site: Site) -> object:
     "the input's channels and the filter's are not sharded alike, and the rule raises",
     "Shard both by the same mesh axis, or neither.",
 )
-def _unlike_channels(site: Site) -> bool:
-    image, window = site.operands[:2]
-    return image.before.dims[1] != window.before.dims[site.op.name != "conv2d_transpose"]
+def _unlike_channels(execution: OpExecution) -> bool:
+    image, window = execution.operands[:2]
+    return image.before.dims[1] != window.before.dims[execution.op.name != "conv2d_transpose"]
 
 
 @hazard(
@@ -58,6 +62,6 @@ def _unlike_channels(site: Site) -> bool:
     "the channels are sharded, and the rule leaves the scale whole",
     "Leave the channels whole: do not shard the filters before it.",
 )
-def _whole_scale(site: Site) -> object:
-    is_last = (site.setting("data_format") or "").endswith("C")
-    return site["x"].before.dims[-1 if is_last else 1]
+def _whole_scale(execution: OpExecution) -> object:
+    is_last = (execution.attribute_value("data_format") or "").endswith("C")
+    return execution["x"].before.dims[-1 if is_last else 1]

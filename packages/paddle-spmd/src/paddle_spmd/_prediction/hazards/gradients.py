@@ -1,22 +1,22 @@
 """Gradient ops that fail where their forward ops are right."""
 
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
     ADDITIVE,
     CRASH,
     MAKE_EVEN,
     REDUCE_FIRST,
     WRONG,
-    cut,
     hazard,
-    uneven,
+    sharding_axes,
+    uneven_dims,
 )
 from paddle_spmd._sharding import Reduction
 
 
-def _forward(site: Site) -> Site:
-    assert site.forward
-    return site.forward
+def _forward(execution: OpExecution) -> OpExecution:
+    assert execution.forward
+    return execution.forward
 
 
 @hazard(
@@ -33,8 +33,8 @@ def _forward(site: Site) -> Site:
     "the whole",
     "Replicate the index.",
 )
-def _unsummed(site: Site) -> bool:
-    return any(port.before.partial for port in site.results)
+def _unsummed(execution: OpExecution) -> bool:
+    return any(port.before.partial for port in execution.results)
 
 
 @hazard(
@@ -44,18 +44,18 @@ def _unsummed(site: Site) -> bool:
     "summed",
     "Tile that operand first, or drop its dimension of size 1.",
 )
-def _broadcast_batch(site: Site) -> bool:
-    batch = _forward(site)["out"].before.dims[-3::-1]
+def _broadcast_batch(execution: OpExecution) -> bool:
+    batch = _forward(execution)["out"].before.dims[-3::-1]
     return any(
         axes and size == 1
-        for port in site.results
+        for port in execution.results
         for size, axes in zip(port.value.shape[-3::-1], batch, strict=False)
     )
 
 
 @hazard("layer_norm_grad", WRONG, "its input is partial, and is not reduced again", REDUCE_FIRST)
-def _partial_input(site: Site) -> object:
-    return site["x"].kinds
+def _partial_input(execution: OpExecution) -> object:
+    return execution["x"].kinds
 
 
 @hazard(
@@ -64,13 +64,13 @@ def _partial_input(site: Site) -> object:
     "its table is a partial sum, and its whole gradient is taken for one too",
     REDUCE_FIRST,
 )
-def _partial_table(site: Site) -> bool:
-    return Reduction.SUM in site["weight"].kinds
+def _partial_table(execution: OpExecution) -> bool:
+    return Reduction.SUM in execution["weight"].kinds
 
 
 @hazard("reshape_grad", WRONG, "it reshapes a partial maximum or minimum", REDUCE_FIRST)
-def _partial_extreme(site: Site) -> object:
-    return _forward(site)["out"].kinds - ADDITIVE
+def _partial_extreme(execution: OpExecution) -> object:
+    return _forward(execution)["out"].kinds - ADDITIVE
 
 
 @hazard(
@@ -81,9 +81,11 @@ def _partial_extreme(site: Site) -> object:
     "Multiply by a reciprocal instead of dividing, use tile for expand, or reshard the result to "
     "replicated.",
 )
-def _partial_gradient(site: Site) -> object:
-    spoiled = site.all("y_grad") if site.op.name == "divide_grad" else site.all("x_grad")
-    return spoiled and site["out_grad"].kinds
+def _partial_gradient(execution: OpExecution) -> object:
+    affected = (
+        execution.all("y_grad") if execution.op.name == "divide_grad" else execution.all("x_grad")
+    )
+    return affected and execution["out_grad"].kinds
 
 
 @hazard(
@@ -92,8 +94,8 @@ def _partial_gradient(site: Site) -> object:
     "its input was gathered, and the gradient is given the shape of the input's shard",
     "Use reshape, or concat for padding, or leave that dimension whole.",
 )
-def _local_shape(site: Site) -> bool:
-    return site["x"].before.dims != site["x"].after.dims
+def _local_shape(execution: OpExecution) -> bool:
+    return execution["x"].before.dims != execution["x"].after.dims
 
 
 @hazard(
@@ -102,14 +104,14 @@ def _local_shape(site: Site) -> bool:
     "the incoming gradient does not lie as the result did, as when split or flip has gathered it",
     "Take slices instead of calling split, or give the layer a bias.",
 )
-def _unlike_gradient(site: Site) -> bool:
-    return site["out_grad"].before.dims != _forward(site)["out"].before.dims
+def _unlike_gradient(execution: OpExecution) -> bool:
+    return execution["out_grad"].before.dims != _forward(execution)["out"].before.dims
 
 
 @hazard("matmul_grad bmm_grad", CRASH, "its rows or columns are cut unevenly", MAKE_EVEN)
-def _uneven_product(site: Site) -> object:
-    out = _forward(site)["out"]
-    return uneven(site, out, out.before)
+def _uneven_product(execution: OpExecution) -> object:
+    out = _forward(execution)["out"]
+    return uneven_dims(execution, out, out.before)
 
 
 @hazard(
@@ -118,15 +120,17 @@ def _uneven_product(site: Site) -> object:
     "it has a transposed operand, and the incoming gradient is partial",
     "Transpose the operand before the product.",
 )
-def _transposed(site: Site) -> object:
-    return site["out_grad"].kinds and (site.setting("transpose_x") or site.setting("transpose_y"))
+def _transposed(execution: OpExecution) -> object:
+    return execution["out_grad"].kinds and (
+        execution.attribute_value("transpose_x") or execution.attribute_value("transpose_y")
+    )
 
 
 @hazard(
     "matmul_grad", CRASH, "its rule cannot take a vector", "Give the vector a second dimension."
 )
-def _vector(site: Site) -> bool:
-    return any(len(site[name].value.shape) == 1 for name in "xy")
+def _vector(execution: OpExecution) -> bool:
+    return any(len(execution[name].value.shape) == 1 for name in "xy")
 
 
 @hazard(
@@ -135,10 +139,12 @@ def _vector(site: Site) -> bool:
     "it has a transposed operand, and the operands cut the batch by different mesh axes",
     "Use the same mesh axis for both.",
 )
-def _transposed_batches(site: Site) -> object:
-    batches = zip(*(site[name].before.dims[-3::-1] for name in "xy"), strict=False)
-    is_transposed = site.setting("transpose_x") or site.setting("transpose_y")
-    return is_transposed and not site.dynamic and any(x and y and x != y for x, y in batches)
+def _transposed_batches(execution: OpExecution) -> object:
+    batches = zip(*(execution[name].before.dims[-3::-1] for name in "xy"), strict=False)
+    is_transposed = execution.attribute_value("transpose_x") or execution.attribute_value(
+        "transpose_y"
+    )
+    return is_transposed and not execution.dynamic and any(x and y and x != y for x, y in batches)
 
 
 @hazard(
@@ -147,18 +153,20 @@ def _transposed_batches(site: Site) -> object:
     "the batch and the filters are cut by the same mesh axis",
     "Use that mesh axis for only one of them.",
 )
-def _batch_and_filters(site: Site) -> object:
-    return cut(site["input"], slice(1)) & cut(site["filter"], slice(1))
+def _batch_and_filters(execution: OpExecution) -> object:
+    return sharding_axes(execution["input"], slice(1)) & sharding_axes(
+        execution["filter"], slice(1)
+    )
 
 
 @hazard("argsort_grad", CRASH, "the sorted dimension is sharded", "Leave that dimension whole.")
-def _sorted_shards(site: Site) -> object:
-    return site["x"].before.dims[site.setting("axis")]
+def _sorted_shards(execution: OpExecution) -> object:
+    return execution["x"].before.dims[execution.attribute_value("axis")]
 
 
 @hazard("concat_grad", CRASH, "its rule cannot take vectors", "Give them a second dimension.")
-def _joined_vectors(site: Site) -> bool:
-    return len(site["x"].value.shape) == 1
+def _joined_vectors(execution: OpExecution) -> bool:
+    return len(execution["x"].value.shape) == 1
 
 
 @hazard(
@@ -167,8 +175,10 @@ def _joined_vectors(site: Site) -> bool:
     "the batch is sharded, and the layer has no weight or no bias",
     "Give it both.",
 )
-def _not_affine(site: Site) -> object:
-    return cut(site["x"], slice(1)) and not (site.all("scale") and site.all("bias"))
+def _not_affine(execution: OpExecution) -> object:
+    return sharding_axes(execution["x"], slice(1)) and not (
+        execution.all("scale") and execution.all("bias")
+    )
 
 
 @hazard(
@@ -178,8 +188,8 @@ def _not_affine(site: Site) -> object:
     "Build the result with concat or where.",
     with_no_rule=True,
 )
-def _assigned_shards(site: Site) -> object:
-    return site.dynamic and site.all("values_grad") and cut(site["values"])
+def _assigned_shards(execution: OpExecution) -> object:
+    return execution.dynamic and execution.all("values_grad") and sharding_axes(execution["values"])
 
 
 @hazard(
@@ -189,5 +199,5 @@ def _assigned_shards(site: Site) -> object:
     "Detach the value, or call paddle.where.",
     with_no_rule=True,
 )
-def _filled_value(site: Site) -> object:
-    return site.dynamic and site.all("value_grad")
+def _filled_value(execution: OpExecution) -> object:
+    return execution.dynamic and execution.all("value_grad")

@@ -1,12 +1,12 @@
 """Ops that read or write by an index."""
 
 from paddle_spmd._prediction.context import Idiom
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
     CRASH,
     WRONG,
-    cut,
     hazard,
+    sharding_axes,
 )
 
 
@@ -16,13 +16,15 @@ from paddle_spmd._prediction.hazards.registry import (
     "the updates are sharded by row, and Paddle adds up every rank's whole result",
     "Replicate the index and the updates.",
 )
-def _scattered_twice(site: Site) -> object:
-    return cut(site["index"], slice(1)) or cut(site["updates"], slice(1))
+def _scattered_twice(execution: OpExecution) -> object:
+    return sharding_axes(execution["index"], slice(1)) or sharding_axes(
+        execution["updates"], slice(1)
+    )
 
 
 @hazard("scatter_nd_add", CRASH, "its rule mishandles sharded updates", "Replicate the updates.")
-def _sharded_updates(site: Site) -> object:
-    return cut(site["updates"], slice(1, None))
+def _sharded_updates(execution: OpExecution) -> object:
+    return sharding_axes(execution["updates"], slice(1, None))
 
 
 @hazard(
@@ -31,11 +33,13 @@ def _sharded_updates(site: Site) -> object:
     "the index and the rows that it picks are cut by the same mesh axis, and the rule raises",
     "Use that mesh axis for only one of them.",
 )
-def _shared_axis(site: Site) -> object:
-    if site.op.name == "embedding":
-        return cut(site["x"]) & cut(site["weight"], slice(1, None))
-    index = site["index"]
-    return cut(index, slice(-1)) & cut(site["x"], slice(index.value.shape[-1], None))
+def _shared_axis(execution: OpExecution) -> object:
+    if execution.op.name == "embedding":
+        return sharding_axes(execution["x"]) & sharding_axes(execution["weight"], slice(1, None))
+    index = execution["index"]
+    return sharding_axes(index, slice(-1)) & sharding_axes(
+        execution["x"], slice(index.value.shape[-1], None)
+    )
 
 
 @hazard(
@@ -44,10 +48,12 @@ def _shared_axis(site: Site) -> object:
     "it looks like x[index], which in dynamic mode reads a gathered x with a shard's strides",
     "Call paddle.index_select or paddle.gather.",
 )
-def _subscript(site: Site) -> object:
+def _subscript(execution: OpExecution) -> object:
     """A cut of the first dimension leaves the strides as they are."""
-    x = site["x"]
-    return site.is_idiom(Idiom.SUBSCRIPT) and cut(x) - {*x.before.dims[site.context.first]}
+    x = execution["x"]
+    return execution.is_idiom(Idiom.SUBSCRIPT) and sharding_axes(x) - {
+        *x.before.dims[execution.context.first]
+    }
 
 
 @hazard(
@@ -56,12 +62,16 @@ def _subscript(site: Site) -> object:
     "if this is x[index] = value, dynamic mode writes outside the shard of x",
     "Replicate x. A call of paddle.index_put itself is safe.",
 )
-def _subscript_assignment(site: Site) -> object:
-    is_masked_fill = site["indices"].value.dtype == "bool" and site["value"].value.shape in (
+def _subscript_assignment(execution: OpExecution) -> object:
+    is_masked_fill = execution["indices"].value.dtype == "bool" and execution[
+        "value"
+    ].value.shape in (
         (),
         (1,),
     )
-    return site.is_idiom(Idiom.SUBSCRIPT) and not is_masked_fill and cut(site["x"])
+    return (
+        execution.is_idiom(Idiom.SUBSCRIPT) and not is_masked_fill and sharding_axes(execution["x"])
+    )
 
 
 @hazard(
@@ -71,8 +81,8 @@ def _subscript_assignment(site: Site) -> object:
     "distributed one",
     "Pass Python numbers: x.shape and not paddle.shape(x), or the tensor's item().",
 )
-def _tensor_argument(site: Site) -> bool:
-    return site.is_idiom(Idiom.TENSOR_ARGUMENT)
+def _tensor_argument(execution: OpExecution) -> bool:
+    return execution.is_idiom(Idiom.TENSOR_ARGUMENT)
 
 
 @hazard(
@@ -81,7 +91,7 @@ def _tensor_argument(site: Site) -> bool:
     "the classes are sharded, which the rule takes only for hard labels on the last axis",
     "Leave the classes whole.",
 )
-def _sharded_classes(site: Site) -> object:
-    logits, axis = site["input"], site.setting("axis")
+def _sharded_classes(execution: OpExecution) -> object:
+    logits, axis = execution["input"], execution.attribute_value("axis")
     is_last = axis in (-1, len(logits.value.shape) - 1)
-    return logits.before.dims[axis] and (site.setting("soft_label") or not is_last)
+    return logits.before.dims[axis] and (execution.attribute_value("soft_label") or not is_last)

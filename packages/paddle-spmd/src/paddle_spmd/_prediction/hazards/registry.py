@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from paddle_spmd._prediction.execution import Port, Site
+from paddle_spmd._prediction.execution import OpExecution, Port
 from paddle_spmd._sharding import Reduction, Sharding
 
 WRONG, CRASH = "wrong", "crash"
 
-Condition = Callable[[Site], object]
+Condition = Callable[[OpExecution], object]
 
 REDUCE_FIRST = "Reduce it first: add a bias or a residual to it, or reshard it to replicated."
 MAKE_EVEN = "Pad that dimension to a multiple of the mesh axis, or leave it whole."
@@ -43,18 +43,18 @@ def hazard(
     return register
 
 
-def faults(site: Site, *, on_cpu: bool) -> Iterator[Fault]:
+def find_faults(execution: OpExecution, *, on_cpu: bool) -> Iterator[Fault]:
     known = _KNOWN["*"] + _KNOWN["cpu"] * on_cpu
-    if site.has_rule or site.op.name in _FAILING_WITH_NO_RULE:
-        known += _KNOWN.get(site.op.name, [])
-    return (fault for condition, fault in known if condition(site))
+    if execution.has_rule or execution.op.name in _FAILING_WITH_NO_RULE:
+        known += _KNOWN.get(execution.op.name, [])
+    return (fault for condition, fault in known if condition(execution))
 
 
-def uneven(site: Site, port: Port, sharding: Sharding) -> list[int]:
+def uneven_dims(execution: OpExecution, port: Port, sharding: Sharding) -> list[int]:
     pairs = enumerate(zip(port.value.shape, sharding.dims, strict=True))
-    return [dim for dim, (size, axes) in pairs if size > 0 and size % site.mesh.devices(axes)]
+    return [dim for dim, (size, axes) in pairs if size > 0 and size % execution.mesh.devices(axes)]
 
 
-def cut(port: Port, dims: slice = slice(None)) -> set[str]:
+def sharding_axes(port: Port, dims: slice = slice(None)) -> set[str]:
     """The mesh axes that cut these dimensions, as the tensor arrives."""
     return {axis for axes in port.before.dims[dims] for axis in axes}

@@ -1,6 +1,6 @@
 """Ops that are right in dynamic mode, and fail in a static program."""
 
-from paddle_spmd._prediction.execution import Site
+from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import CRASH, WRONG, hazard
 
 _STAY_DYNAMIC = "Do not compile the model, and plan it with dynamic=True or --dynamic."
@@ -13,15 +13,17 @@ _STAY_DYNAMIC = "Do not compile the model, and plan it with dynamic=True or --dy
     _STAY_DYNAMIC,
     with_no_rule=True,
 )
-def _unbuildable(site: Site) -> bool:
-    return not site.dynamic
+def _unbuildable(execution: OpExecution) -> bool:
+    return not execution.dynamic
 
 
 @hazard(
     "index_put", CRASH, "in a static program, its rule takes only vectors of indices", _STAY_DYNAMIC
 )
-def _index_matrix(site: Site) -> bool:
-    return not site.dynamic and any(len(port.value.shape) != 1 for port in site.all("indices"))
+def _index_matrix(execution: OpExecution) -> bool:
+    return not execution.dynamic and any(
+        len(port.value.shape) != 1 for port in execution.all("indices")
+    )
 
 
 @hazard(
@@ -31,5 +33,7 @@ def _index_matrix(site: Site) -> bool:
     "back",
     "Shard the parts alike, or stay in dynamic mode.",
 )
-def _unmoved_gradient(site: Site) -> bool:
-    return not site.dynamic and any(port.before.dims != port.after.dims for port in site.results)
+def _unmoved_gradient(execution: OpExecution) -> bool:
+    return not execution.dynamic and any(
+        port.before.dims != port.after.dims for port in execution.results
+    )

@@ -163,14 +163,14 @@ def _cross_entropy(
 ) -> tuple[Array, Array]:
     axis = rest[-1]
     communicates = use_softmax and not soft and axis % x.ndim == x.ndim - 1
-    whole = local.gathered(0, axis) if communicates else x
-    if communicates and whole.shape[axis] % x.shape[axis]:
+    full = local.gathered(0, axis) if communicates else x
+    if communicates and full.shape[axis] % x.shape[axis]:
         raise ValueError("the kernel takes each shard of the classes to have the same size")
-    chances = softmax(whole, axis) if use_softmax else abs(whole)
+    probabilities = softmax(full, axis) if use_softmax else abs(full)
     if soft:
-        return chances, -(label * np.log(chances)).sum(axis, keepdims=True)
-    loss = -np.log(chances)[_alongside(label, axis)]
-    return chances.take(local.span(0, axis), axis) if communicates else chances, loss
+        return probabilities, -(label * np.log(probabilities)).sum(axis, keepdims=True)
+    loss = -np.log(probabilities)[_alongside(label, axis)]
+    return probabilities.take(local.span(0, axis), axis) if communicates else probabilities, loss
 
 
 @example("cross_entropy_with_softmax softmax_with_cross_entropy", _cross_entropy)
@@ -196,8 +196,8 @@ def parallel_cross_entropy(draw: Draw) -> Arguments:
 def _multi_label(
     x: Array, label: Array, weight: Array, _: int, summed: bool, *ranks: int, local: Local
 ) -> tuple[Array, Array]:
-    chances, losses = _parallel(x, label, local=local)
-    return chances, (losses * weight).sum(-1, keepdims=True) if summed else losses * weight
+    probabilities, losses = _parallel(x, label, local=local)
+    return probabilities, (losses * weight).sum(-1, keepdims=True) if summed else losses * weight
 
 
 @example("c_softmax_with_multi_label_cross_entropy", _multi_label)

@@ -46,7 +46,7 @@ def reduce_base(draw: Draw) -> Arguments:
 
 @example("mean_all", np.mean)
 @example("nonzero", lambda x: np.argwhere(x > 0))
-def whole(draw: Draw) -> Arguments:
+def full(draw: Draw) -> Arguments:
     return [draw.floats(draw.shape())]
 
 
