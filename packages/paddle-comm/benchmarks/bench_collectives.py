@@ -19,10 +19,10 @@ def zeros(size, dtype="float32"):
 
 def timed(make_calls):
     import paddle_comm
-    from paddle_comm._trial.timing import in_turns
+    from paddle_comm._trial.timing import time_interleaved
 
     communicator = paddle_comm.Communicator()
-    return in_turns(make_calls(communicator), communicator)
+    return time_interleaved(make_calls(communicator), communicator)
 
 
 def narrow_floats(size, communicator):
@@ -92,14 +92,14 @@ def report(title, ranks, *make_calls):
 def main():
     shell.emit(bench.run(2, bench.parse_sizes(bench.SIZES)), bench.render, as_json=False)
     for size in 64 * KIB, MIB, 16 * MIB:
-        report(f"all_reduce of {bench.spell_size(size)}", 2, narrow_floats, size)
+        report(f"all_reduce of {bench.format_size(size)}", 2, narrow_floats, size)
     for rows in 1, 64:
         report(f"All-reduce, residual and RMSNorm of [{rows}, 4096]", 2, rms_norm, rows)
     for size in 4 * KIB, MIB:
-        report(f"Each collective on {bench.spell_size(size)}", 2, each_collective, size)
+        report(f"Each collective on {bench.format_size(size)}", 2, each_collective, size)
     report("all_reduce of 4 KiB", 4, beside_gloo, 4 * KIB)
     for size in 4 * KIB, MIB:
-        report(f"all_reduce of {bench.spell_size(size)} on two hosts", 4, across_hosts, 2, size)
+        report(f"all_reduce of {bench.format_size(size)} on two hosts", 4, across_hosts, 2, size)
     with ExitStack() as stack:
         for _ in range(2):
             busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))

@@ -10,7 +10,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_comm import Communicator, _calls
-from paddle_comm._trial.clock import microseconds
+from paddle_comm._trial.clock import median_microseconds
 
 HIDDEN, ROWS, REPEATS = 4096, [8, 32, 64, 256, 1024], 20
 
@@ -47,7 +47,9 @@ def time_each(call, slowest):
             call()
 
     def until_done(start):
-        return microseconds(lambda: (start(), paddle.device.synchronize()), slowest) / REPEATS
+        return (
+            median_microseconds(lambda: (start(), paddle.device.synchronize()), slowest) / REPEATS
+        )
 
     eager, graph = until_done(repeat), CUDAGraph()
     graph.capture_begin()

@@ -21,7 +21,7 @@ Call::Call(Collective collective, const Tensor* tensor, Op op, int index)
 }
 
 Call::Call(std::string_view text)
-    : head_{Collective::kDescribed, Op::kSum, {}, 0, kMaxWords}, words_{} {
+    : head_{Collective::kExternal, Op::kSum, {}, 0, kMaxWords}, words_{} {
   text.copy(reinterpret_cast<char*>(words_), sizeof words_ - 1);
 }
 
@@ -38,7 +38,7 @@ bool Call::matches(const Call& other) const {
 
 std::string Call::describe() const {
   static const char* const ops[] = {"", "(op=avg)", "(op=max)", "(op=min)"};
-  if (head_.collective == Collective::kDescribed) return reinterpret_cast<const char*>(words_);
+  if (head_.collective == Collective::kExternal) return reinterpret_cast<const char*>(words_);
   std::string text = name_of(head_.collective);
   if (head_.collective == Collective::kBarrier) return text;
 

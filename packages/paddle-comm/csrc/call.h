@@ -19,7 +19,7 @@ enum class Collective : uint8_t {
   kAllToAll,
   kBroadcast,
   kBarrier,
-  kDescribed,  // runs by other means, and is known only by a text
+  kExternal,  // runs by other means, and is known only by a text
 };
 
 const char* name_of(Collective collective);

@@ -35,16 +35,16 @@ void prefault([[maybe_unused]] const Tensor& output) {
 }  // namespace
 
 // A chunk, cut at cache lines into a share for each rank. The last shares may be short or empty.
-class Collectives::Shares {
+class Collectives::Shards {
  public:
-  Shares(std::byte* data, size_t bytes, int count)
+  Shards(std::byte* data, size_t bytes, int count)
       : data_(data), bytes_(bytes), each_(((bytes - 1) / (count * kLineBytes) + 1) * kLineBytes) {}
 
-  std::byte* data(int rank) const { return data_ + edge(rank); }
-  size_t bytes(int rank) const { return edge(rank + 1) - edge(rank); }
+  std::byte* data(int rank) const { return data_ + offset_of(rank); }
+  size_t bytes(int rank) const { return offset_of(rank + 1) - offset_of(rank); }
 
  private:
-  size_t edge(int rank) const { return std::min(rank * each_, bytes_); }
+  size_t offset_of(int rank) const { return std::min(rank * each_, bytes_); }
 
   std::byte* data_;
   size_t bytes_, each_;
@@ -55,24 +55,24 @@ Collectives::Collectives(Exchange exchange, Kernels kernels)
 
 void Collectives::all_reduce(const Tensor& tensor, Op op) {
   const Call call(Collective::kAllReduce, &tensor, op);
-  if (size() == 1) return agree(call);
-  const Flat flat(tensor);
-  reduce_everywhere(&call, kernels_.reduce(tensor.dtype, op), flat.data(), tensor.bytes());
+  if (size() == 1) return check_same_call(call);
+  const Contiguous flat(tensor);
+  all_reduce_bytes(&call, kernels_.reduce(tensor.dtype, op), flat.data(), tensor.bytes());
   flat.write_back();
 }
 
 void Collectives::all_reduce_rms_norm(const Tensor& tensor, const Tensor& residual,
                                       const Tensor& weight, double epsilon) {
   const Call call(Collective::kAllReduceRmsNorm, &tensor);
-  if (tensor.bytes() == 0) return agree(call);
+  if (tensor.bytes() == 0) return check_same_call(call);
   const Reduce sum = kernels_.reduce(tensor.dtype, Op::kSum);
   const AddRmsNorm norm = kernels_.add_rms_norm(tensor.dtype);
-  const Flat values(tensor), residuals(residual), weights(weight);
+  const Contiguous values(tensor), residuals(residual), weights(weight);
 
   // A few rows at a time, so that the norm finds their sums still in the cache.
   const size_t row = weight.bytes(), rows = std::max<size_t>(exchange_.slot_bytes() / row, 1);
   for_each_chunk(&call, tensor.bytes(), rows * row, [&](auto* first, size_t at, size_t bytes) {
-    reduce_everywhere(first, sum, values.data() + at, bytes);
+    all_reduce_bytes(first, sum, values.data() + at, bytes);
     norm(values.data() + at, residuals.data() + at, weights.data(), bytes / row, row, epsilon);
   });
   values.write_back();
@@ -83,7 +83,7 @@ void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op o
   const Call call(Collective::kReduceScatter, &input, op, axis);
   const Reduce reduce = kernels_.reduce(input.dtype, op);
   const Tensor blocks = input.blocks(axis, size());
-  const Flat flat(blocks);
+  const Contiguous flat(blocks);
   const size_t block = output.bytes();
   prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
@@ -97,7 +97,7 @@ void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op o
 void Collectives::all_gather(const Tensor& input, const Tensor& output, int axis) {
   const Call call(Collective::kAllGather, &input, Op::kSum, axis);
   const Tensor blocks = output.blocks(axis, size());
-  const Flat mine(input), all(blocks, Flat::kOverwrite);
+  const Contiguous mine(input), all(blocks, Contiguous::kOverwrite);
   const size_t block = input.bytes();
   prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
@@ -112,7 +112,7 @@ void Collectives::all_gather(const Tensor& input, const Tensor& output, int axis
 
 void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   const Call call(Collective::kAllToAll, &input);
-  const Flat flat(input);
+  const Contiguous flat(input);
   const size_t block = input.bytes() / size();
   prefault(output);
   for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
@@ -128,7 +128,7 @@ void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
 void Collectives::broadcast(const Tensor& tensor, int source) {
   const Call call(Collective::kBroadcast, &tensor, Op::kSum, source);
   const bool sending = rank() == source;
-  const Flat flat(tensor, sending ? Flat::kRead : Flat::kOverwrite);
+  const Contiguous flat(tensor, sending ? Contiguous::kRead : Contiguous::kOverwrite);
   const size_t total = tensor.bytes();
   if (size() <= 2 || fits_one_round(total)) {
     for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
@@ -138,52 +138,52 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
     });
   } else {  // each rank passes one share on, or the source would do all the copying
     for_each_chunk(&call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
-      const Shares shares(flat.data() + at, bytes, size());
-      if (sending) send_shares(shares);
+      const Shards shards(flat.data() + at, bytes, size());
+      if (sending) send_shards(shards);
       exchange_.round(first);
-      if (!sending) copy(exchange_.slot(source), shares.bytes(rank()), shares.data(rank()));
-      send_to_all(shares.data(rank()), shares.bytes(rank()));
+      if (!sending) copy(exchange_.slot(source), shards.bytes(rank()), shards.data(rank()));
+      send_to_all(shards.data(rank()), shards.bytes(rank()));
       exchange_.round();
-      if (!sending) receive_shares(shares);
+      if (!sending) receive_shards(shards);
     });
   }
   if (!sending) flat.write_back();
 }
 
-void Collectives::reduce_everywhere(const Call* call, Reduce reduce, std::byte* data,
+void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data,
                                     size_t total) {
   if (fits_one_round(total)) {
     send_to_all(data, total);
     exchange_.round(call);
     return reduce_slots(reduce, data, data, total, false);
   }
-  const auto shares_at = [&](size_t at) {
-    return Shares(data + at, std::min(total - at, chunk_bytes()), size());
+  const auto shards_at = [&](size_t at) {
+    return Shards(data + at, std::min(total - at, chunk_bytes()), size());
   };
-  send_shares(shares_at(0));
+  send_shards(shards_at(0));
   for_each_chunk(call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const Shares shares = shares_at(at);
+    const Shards shards = shards_at(at);
     exchange_.round(first);
-    reduce_slots(reduce, shares.data(rank()), shares.data(rank()), shares.bytes(rank()), true);
+    reduce_slots(reduce, shards.data(rank()), shards.data(rank()), shards.bytes(rank()), true);
     exchange_.round();
-    if (at + bytes == total) return receive_shares(shares);
-    const Shares next = shares_at(at + bytes);
+    if (at + bytes == total) return receive_shards(shards);
+    const Shards next = shards_at(at + bytes);
     for_each_peer([&](int peer, std::byte* slot) {
-      kernels_.refill(slot, shares.data(peer), shares.bytes(peer), next.data(peer),
+      kernels_.refill(slot, shards.data(peer), shards.bytes(peer), next.data(peer),
                       next.bytes(peer));
     });
   });
 }
 
-// Reduces the slots and `mine` into `out`, and with `share` also back into every slot.
+// Reduces the slots and `mine` into `out`, and with `write_slots` also back into every slot.
 void Collectives::reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
-                               bool share) {
+                               bool write_slots) {
   int targets = 0;
   sources_[rank()] = mine;
   targets_[targets++] = out;
   for_each_peer([&](int peer, std::byte* slot) {
     sources_[peer] = slot;
-    if (share) targets_[targets++] = slot;
+    if (write_slots) targets_[targets++] = slot;
   });
   reduce({sources_.data(), size(), targets_.data(), targets, bytes, size()});
 }
@@ -203,12 +203,12 @@ void Collectives::send_to_all(const std::byte* data, size_t bytes) {
   for_each_peer([&](int, std::byte* slot) { copy(data, bytes, slot); });
 }
 
-void Collectives::send_shares(const Shares& shares) {
-  for_each_peer([&](int peer, auto* slot) { copy(shares.data(peer), shares.bytes(peer), slot); });
+void Collectives::send_shards(const Shards& shards) {
+  for_each_peer([&](int peer, auto* slot) { copy(shards.data(peer), shards.bytes(peer), slot); });
 }
 
-void Collectives::receive_shares(const Shares& shares) {
-  for_each_peer([&](int peer, auto* slot) { copy(slot, shares.bytes(peer), shares.data(peer)); });
+void Collectives::receive_shards(const Shards& shards) {
+  for_each_peer([&](int peer, auto* slot) { copy(slot, shards.bytes(peer), shards.data(peer)); });
 }
 
 }  // namespace paddle_comm

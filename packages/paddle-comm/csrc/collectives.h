@@ -27,10 +27,10 @@ class Collectives {
   void all_to_all(const Tensor& input, const Tensor& output);
   void broadcast(const Tensor& tensor, int source);
   // A round with no data: a barrier, or a check of a call that runs by other means.
-  void agree(const Call& call) { exchange_.round(&call); }
+  void check_same_call(const Call& call) { exchange_.round(&call); }
 
  private:
-  class Shares;
+  class Shards;
 
   int rank() const { return exchange_.rank(); }
   int size() const { return exchange_.size(); }
@@ -41,10 +41,10 @@ class Collectives {
   template <class Visit>
   void for_each_peer(Visit visit) const;
   void send_to_all(const std::byte* data, size_t bytes);
-  void send_shares(const Shares& shares);
-  void receive_shares(const Shares& shares);
-  void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes, bool share);
-  void reduce_everywhere(const Call* call, Reduce reduce, std::byte* data, size_t bytes);
+  void send_shards(const Shards& shards);
+  void receive_shards(const Shards& shards);
+  void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes, bool write_slots);
+  void all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t bytes);
 
   Exchange exchange_;
   Kernels kernels_;

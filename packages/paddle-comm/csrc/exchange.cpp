@@ -23,11 +23,11 @@ constexpr size_t kPageBytes = 4096;
 constexpr size_t kMaxSlotBytes = 128 << 10;
 constexpr size_t kSlotBytesPerRank = 2 << 20;
 
-constexpr auto kShortWait = std::chrono::microseconds(20);
+constexpr auto kLongWaitThreshold = std::chrono::microseconds(20);
 // Several times the cost of being woken, so that ranks that are nearly in step never sleep.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 // How often a sleeper looks for a dead peer, a fault or an interrupt.
-constexpr timespec kNap = {0, 50'000'000};
+constexpr timespec kPollInterval = {0, 50'000'000};
 
 size_t slot_bytes_for(int size) {
   const size_t share = kSlotBytesPerRank / std::max(size - 1, 1) / kLineBytes * kLineBytes;
@@ -38,7 +38,7 @@ void futex(std::atomic<uint32_t>& word, int op, uint32_t value, const timespec* 
   syscall(SYS_futex, &word, op, value, timeout, nullptr, 0);
 }
 
-void relax() {
+void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -73,13 +73,13 @@ size_t Exchange::segment_bytes(int size) {
   return kPageBytes + size * (kPageBytes + (size - 1) * slot_bytes_for(size));
 }
 
-Exchange::Exchange(std::shared_ptr<Segment> segment, Membership membership, Caller& caller)
+Exchange::Exchange(std::shared_ptr<Segment> segment, Membership membership, WaitHooks& hooks)
     : segment_(std::move(segment)),
       member_(std::move(membership)),
-      caller_(caller),
+      hooks_(hooks),
       slot_bytes_(slot_bytes_for(size())),
       slots_(segment_->data() + (1 + size()) * kPageBytes) {
-  if (size() > 1) segment_->attend(rank());
+  if (size() > 1) segment_->mark_alive(rank());
   mailbox(rank()).pid.store(getpid());
 }
 
@@ -95,7 +95,7 @@ bool Exchange::has_posted(int peer) const {
   return peer == rank() || post(peer).round.load(std::memory_order_acquire) == round_;
 }
 
-std::string Exchange::name(int peer) const { return "rank " + std::to_string(member_.ranks[peer]); }
+std::string Exchange::rank_name(int peer) const { return "rank " + std::to_string(member_.ranks[peer]); }
 
 void Exchange::round(const Call* call) {
   throw_if_failed();
@@ -117,7 +117,7 @@ void Exchange::round(const Call* call) {
     if (!has_posted(peer) && !spin_for(peer, cpu)) sleep_for(peer);
     if (call && !call->matches(post(peer).call)) agreed = false;
   }
-  if (!agreed) check_calls();
+  if (!agreed) fail_on_mismatch();
 }
 
 bool Exchange::spin_for(int peer, int cpu) const {
@@ -130,45 +130,45 @@ bool Exchange::spin_for(int peer, int cpu) const {
     }
     for (int spins = 0; spins < 64; ++spins) {
       if (has_posted(peer)) return true;
-      relax();
+      cpu_relax();
     }
     const auto now = Clock::now();
     if (start == Clock::time_point{}) start = now;
-    if (now - start > kShortWait) caller_.before_long_wait();
+    if (now - start > kLongWaitThreshold) hooks_.before_long_wait();
     if (now - start > kSpinTime) return false;
   }
 }
 
 void Exchange::sleep_for(int peer) {
-  caller_.before_long_wait();
+  hooks_.before_long_wait();
   Post& theirs = post(peer);
   const auto start = Clock::now();
   for (;;) {
     theirs.sleepers.fetch_add(1);
     if (const uint32_t seen = theirs.round.load(); seen != round_) {
-      futex(theirs.round, FUTEX_WAIT, seen, &kNap);
+      futex(theirs.round, FUTEX_WAIT, seen, &kPollInterval);
     }
     theirs.sleepers.fetch_sub(1);
     if (has_posted(peer)) return;
 
-    if (caller_.is_interrupted()) {
-      record_fault(name(rank()) + " was interrupted in a collective");
+    if (hooks_.is_interrupted()) {
+      record_fault(rank_name(rank()) + " was interrupted in a collective");
       throw Interrupted{};
     }
     throw_if_failed();
     for (int other = 0; other < size(); ++other) {
       if (other == rank()) continue;
-      const bool gone = !segment_->is_attended(other) || is_exiting(mailbox(other).pid.load());
+      const bool gone = !segment_->is_alive(other) || is_exiting(mailbox(other).pid.load());
       // Look again: a rank may leave after its last round, which ends when every rank has posted.
       if (gone && !has_posted(other)) {
-        fail(name(other) + " died, or closed the communicator, before joining this collective");
+        fail(rank_name(other) + " died, or closed the communicator, before joining this collective");
       }
-      if (gone && !has_posted(peer)) fail(name(other) + " died while waiting for " + name(peer));
+      if (gone && !has_posted(peer)) fail(rank_name(other) + " died while waiting for " + rank_name(peer));
     }
     if (std::chrono::duration<double>(Clock::now() - start).count() > member_.timeout_seconds) {
-      std::string late = name(peer);
+      std::string late = rank_name(peer);
       for (int other = peer + 1; other < size(); ++other) {
-        if (!has_posted(other)) late += " and " + name(other);
+        if (!has_posted(other)) late += " and " + rank_name(other);
       }
       char seconds[32];
       std::snprintf(seconds, sizeof seconds, "%g", member_.timeout_seconds);
@@ -178,12 +178,12 @@ void Exchange::sleep_for(int peer) {
 }
 
 // Compares with the first rank, so that every rank finds the same words.
-void Exchange::check_calls() {
+void Exchange::fail_on_mismatch() {
   const Call& first = post(0).call;
   for (int peer = 1; peer < size(); ++peer) {
     if (const Call& other = post(peer).call; !other.matches(first)) {
-      fail("the ranks disagree: " + name(0) + " called " + first.describe() + ", and " +
-           name(peer) + " called " + other.describe());
+      fail("the ranks disagree: " + rank_name(0) + " called " + first.describe() + ", and " +
+           rank_name(peer) + " called " + other.describe());
     }
   }
 }

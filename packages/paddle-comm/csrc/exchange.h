@@ -17,8 +17,8 @@
 namespace paddle_comm {
 
 // The program around the core, which a wait must not hold up.
-struct Caller {
-  virtual ~Caller() = default;
+struct WaitHooks {
+  virtual ~WaitHooks() = default;
   virtual void before_long_wait() {}
   virtual bool is_interrupted() { return false; }
 };
@@ -33,7 +33,7 @@ class Exchange {
  public:
   static size_t segment_bytes(int size);
 
-  Exchange(std::shared_ptr<Segment> segment, Membership membership, Caller& caller);
+  Exchange(std::shared_ptr<Segment> segment, Membership membership, WaitHooks& hooks);
 
   int rank() const { return member_.rank; }
   int size() const { return static_cast<int>(member_.ranks.size()); }
@@ -53,7 +53,7 @@ class Exchange {
   // After any failure, on any rank, this and `round` throw the first cause for ever.
   void throw_if_failed() const;
   void record_fault(const std::string& cause);
-  std::string name(int peer) const;
+  std::string rank_name(int peer) const;
 
  private:
   struct Post;
@@ -67,12 +67,12 @@ class Exchange {
 
   bool spin_for(int peer, int cpu) const;
   void sleep_for(int peer);
-  void check_calls();
+  void fail_on_mismatch();
   [[noreturn]] void fail(const std::string& cause);
 
   std::shared_ptr<Segment> segment_;
   Membership member_;
-  Caller& caller_;
+  WaitHooks& hooks_;
   size_t slot_bytes_;
   std::byte* slots_;
   uint32_t round_ = 0;

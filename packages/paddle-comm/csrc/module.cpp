@@ -20,20 +20,20 @@ namespace paddle_comm {
 namespace {
 
 // Getting the GIL back from a busy thread takes milliseconds, so a quick call keeps it.
-class Interpreter : public Caller {
+class GilHooks : public WaitHooks {
  public:
-  static constexpr size_t kQuickBytes = 128 << 10;
+  static constexpr size_t kKeepGilBytes = 128 << 10;
 
   void before_long_wait() override {
     if (!released_) released_ = PyEval_SaveThread();
   }
   bool is_interrupted() override {
-    resume();
+    reacquire();
     if (PyErr_CheckSignals() != 0) return true;
     before_long_wait();
     return false;
   }
-  void resume() {
+  void reacquire() {
     try {
       if (released_) PyEval_RestoreThread(std::exchange(released_, nullptr));
     } catch (...) {  // Python is exiting, and unwinding this daemon thread would abort it
@@ -46,13 +46,13 @@ class Interpreter : public Caller {
 };
 
 // Goes up by one in a forked child.
-unsigned generation() {
+unsigned fork_generation() {
   static unsigned forks = 0;
   [[maybe_unused]] static const int hooked = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks;
 }
 
-bool is_like(const Tensor& a, const Tensor& b) {
+bool same_dtype_and_shape(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
 }
 
@@ -72,7 +72,7 @@ class SharedMemory {
                    : rank == 0 ? std::make_shared<Segment>(token, bytes)
                                : std::make_shared<Segment>(token, bytes, pid, fd);
     Membership membership{rank, std::move(ranks), timeout};
-    core_.emplace(Exchange(std::move(segment), std::move(membership), interpreter_), kernels_);
+    core_.emplace(Exchange(std::move(segment), std::move(membership), gil_), kernels_);
   }
 
   int fd() { return idle_core().exchange().segment().fd(); }
@@ -91,13 +91,13 @@ class SharedMemory {
   }
 
   bool all_reduce_rms_norm(nb::handle values, nb::handle residuals, nb::handle weights,
-                           nb::handle small) {
+                           nb::handle epsilon_object) {
     Tensor tensor, residual, weight;
     double epsilon;
     const bool valid =
         tensors_.read_writable(values, tensor) && tensors_.read_writable(residuals, residual) &&
-        tensors_.read(weights, weight) && nb::try_cast(small, epsilon) && epsilon >= 0 &&
-        kernels_.add_rms_norm(tensor.dtype) && is_like(tensor, residual) &&
+        tensors_.read(weights, weight) && nb::try_cast(epsilon_object, epsilon) && epsilon >= 0 &&
+        kernels_.add_rms_norm(tensor.dtype) && same_dtype_and_shape(tensor, residual) &&
         weight.dtype == tensor.dtype && weight.ndim == 1 && tensor.ndim > 0 &&
         weight.shape[0] == tensor.shape[tensor.ndim - 1] && !tensor.overlaps(residual) &&
         !tensor.overlaps(weight) && !residual.overlaps(weight);
@@ -153,11 +153,11 @@ class SharedMemory {
   }
 
   void barrier() {
-    run(Collective::kBarrier, 0, [&] { core_->agree(Call(Collective::kBarrier)); });
+    run(Collective::kBarrier, 0, [&] { core_->check_same_call(Call(Collective::kBarrier)); });
   }
 
-  void agree(const std::string& text) {
-    run(Collective::kDescribed, 0, [&] { core_->agree(Call(text)); });
+  void check_same_call(const std::string& text) {
+    run(Collective::kExternal, 0, [&] { core_->check_same_call(Call(text)); });
   }
 
   nb::object reduce_rows(nb::handle object, int op, int divisor) {
@@ -184,16 +184,16 @@ class SharedMemory {
   }
 
   void close() {
-    if (core_ && generation() == generation_) idle_core();
+    if (core_ && fork_generation() == fork_generation_) idle_core();
     core_.reset();
   }
 
  private:
-  static constexpr int kCounted = static_cast<int>(Collective::kDescribed);
+  static constexpr int kCounted = static_cast<int>(Collective::kExternal);
 
   Collectives& idle_core() {
     if (!core_) throw CommError("this communicator is closed");
-    if (generation() != generation_ && size_ > 1) {
+    if (fork_generation() != fork_generation_ && size_ > 1) {
       throw CommError("this communicator belongs to the process from which this one was forked");
     }
     if (busy_) throw CommError("this communicator is in another call. Give each thread its own.");
@@ -201,15 +201,15 @@ class SharedMemory {
   }
 
   // The peers must hear of a failure, or they would pair their call with our next one.
-  void record_lack_of_memory(Exchange& exchange) {
-    exchange.record_fault(exchange.name(exchange.rank()) + " ran out of memory in a collective");
+  void record_out_of_memory(Exchange& exchange) {
+    exchange.record_fault(exchange.rank_name(exchange.rank()) + " ran out of memory in a collective");
   }
 
   nb::object make_result(nb::handle like, Tensor& output) {
     try {
       return tensors_.make(like, output);
     } catch (const nb::python_error& error) {
-      if (error.matches(PyExc_MemoryError)) record_lack_of_memory(idle_core().exchange());
+      if (error.matches(PyExc_MemoryError)) record_out_of_memory(idle_core().exchange());
       throw;
     }
   }
@@ -221,15 +221,15 @@ class SharedMemory {
       struct Busy {
         SharedMemory& self;
         explicit Busy(SharedMemory& memory) : self(memory) { self.busy_ = true; }
-        ~Busy() { self.interpreter_.resume(), self.busy_ = false; }
+        ~Busy() { self.gil_.reacquire(), self.busy_ = false; }
       } busy(*this);
       // One rank alone keeps the GIL, so that threads may share it as they would plain ops.
-      if (bytes > Interpreter::kQuickBytes && size_ > 1) interpreter_.before_long_wait();
+      if (bytes > GilHooks::kKeepGilBytes && size_ > 1) gil_.before_long_wait();
       work();
     } catch (const Interrupted&) {
       throw nb::python_error();  // which the signal's handler raised
     } catch (const std::bad_alloc&) {
-      record_lack_of_memory(exchange);
+      record_out_of_memory(exchange);
       throw;
     }
     auto& [calls, total] = counts_[static_cast<int>(collective)];
@@ -240,8 +240,8 @@ class SharedMemory {
   const PaddleTensors tensors_;
   const Kernels kernels_;
   const int size_;
-  const unsigned generation_ = generation();
-  Interpreter interpreter_;
+  const unsigned fork_generation_ = fork_generation();
+  GilHooks gil_;
   std::optional<Collectives> core_;
   bool busy_ = false;  // guarded by the GIL
   std::pair<uint64_t, uint64_t> counts_[kCounted + 1] = {};
@@ -292,7 +292,7 @@ NB_MODULE(_native, module) {
       .def("all_to_all", &SharedMemory::all_to_all, any)
       .def("broadcast", &SharedMemory::broadcast, any, any)
       .def("barrier", &SharedMemory::barrier)
-      .def("agree", &SharedMemory::agree)
+      .def("check_same_call", &SharedMemory::check_same_call)
       .def("reduce_rows", &SharedMemory::reduce_rows)
       .def("check", &SharedMemory::check)
       .def("record_fault", &SharedMemory::record_fault)

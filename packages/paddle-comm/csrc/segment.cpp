@@ -81,12 +81,12 @@ void Segment::map(size_t bytes) {
 }
 
 // A record lock belongs to its process alone: a forked data loader does not keep it alive.
-void Segment::attend(int rank) const {
+void Segment::mark_alive(int rank) const {
   struct flock lock = lock_on(rank);
   require(fcntl(fd_, F_SETLK, &lock) == 0, "lock shared memory");
 }
 
-bool Segment::is_attended(int rank) const {
+bool Segment::is_alive(int rank) const {
   struct flock lock = lock_on(rank);
   return fcntl(fd_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }

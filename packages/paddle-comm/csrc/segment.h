@@ -22,8 +22,8 @@ class Segment {
   int fd() const { return fd_; }
 
   // Marks `rank` as present. The kernel lifts the mark when this process ends, however it ends.
-  void attend(int rank) const;
-  bool is_attended(int rank) const;
+  void mark_alive(int rank) const;
+  bool is_alive(int rank) const;
 
  private:
   // The other constructors delegate to this one, so that the destructor runs if they throw.

@@ -94,7 +94,7 @@ Tensor Tensor::blocks(int axis, int count) const {
   return view;
 }
 
-Flat::Flat(const Tensor& tensor, Use use) : tensor_(tensor) {
+Contiguous::Contiguous(const Tensor& tensor, Use use) : tensor_(tensor) {
   if (tensor.is_contiguous()) return;
   copy_.reset(new std::byte[tensor.bytes()]);
   if (use == kOverwrite) return;
@@ -105,7 +105,7 @@ Flat::Flat(const Tensor& tensor, Use use) : tensor_(tensor) {
   for_each_run(tensor, 0, tensor.data, gather);
 }
 
-void Flat::write_back() const {
+void Contiguous::write_back() const {
   if (!copy_) return;
   auto scatter = [from = copy_.get()](std::byte* run, size_t bytes) mutable {
     std::memcpy(run, from, bytes);

@@ -38,10 +38,10 @@ struct Tensor {
 };
 
 // A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy.
-class Flat {
+class Contiguous {
  public:
   enum Use { kRead, kOverwrite };
-  explicit Flat(const Tensor& tensor, Use use = kRead);
+  explicit Contiguous(const Tensor& tensor, Use use = kRead);
   std::byte* data() const { return copy_ ? copy_.get() : tensor_.data; }
   void write_back() const;
 

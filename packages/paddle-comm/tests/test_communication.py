@@ -10,7 +10,7 @@ import pytest
 from paddle.distributed import fleet
 
 from paddle_comm import CommError, communication
-from paddle_comm._backends.gloo import Hosts
+from paddle_comm._backends.gloo import GlooBackend
 from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.communication import (
     decode_alltoall_transpose,
@@ -66,8 +66,8 @@ def check_all(ranks):
 def on_a_path(path):
     if path != "paddle":
         use_custom_allreduce(custom_all_reduce_max_bytes=1024 if path == "both" else None)
-    slow, real = [], Hosts.run
-    Hosts.run = lambda self, call: slow.append(call.name) or real(self, call)
+    slow, real = [], GlooBackend.run
+    GlooBackend.run = lambda self, call: slow.append(call.name) or real(self, call)
     with communication.capture_custom_allreduce():
         check_all(list(range(dist.get_world_size())))
     communication.custom_ar_clear_ipc_handles()

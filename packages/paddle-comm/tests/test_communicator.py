@@ -207,8 +207,8 @@ def lose_shared_memory(obstacle):
     if obstacle == "limit" and dist.get_rank() == 0:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, resource.RLIM_INFINITY))
     if obstacle == "container" and dist.get_rank() == 1:
-        real = rendezvous._whereabouts()
-        rendezvous._whereabouts = lambda: {**real, "account": "another"}
+        real = rendezvous._host_identity()
+        rendezvous._host_identity = lambda: {**real, "account": "another"}
     with warnings.catch_warnings(record=True, action="always") as caught:
         communicator = Communicator()
         check_reduce_scatter(communicator, None)

@@ -253,7 +253,7 @@ def share_with_a_thread_and_a_child():
 
 def is_busy(communicator):
     try:
-        communicator._host.check()
+        communicator._local_shm.check()
     except CommError:
         return True
     return False

@@ -7,25 +7,25 @@
 
 #include <cstdint>
 
-#define ON_DEVICE __device__ __forceinline__
-#define ANYWHERE __host__ __device__ inline
+#define DEVICE_INLINE __device__ __forceinline__
+#define HOST_DEVICE __host__ __device__ inline
 
 #ifdef __CUDACC__
 namespace paddle_comm::gpu {
 
 // The scope `sys` takes in the other GPUs and the host.
-ON_DEVICE uint64_t load_acquire(const uint64_t* word) {
+DEVICE_INLINE uint64_t load_acquire(const uint64_t* word) {
   uint64_t value;
   asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
 
-ON_DEVICE void store_release(uint64_t* word, uint64_t value) {
+DEVICE_INLINE void store_release(uint64_t* word, uint64_t value) {
   asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
 // For this GPU's own memory alone: PCIe has no atomics between peers.
-ON_DEVICE uint64_t swap_acquire(uint64_t* word, uint64_t value) {
+DEVICE_INLINE uint64_t swap_acquire(uint64_t* word, uint64_t value) {
   uint64_t old;
   asm volatile("atom.acquire.sys.exch.b64 %0, [%1], %2;"
                : "=l"(old)
@@ -34,16 +34,16 @@ ON_DEVICE uint64_t swap_acquire(uint64_t* word, uint64_t value) {
   return old;
 }
 
-ON_DEVICE int64_t nanoseconds() {
+DEVICE_INLINE int64_t nanoseconds() {
   int64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) : : "memory");
   return now;
 }
 
-ON_DEVICE void between_polls() {}
+DEVICE_INLINE void between_polls() {}
 
 template <int kCount>
-ON_DEVICE float* block_floats() {
+DEVICE_INLINE float* block_floats() {
   __shared__ float floats[kCount];
   return floats;
 }

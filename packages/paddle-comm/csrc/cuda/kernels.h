@@ -15,35 +15,35 @@ struct Launch {
 
 // Pack `index` of every rank's slot, added as floats in rank order and rounded once.
 template <class Format>
-ON_DEVICE Pack sum_of(const Lane& lane, uint32_t ranks, uint32_t index) {
+DEVICE_INLINE Pack sum_of(const Lane& lane, uint32_t ranks, uint32_t index) {
   Pack packs[kMaxRanks] = {};
 #pragma unroll
   for (uint32_t rank = 0; rank < kMaxRanks; ++rank) {  // apart, so that the loads overlap
     if (rank < ranks) packs[rank] = lane.inbox(rank)[index];
   }
-  Numbers<Format> sum(packs[0]);
+  FloatPack<Format> sum(packs[0]);
 #pragma unroll
   for (uint32_t rank = 1; rank < kMaxRanks; ++rank) {
-    if (rank < ranks) sum.add(Numbers<Format>(packs[rank]));
+    if (rank < ranks) sum.add(FloatPack<Format>(packs[rank]));
   }
   return sum.rounded();
 }
 
 // Each rank starts with itself, so that they do not all write to one GPU at once.
-ON_DEVICE uint32_t in_turn(const Team& team, uint32_t step) {
+DEVICE_INLINE uint32_t staggered_peer(const Team& team, uint32_t step) {
   const uint32_t peer = team.rank + step;
   return peer < team.geometry.ranks ? peer : peer - team.geometry.ranks;
 }
 
-ON_DEVICE void send_to_all(const Team& team, const Lane& lane, uint32_t index, const Pack pack) {
+DEVICE_INLINE void send_to_all(const Team& team, const Lane& lane, uint32_t index, const Pack pack) {
   for (uint32_t step = 0; step < team.geometry.ranks; ++step) {
-    lane.outbox(in_turn(team, step))[index] = pack;
+    lane.outbox(staggered_peer(team, step))[index] = pack;
   }
 }
 
 // Every rank gets every rank's values, and sums them all.
 template <class Format>
-ON_DEVICE bool one_shot(const Team& team, Lane& lane, Span span, Range packs) {
+DEVICE_INLINE bool one_shot(const Team& team, Lane& lane, Span span, Range packs) {
   for (uint32_t i = threadIdx.x; i < packs.count; i += blockDim.x) {
     send_to_all(team, lane, i, span.load(packs.first + i));
   }
@@ -56,8 +56,8 @@ ON_DEVICE bool one_shot(const Team& team, Lane& lane, Span span, Range packs) {
 
 // Each rank sums one piece, and then sends that to all. The bits are those of one shot.
 template <class Format>
-ON_DEVICE bool two_shot(const Team& team, Lane& lane, Span span, Range packs) {
-  const uint32_t ranks = team.geometry.ranks, piece = divide_up(packs.count, ranks);
+DEVICE_INLINE bool two_shot(const Team& team, Lane& lane, Span span, Range packs) {
+  const uint32_t ranks = team.geometry.ranks, piece = ceil_div(packs.count, ranks);
   const Range mine = part_of(packs.count, piece, team.rank);
   for (uint32_t step = threadIdx.x; step < packs.count; step += blockDim.x) {
     const uint32_t i = (mine.first + step) % packs.count;
@@ -75,7 +75,7 @@ ON_DEVICE bool two_shot(const Team& team, Lane& lane, Span span, Range packs) {
 }
 
 // In a fixed order. The number of threads is a power of two.
-ON_DEVICE float sum_over_block(float value) {
+DEVICE_INLINE float sum_over_block(float value) {
   float* sums = block_floats<kMaxThreads>();
   __syncthreads();  // the last sum has been read
   sums[threadIdx.x] = value;
@@ -89,8 +89,8 @@ ON_DEVICE float sum_over_block(float value) {
 
 // As on a CPU, the norm is that of the new residual as it is stored.
 template <class Format>
-ON_DEVICE void add_rms_norm(const Work& work, uint32_t row) {
-  using Wide = Numbers<Format>;
+DEVICE_INLINE void add_rms_norm(const Work& work, uint32_t row) {
+  using Wide = FloatPack<Format>;
   const Span values{work.tensor + row * work.row_bytes, work.row_bytes};
   const Span residual{work.other + row * work.row_bytes, work.row_bytes};
   const Span weight{const_cast<char*>(work.weight), work.row_bytes};
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) transpose(const __grid_constan
     const Range packs = part_of(share.count, each, chunk);
     const uint32_t first = share.first + packs.first;
     for (uint32_t k = threadIdx.x; k < packs.count * ranks; k += blockDim.x) {
-      const uint32_t peer = in_turn(team, k / packs.count), i = k % packs.count;
+      const uint32_t peer = staggered_peer(team, k / packs.count), i = k % packs.count;
       const uint32_t row = peer * work.rows + (first + i) / width;
       const Span from{work.tensor + row * work.row_bytes, work.row_bytes};
       lane.outbox(peer)[i] = from.load((first + i) % width);

@@ -26,17 +26,17 @@ struct Region {
   LaneState lanes[kMaxLanes];
 };
 
-ANYWHERE uint32_t least(uint32_t a, uint32_t b) { return a < b ? a : b; }
-ANYWHERE uint32_t divide_up(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+HOST_DEVICE uint32_t min_of(uint32_t a, uint32_t b) { return a < b ? a : b; }
+HOST_DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
 // Equal on all ranks. A lane has a slot for each parity and each source.
 struct Geometry {
   uint32_t ranks, lanes, threads, slot_packs;
 
-  ANYWHERE size_t region_bytes() const {
+  HOST_DEVICE size_t region_bytes() const {
     return sizeof(Region) + size_t{lanes} * 2 * ranks * slot_packs * kPackBytes;
   }
-  ANYWHERE Pack* slot(Region* region, uint32_t lane, uint32_t round, uint32_t source) const {
+  HOST_DEVICE Pack* slot(Region* region, uint32_t lane, uint32_t round, uint32_t source) const {
     const uint32_t index = (lane * 2 + round % 2) * ranks + source;
     return reinterpret_cast<Pack*>(region + 1) + index * slot_packs;
   }
@@ -48,9 +48,9 @@ struct Range {
 
 // Part `index` of `total` things that are dealt out in runs of `each`. The last may be short, or
 // empty.
-ANYWHERE Range part_of(uint32_t total, uint32_t each, uint32_t index) {
-  const uint32_t first = least(total, index * each);
-  return {first, least(each, total - first)};
+HOST_DEVICE Range part_of(uint32_t total, uint32_t each, uint32_t index) {
+  const uint32_t first = min_of(total, index * each);
+  return {first, min_of(each, total - first)};
 }
 
 enum Kind : int { kAllReduce, kAllReduceRmsNorm, kTranspose };
@@ -65,27 +65,27 @@ struct Work {
   uint32_t rows, row_bytes;
   float epsilon;
 
-  ANYWHERE uint32_t bytes() const { return rows * row_bytes; }
-  ANYWHERE uint32_t row_packs() const { return divide_up(row_bytes, kPackBytes); }
+  HOST_DEVICE uint32_t bytes() const { return rows * row_bytes; }
+  HOST_DEVICE uint32_t row_packs() const { return ceil_div(row_bytes, kPackBytes); }
 
   // The things that blocks share out: a norm's rows, and otherwise packs. A transpose starts a new
   // pack with each row.
-  ANYWHERE uint32_t units() const {
+  HOST_DEVICE uint32_t units() const {
     if (kind == kAllReduceRmsNorm) return rows;
-    return kind == kTranspose ? rows * row_packs() : divide_up(bytes(), kPackBytes);
+    return kind == kTranspose ? rows * row_packs() : ceil_div(bytes(), kPackBytes);
   }
   // It depends on no address, so the ranks agree on it.
-  ANYWHERE uint32_t blocks(const Geometry& geometry) const {
-    const uint32_t wanted = kind == kAllReduceRmsNorm ? rows : divide_up(units(), geometry.threads);
-    return divide_up(units(), divide_up(units(), least(wanted, geometry.lanes)));
+  HOST_DEVICE uint32_t blocks(const Geometry& geometry) const {
+    const uint32_t wanted = kind == kAllReduceRmsNorm ? rows : ceil_div(units(), geometry.threads);
+    return ceil_div(units(), ceil_div(units(), min_of(wanted, geometry.lanes)));
   }
-  ANYWHERE Range units_of(uint32_t block, uint32_t blocks) const {
-    return part_of(units(), divide_up(units(), blocks), block);
+  HOST_DEVICE Range units_of(uint32_t block, uint32_t blocks) const {
+    return part_of(units(), ceil_div(units(), blocks), block);
   }
   // The bytes that a block of a reduction sums.
-  ANYWHERE Range bytes_of(uint32_t block, uint32_t blocks) const {
+  HOST_DEVICE Range bytes_of(uint32_t block, uint32_t blocks) const {
     const uint32_t unit_bytes = kind == kAllReduceRmsNorm ? row_bytes : kPackBytes;
-    return part_of(bytes(), divide_up(units(), blocks) * unit_bytes, block);
+    return part_of(bytes(), ceil_div(units(), blocks) * unit_bytes, block);
   }
 };
 

@@ -36,8 +36,8 @@ const Kernel kKernels[] = {reduce<Float32>, reduce<Float16>, reduce<BFloat16>, t
 // A smaller allocation would share its IPC handle with its neighbours.
 constexpr size_t kPageBytes = 2 << 20;
 
-void require(bool ok, const char* complaint) {
-  if (!ok) throw std::runtime_error(complaint);
+void require(bool ok, const char* message) {
+  if (!ok) throw std::runtime_error(message);
 }
 
 void check(cudaError_t status, const char* action) {
@@ -47,7 +47,7 @@ void check(cudaError_t status, const char* action) {
 
 // Gives the C interface's answer.
 template <class Action>
-const char* attempt(Action action) {
+const char* catch_error(Action action) {
   static thread_local std::string cause;
   try {
     action();
@@ -58,12 +58,12 @@ const char* attempt(Action action) {
   }
 }
 
-void throw_any_fault(const PcEndpoint& self) {
+void throw_if_failed(const PcEndpoint& self) {
   const Fault fault{__atomic_load_n(self.fault, __ATOMIC_ACQUIRE)};
   if (fault.word == 0) return;
-  const auto name = [&](uint32_t rank) { return "rank " + std::to_string(self.team.names[rank]); };
-  throw std::runtime_error(name(fault.witness()) + " found that " + name(fault.culprit()) + " " +
-                           in_words(fault.cause()));
+  const auto name = [&](uint32_t rank) { return "rank " + std::to_string(self.team.global_ranks[rank]); };
+  throw std::runtime_error(name(fault.reporter()) + " found that " + name(fault.culprit()) + " " +
+                           describe(fault.cause()));
 }
 
 // The launch's number is part of it, so that calls of one shape cannot swap partners unseen.
@@ -99,9 +99,9 @@ void enqueue(PcEndpoint& self, cudaStream_t stream, Kernel kernel, Launch launch
 
 }  // namespace
 
-PC_API pc_create(PcEndpoint** made, int device, int rank, int size, const int* names, int lanes,
+PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int* global_ranks, int lanes,
                  int threads, int lane_bytes) {
-  return attempt([&] {
+  return catch_error([&] {
     require(2 <= size && size <= int{kMaxRanks} && 0 <= rank && rank < size,
             "the kernels need 2 to 8 ranks");
     require(0 < lanes && lanes <= int{kMaxLanes} && 0 < threads && threads <= int{kMaxThreads} &&
@@ -114,7 +114,7 @@ PC_API pc_create(PcEndpoint** made, int device, int rank, int size, const int* n
     team.geometry = {uint32_t(size), uint32_t(lanes), uint32_t(threads),
                      uint32_t(lane_bytes / size) / kPackBytes};
     team.rank = rank;
-    std::copy(names, names + size, team.names);
+    std::copy(global_ranks, global_ranks + size, team.global_ranks);
 
     check(cudaSetDevice(device), "select the GPU");
     // CUDA would load each at its first launch, which can wait for a kernel that is spinning.
@@ -134,12 +134,12 @@ PC_API pc_create(PcEndpoint** made, int device, int rank, int size, const int* n
     team.host_fault = static_cast<uint64_t*>(mapped);
     self->fault = static_cast<uint64_t*>(fault);
     *self->fault = 0;
-    *made = self.release();
+    *created = self.release();
   });
 }
 
 PC_API pc_address(PcEndpoint* self, void* address) {
-  return attempt([&] {
+  return catch_error([&] {
     Address ours{};
     ours.geometry = self->team.geometry;
     check(cudaSetDevice(self->device), "select the GPU");
@@ -151,7 +151,7 @@ PC_API pc_address(PcEndpoint* self, void* address) {
 }
 
 PC_API pc_connect(PcEndpoint* self, int peer, const void* address) {
-  return attempt([&] {
+  return catch_error([&] {
     Team& team = self->team;
     Address theirs;
     std::memcpy(&theirs, address, sizeof theirs);
@@ -164,7 +164,7 @@ PC_API pc_connect(PcEndpoint* self, int peer, const void* address) {
     if (cudaDeviceGetByPCIBusId(&device, theirs.bus) == cudaSuccess && device != self->device) {
       check(cudaDeviceCanAccessPeer(&reachable, self->device, device), "query peer access");
     }
-    const std::string name = "rank " + std::to_string(team.names[peer]);
+    const std::string name = "rank " + std::to_string(team.global_ranks[peer]);
     require(reachable, ("the GPU has no peer access to that of " + name).c_str());
     void* region;
     check(cudaIpcOpenMemHandle(&region, theirs.handle, cudaIpcMemLazyEnablePeerAccess),
@@ -179,7 +179,7 @@ PC_API pc_connect_local(PcEndpoint* self, const PcEndpoint* peer) {
 }
 
 PC_API pc_set_deadline(PcEndpoint* self, double seconds, int traps) {
-  return attempt([&] {
+  return catch_error([&] {
     require(seconds > 0, "the timeout must be positive");
     self->team.timeout_ns = static_cast<int64_t>(std::min(seconds, 1e9) * 1e9);
     self->team.traps = traps;
@@ -188,8 +188,8 @@ PC_API pc_set_deadline(PcEndpoint* self, double seconds, int traps) {
 
 PC_API pc_launch(PcEndpoint* self, void* stream, int kind, int dtype, int shots, void* tensor,
                  void* other, const void* weight, int64_t rows, int64_t columns, double epsilon) {
-  return attempt([&] {
-    throw_any_fault(*self);
+  return catch_error([&] {
+    throw_if_failed(*self);
     const Team& team = self->team;
     const auto end = team.regions + team.geometry.ranks;
     require(std::find(team.regions, end, nullptr) == end, "not every peer is connected");
@@ -214,12 +214,12 @@ PC_API pc_launch(PcEndpoint* self, void* stream, int kind, int dtype, int shots,
     try {
       enqueue(*self, static_cast<cudaStream_t>(stream), kernel, launch);
     } catch (const std::runtime_error&) {
-      throw_any_fault(*self);  // whose trap fails every CUDA call, and says less
+      throw_if_failed(*self);  // whose trap fails every CUDA call, and says less
       throw;
     }
   });
 }
 
 PC_API pc_check(PcEndpoint* self) {
-  return attempt([&] { throw_any_fault(*self); });
+  return catch_error([&] { throw_if_failed(*self); });
 }

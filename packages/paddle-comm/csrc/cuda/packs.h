@@ -11,10 +11,10 @@ struct Span {
   char* start;
   uint32_t bytes;
 
-  ON_DEVICE uint32_t packs() const { return divide_up(bytes, kPackBytes); }
+  DEVICE_INLINE uint32_t packs() const { return ceil_div(bytes, kPackBytes); }
 
-  ON_DEVICE Pack load(uint32_t index) const {
-    if (is_whole(index)) return reinterpret_cast<const Pack*>(start)[index];
+  DEVICE_INLINE Pack load(uint32_t index) const {
+    if (is_full_and_aligned(index)) return reinterpret_cast<const Pack*>(start)[index];
     Pack pack{};
 #pragma unroll
     for (uint32_t i = 0; i < 8; ++i) {
@@ -23,8 +23,8 @@ struct Span {
     return pack;
   }
 
-  ON_DEVICE void store(uint32_t index, const Pack pack) const {
-    if (is_whole(index)) {
+  DEVICE_INLINE void store(uint32_t index, const Pack pack) const {
+    if (is_full_and_aligned(index)) {
       reinterpret_cast<Pack*>(start)[index] = pack;
       return;
     }
@@ -35,11 +35,11 @@ struct Span {
   }
 
  private:
-  ON_DEVICE bool is_whole(uint32_t index) const {
+  DEVICE_INLINE bool is_full_and_aligned(uint32_t index) const {
     return reinterpret_cast<uintptr_t>(start) % kPackBytes == 0 && index < bytes / kPackBytes;
   }
-  ON_DEVICE bool has_half(uint32_t index, uint32_t i) const { return index * 8 + i < bytes / 2; }
-  ON_DEVICE uint16_t* half(uint32_t index, uint32_t i) const {
+  DEVICE_INLINE bool has_half(uint32_t index, uint32_t i) const { return index * 8 + i < bytes / 2; }
+  DEVICE_INLINE uint16_t* half(uint32_t index, uint32_t i) const {
     return reinterpret_cast<uint16_t*>(start) + index * 8 + i;
   }
 };
@@ -47,20 +47,20 @@ struct Span {
 // A format turns the low kBits of a word into a float, and back, rounding to nearest even.
 struct Float32 {
   static constexpr uint32_t kBits = 32;
-  ON_DEVICE static float widen(uint32_t bits) { return __uint_as_float(bits); }
-  ON_DEVICE static uint32_t narrow(float value) { return __float_as_uint(value); }
+  DEVICE_INLINE static float widen(uint32_t bits) { return __uint_as_float(bits); }
+  DEVICE_INLINE static uint32_t narrow(float value) { return __float_as_uint(value); }
 };
 
 struct Float16 {
   static constexpr uint32_t kBits = 16;
-  ON_DEVICE static float widen(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
-  ON_DEVICE static uint32_t narrow(float value) { return __half_as_ushort(__float2half_rn(value)); }
+  DEVICE_INLINE static float widen(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
+  DEVICE_INLINE static uint32_t narrow(float value) { return __half_as_ushort(__float2half_rn(value)); }
 };
 
 struct BFloat16 {
   static constexpr uint32_t kBits = 16;
-  ON_DEVICE static float widen(uint32_t bits) { return __uint_as_float(bits << 16); }
-  ON_DEVICE static uint32_t narrow(float value) {
+  DEVICE_INLINE static float widen(uint32_t bits) { return __uint_as_float(bits << 16); }
+  DEVICE_INLINE static uint32_t narrow(float value) {
     if (value != value) return 0x7fc0;  // a GPU's NaN is all ones, and would carry into the sign
     const uint32_t bits = __float_as_uint(value);
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -69,23 +69,23 @@ struct BFloat16 {
 
 // A pack's numbers, as floats.
 template <class Format>
-struct Numbers {
+struct FloatPack {
   static constexpr uint32_t kPerWord = 32 / Format::kBits, kCount = 4 * kPerWord;
   float values[kCount];
 
-  ON_DEVICE explicit Numbers(const Pack pack) {
+  DEVICE_INLINE explicit FloatPack(const Pack pack) {
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) {
       values[i] = Format::widen(pack.words[i / kPerWord] >> i % kPerWord * Format::kBits);
     }
   }
 
-  ON_DEVICE void add(const Numbers& other) {
+  DEVICE_INLINE void add(const FloatPack& other) {
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) values[i] += other.values[i];
   }
 
-  ON_DEVICE Pack rounded() const {
+  DEVICE_INLINE Pack rounded() const {
     Pack pack{};
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) {

@@ -15,11 +15,11 @@
 
 namespace paddle_comm::gpu {
 
-enum Cause : uint8_t { kLate = 1, kDifferent, kOverlapping };
+enum Cause : uint8_t { kTimeout = 1, kMismatch, kOverlapping };
 
-ANYWHERE const char* in_words(Cause cause) {
-  if (cause == kLate) return "did not join a GPU collective within the timeout";
-  if (cause == kDifferent) return "differs in a GPU collective's kind, dtype, shape or order";
+HOST_DEVICE const char* describe(Cause cause) {
+  if (cause == kTimeout) return "did not join a GPU collective within the timeout";
+  if (cause == kMismatch) return "differs in a GPU collective's kind, dtype, shape or order";
   return "ran two GPU collectives of one communicator at once, on different streams";
 }
 
@@ -27,12 +27,12 @@ ANYWHERE const char* in_words(Cause cause) {
 struct Fault {
   uint64_t word;
 
-  ANYWHERE static Fault of(Cause cause, uint32_t witness, uint32_t culprit) {
-    return {cause | witness << 8 | culprit << 16};
+  HOST_DEVICE static Fault of(Cause cause, uint32_t reporter, uint32_t culprit) {
+    return {cause | reporter << 8 | culprit << 16};
   }
-  ANYWHERE Cause cause() const { return static_cast<Cause>(word & 0xff); }
-  ANYWHERE uint32_t witness() const { return word >> 8 & 0xff; }
-  ANYWHERE uint32_t culprit() const { return word >> 16 & 0xff; }
+  HOST_DEVICE Cause cause() const { return static_cast<Cause>(word & 0xff); }
+  HOST_DEVICE uint32_t reporter() const { return word >> 8 & 0xff; }
+  HOST_DEVICE uint32_t culprit() const { return word >> 16 & 0xff; }
 };
 
 // One rank's view of the group.
@@ -40,7 +40,7 @@ struct Team {
   Geometry geometry;
   uint32_t rank;
   Region* regions[kMaxRanks];
-  int names[kMaxRanks];  // the ranks' numbers in the whole job
+  int global_ranks[kMaxRanks];  // the ranks' numbers in the whole job
   uint64_t* host_fault;  // in pinned memory, which the host can read even after a trap
   int64_t timeout_ns;
   bool traps;
@@ -51,26 +51,26 @@ struct Team {
 class Lane {
  public:
   // Ranks whose signatures differ are not in the same call.
-  ON_DEVICE Lane(const Team& team, uint32_t signature) : team_(team), signature_(signature) {}
+  DEVICE_INLINE Lane(const Team& team, uint32_t signature) : team_(team), signature_(signature) {}
 
-  ON_DEVICE bool enter() {
+  DEVICE_INLINE bool enter() {
     const bool taken = threadIdx.x == 0 && swap_acquire(&state().busy, 1) != 0;
-    if (taken) announce(kOverlapping, team_.rank);
-    if (!settle(taken)) return false;
+    if (taken) broadcast_fault(kOverlapping, team_.rank);
+    if (!all_succeeded(taken)) return false;
     rounds_ = state().rounds;
     return true;
   }
 
   // Where to write for `peer`, before the next exchange.
-  ON_DEVICE Pack* outbox(uint32_t peer) const {
+  DEVICE_INLINE Pack* outbox(uint32_t peer) const {
     return team_.geometry.slot(team_.regions[peer], blockIdx.x, rounds_ + 1, team_.rank);
   }
   // What `source` wrote before the last exchange.
-  ON_DEVICE const Pack* inbox(uint32_t source) const {
+  DEVICE_INLINE const Pack* inbox(uint32_t source) const {
     return team_.geometry.slot(own(), blockIdx.x, rounds_, source);
   }
 
-  ON_DEVICE bool exchange() {
+  DEVICE_INLINE bool exchange() {
     // The barrier puts every thread's writes and reads before the releases that follow it.
     __syncthreads();
     ++rounds_;
@@ -80,12 +80,12 @@ class Lane {
     }
     bool failed = false;
     for (uint32_t peer = threadIdx.x; peer < ranks && !failed; peer += blockDim.x) {
-      failed = peer != team_.rank && !await(peer);
+      failed = peer != team_.rank && !wait_for_peer(peer);
     }
-    return settle(failed);  // whose barrier passes the acquires on to every thread
+    return all_succeeded(failed);  // whose barrier passes the acquires on to every thread
   }
 
-  ON_DEVICE void leave() const {
+  DEVICE_INLINE void leave() const {
     __syncthreads();
     if (threadIdx.x != 0) return;
     state().rounds = rounds_;
@@ -93,22 +93,22 @@ class Lane {
   }
 
  private:
-  ON_DEVICE Region* own() const { return team_.regions[team_.rank]; }
-  ON_DEVICE LaneState& state() const { return own()->lanes[blockIdx.x]; }
-  ON_DEVICE uint64_t* flag(uint32_t reader, uint32_t writer) const {
+  DEVICE_INLINE Region* own() const { return team_.regions[team_.rank]; }
+  DEVICE_INLINE LaneState& state() const { return own()->lanes[blockIdx.x]; }
+  DEVICE_INLINE uint64_t* flag(uint32_t reader, uint32_t writer) const {
     return &team_.regions[reader]->lanes[blockIdx.x].flags[rounds_ % 2][writer];
   }
-  ON_DEVICE uint64_t expected_flag() const { return uint64_t{signature_} << 32 | rounds_; }
+  DEVICE_INLINE uint64_t expected_flag() const { return uint64_t{signature_} << 32 | rounds_; }
 
   // The flag holds this round or the one two before it, so the count may wrap.
-  ON_DEVICE bool await(uint32_t peer) const {
+  DEVICE_INLINE bool wait_for_peer(uint32_t peer) const {
     const int64_t start = nanoseconds();
     for (bool expired = false;; between_polls()) {
       const uint64_t seen = load_acquire(flag(team_.rank, peer));
       if (seen == expected_flag()) return true;
       const bool differs = static_cast<uint32_t>(seen) == rounds_;
       if (differs || expired) {
-        announce(differs ? kDifferent : kLate, peer);
+        broadcast_fault(differs ? kMismatch : kTimeout, peer);
         return false;
       }
       if (load_acquire(&own()->fault) != 0) return false;
@@ -118,7 +118,7 @@ class Lane {
   }
 
   // Tells every rank, unless an earlier fault is known.
-  ON_DEVICE void announce(Cause cause, uint32_t culprit) const {
+  DEVICE_INLINE void broadcast_fault(Cause cause, uint32_t culprit) const {
     if (load_acquire(&own()->fault) != 0) return;
     for (uint32_t rank = 0; rank < team_.geometry.ranks; ++rank) {
       store_release(&team_.regions[rank]->fault, Fault::of(cause, team_.rank, culprit).word);
@@ -127,14 +127,14 @@ class Lane {
 
   // Whether no thread failed. The host may never look at a record, as in a loop of replays, so only
   // a trap can keep it from reading a tensor that was not reduced.
-  ON_DEVICE bool settle(bool failed) const {
+  DEVICE_INLINE bool all_succeeded(bool failed) const {
     if (!__syncthreads_or(failed)) return true;
     if (threadIdx.x != 0) return false;
     const Fault fault{load_acquire(&own()->fault)};
     store_release(team_.host_fault, fault.word);
     if (team_.traps) {
-      printf("paddle-comm: rank %d found that rank %d %s\n", team_.names[fault.witness()],
-             team_.names[fault.culprit()], in_words(fault.cause()));
+      printf("paddle-comm: rank %d found that rank %d %s\n", team_.global_ranks[fault.reporter()],
+             team_.global_ranks[fault.culprit()], describe(fault.cause()));
       __threadfence_system();
       __trap();
     }

@@ -63,7 +63,7 @@ struct Reduction {
 };
 
 template <Op kOp, class... Integers>
-Reduce for_width(int bits) {
+Reduce for_integer_width(int bits) {
   Reduce found = nullptr;
   ((bits == 8 * sizeof(Integers) && (found = Reduction<kOp>::template of<Plain<Integers>>)), ...);
   return found;
@@ -74,11 +74,11 @@ Reduce for_dtype(DType dtype) {
   if constexpr (kOp != Op::kAverage) {
     if constexpr (kOp != Op::kSum) {  // a signed sum is the unsigned one, which may wrap
       if (dtype.code == DType::kInt) {
-        return for_width<kOp, int8_t, int16_t, int32_t, int64_t>(dtype.bits);
+        return for_integer_width<kOp, int8_t, int16_t, int32_t, int64_t>(dtype.bits);
       }
     }
     if (dtype.code == DType::kInt || dtype.code == DType::kUInt) {
-      return for_width<kOp, uint8_t, uint16_t, uint32_t, uint64_t>(dtype.bits);
+      return for_integer_width<kOp, uint8_t, uint16_t, uint32_t, uint64_t>(dtype.bits);
     }
   }
   return for_float<Reduction<kOp>>(dtype);

@@ -15,7 +15,7 @@ import paddle
 from paddle.distributed import ReduceOp
 
 from paddle_comm._native import PaddleTensors
-from paddle_comm._private import allocate, has_memory
+from paddle_comm._private import allocate, is_initialized
 
 SUM, AVG, MAX, MIN = range(4)  # as in csrc/call.h
 OP_NAMES = ("sum", "avg", "max", "min")
@@ -67,21 +67,29 @@ def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsi
     _check_writable(name, residual)
     _check_tensor(name, weight)
     if tensor.dtype not in FLOATS or not tensor.shape:
-        raise _refusal(name, tensor, "it needs floats of 16 bits or more, and a last dimension")
+        raise _invalid_argument(
+            name, tensor, "it needs floats of 16 bits or more, and a last dimension"
+        )
     needs = ("residual", residual, tensor.shape), ("weight", weight, tensor.shape[-1:])
     for role, operand, shape in needs:
         if operand.dtype != tensor.dtype or not may_equal(operand.shape, shape):
             wanted = f"{_dtype_name(tensor)}{list(shape)}"
-            raise _refusal(name, tensor, f"the {role} must be {wanted}, not {_describe(operand)}")
+            raise _invalid_argument(
+                name, tensor, f"the {role} must be {wanted}, not {_describe(operand)}"
+            )
         if is_eager(tensor) and str(operand.place) != str(tensor.place):
-            raise _refusal(name, tensor, f"the {role} must be on {tensor.place} too")
+            raise _invalid_argument(name, tensor, f"the {role} must be on {tensor.place} too")
     if any(_overlap(*pair) for pair in combinations((tensor, residual, weight), 2)):
-        raise _refusal(name, tensor, "each operand must have memory of its own, so clone them")
+        raise _invalid_argument(
+            name, tensor, "each operand must have memory of its own, so clone them"
+        )
     if paddle.is_grad_enabled() and not (tensor.stop_gradient and residual.stop_gradient):
         remedy = "Call it under paddle.no_grad(), or train with all_reduce and a separate norm"
-        raise _refusal(name, tensor, f"it has no gradient. {remedy}")
+        raise _invalid_argument(name, tensor, f"it has no gradient. {remedy}")
     if not (isinstance(epsilon, Real) and float(epsilon) >= 0):
-        raise _refusal(name, tensor, f"epsilon must be a number, 0 or more, not {epsilon!r}")
+        raise _invalid_argument(
+            name, tensor, f"epsilon must be a number, 0 or more, not {epsilon!r}"
+        )
     return Call(name, tensor, norm=(residual, weight, float(epsilon)))
 
 
@@ -93,7 +101,7 @@ def reduce_scatter(size: int, tensor: Any, op: object, axis: Any) -> Call:
         shape[axis], left = divmod(shape[axis], size)
         if left:
             reason = f"dimension {axis} must be a multiple of the {size} ranks"
-            raise _refusal("reduce_scatter", tensor, reason)
+            raise _invalid_argument("reduce_scatter", tensor, reason)
     return Call("reduce_scatter", tensor, shape, code, axis)
 
 
@@ -110,7 +118,7 @@ def all_to_all(size: int, tensor: Any) -> Call:
     shape = list(tensor.shape)
     if not shape or (shape[0] != -1 and shape[0] % size):
         reason = f"its first dimension must be a multiple of the {size} ranks"
-        raise _refusal("all_to_all", tensor, reason)
+        raise _invalid_argument("all_to_all", tensor, reason)
     return Call("all_to_all", tensor, shape)
 
 
@@ -124,7 +132,7 @@ def broadcast(size: int, tensor: Any, src: Any) -> Call:
     _check_writable("broadcast", tensor)
     if not 0 <= index(src) < size:
         reason = f"src is a rank within the group, from 0 to {size - 1}, not {src}"
-        raise _refusal("broadcast", tensor, reason)
+        raise _invalid_argument("broadcast", tensor, reason)
     return Call("broadcast", tensor, src=index(src))
 
 
@@ -150,18 +158,18 @@ def _check_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} takes Paddle tensors, not {type(tensor).__name__}")
     if tensor.is_dist() or not tensor.is_dense():
         raise TypeError(f"{name} takes dense, local tensors, not sparse or distributed ones")
-    if not has_memory(tensor) and 0 not in tensor.shape:
-        raise _refusal(name, tensor, "the tensor has no memory yet")
+    if not is_initialized(tensor) and 0 not in tensor.shape:
+        raise _invalid_argument(name, tensor, "the tensor has no memory yet")
 
 
 def _check_writable(name: str, tensor: Any) -> None:
     _check_tensor(name, tensor)
     if is_eager(tensor) and tensor_reader().overlaps_itself(tensor):
-        raise _refusal(name, tensor, "its strides let elements share memory, so clone it")
+        raise _invalid_argument(name, tensor, "its strides let elements share memory, so clone it")
 
 
 def _overlap(first: Any, second: Any) -> bool:
-    if not all(is_eager(it) and has_memory(it) for it in (first, second)):
+    if not all(is_eager(it) and is_initialized(it) for it in (first, second)):
         return False
     if first.is_contiguous() and second.is_contiguous():
         low, high = sorted((first, second), key=lambda it: it.data_ptr())
@@ -172,22 +180,28 @@ def _overlap(first: Any, second: Any) -> bool:
 
 def _op_code(name: str, tensor: Any, op: object) -> int:
     if (code := OP_CODES.get(op)) is None:
-        raise _refusal(name, tensor, f"op must be one of {', '.join(OP_NAMES)}, not {op!r}")
+        raise _invalid_argument(
+            name, tensor, f"op must be one of {', '.join(OP_NAMES)}, not {op!r}"
+        )
     if tensor.dtype not in FLOATS:
         if tensor.dtype not in _INTEGERS:
-            raise _refusal(name, tensor, "cast it to an integer, or to a float of 16 bits or more")
+            raise _invalid_argument(
+                name, tensor, "cast it to an integer, or to a float of 16 bits or more"
+            )
         if code == AVG:
-            raise _refusal(name, tensor, "an average needs floats. Cast it, or sum and then divide")
+            raise _invalid_argument(
+                name, tensor, "an average needs floats. Cast it, or sum and then divide"
+            )
     return code
 
 
 def _axis(name: str, tensor: Any, axis: Any, ndim: int) -> int:
     if not -ndim <= index(axis) < ndim:
-        raise _refusal(name, tensor, f"it has no axis {axis}")
+        raise _invalid_argument(name, tensor, f"it has no axis {axis}")
     return index(axis) % ndim
 
 
-def _refusal(name: str, tensor: Any, reason: str) -> ValueError:
+def _invalid_argument(name: str, tensor: Any, reason: str) -> ValueError:
     return ValueError(f"cannot {name} on {_describe(tensor)}: {reason}")
 
 

@@ -16,10 +16,12 @@ def _find(owner: object, name: str) -> Any:
         ) from error
 
 
-note_write: Callable[[paddle.Tensor], None] = _find(paddle, "Tensor._bump_inplace_version")
+bump_inplace_version: Callable[[paddle.Tensor], None] = _find(
+    paddle, "Tensor._bump_inplace_version"
+)
 """Tell autograd that a tensor changed, so that a backward pass that saved it raises."""
 
-has_memory: Callable[[paddle.Tensor], bool] = _find(paddle, "Tensor._is_initialized")
+is_initialized: Callable[[paddle.Tensor], bool] = _find(paddle, "Tensor._is_initialized")
 """False for an empty tensor, and for a parameter made under `LazyGuard`."""
 
 allocate: Callable[[list[int], Any, Any], paddle.Tensor] = _find(paddle, "_C_ops.empty")

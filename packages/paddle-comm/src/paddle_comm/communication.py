@@ -33,13 +33,13 @@ __all__ = [
 ]
 
 
-class _FastPath(NamedTuple):
+class _CustomAllReduce(NamedTuple):
     group: Group | None
     communicator: Communicator
     max_bytes: int
 
 
-_fast: _FastPath | None = None
+_custom: _CustomAllReduce | None = None
 
 
 def tensor_byte_size(tensor: paddle.Tensor) -> int:
@@ -56,10 +56,10 @@ def use_custom_allreduce(
         tp_group: By default, fleet's model-parallel group, or all ranks if there is none.
         custom_all_reduce_max_bytes: Larger all-reduces go to Paddle's group. By default, 8 MiB.
     """
-    global _fast
+    global _custom
     max_bytes = 8 << 20 if custom_all_reduce_max_bytes is None else custom_all_reduce_max_bytes
     group = model_parallel_group() if tp_group is None else tp_group
-    previous, _fast = _fast, _FastPath(group, Communicator(group), max_bytes)
+    previous, _custom = _custom, _CustomAllReduce(group, Communicator(group), max_bytes)
     if previous is not None:
         previous.communicator.close()
 
@@ -123,22 +123,24 @@ def decode_alltoall_transpose(
 def _resolve(group: Group | None) -> Group | None:
     if group is not None:
         return group
-    return model_parallel_group() if _fast is None else _fast.group
+    return model_parallel_group() if _custom is None else _custom.group
 
 
 @cache
-def _without_set_up(group: Group | None) -> Communicator:
+def _fallback_communicator(group: Group | None) -> Communicator:
     return Communicator(group, shared_memory=False)
 
 
 def _all_reduce(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     group = _resolve(group)
-    if _fast is not None and group is _fast.group:
-        if tensor_byte_size(tensor) <= _fast.max_bytes:
-            return _fast.communicator.all_reduce(tensor)
+    if _custom is not None and group is _custom.group:
+        if tensor_byte_size(tensor) <= _custom.max_bytes:
+            return _custom.communicator.all_reduce(tensor)
         if tensor.place.is_cpu_place():  # or a rank under the limit would wait in vain
-            _fast.communicator._agree(f"Paddle's {Call('all_reduce', tensor).describe()}")
-    return _without_set_up(group).all_reduce(tensor)
+            _custom.communicator._check_same_call(
+                f"Paddle's {Call('all_reduce', tensor).describe()}"
+            )
+    return _fallback_communicator(group).all_reduce(tensor)
 
 
 def _all_reduce_a_copy(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
@@ -162,8 +164,8 @@ def _transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
 
 def _transpose_checked(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
     group = _resolve(group)
-    is_fast = _fast is not None and group is _fast.group
-    communicator = _fast.communicator if _fast and is_fast else _without_set_up(group)
+    is_fast = _custom is not None and group is _custom.group
+    communicator = _custom.communicator if _custom and is_fast else _fallback_communicator(group)
     return communicator._all_to_all_transposed(tensor)
 
 

@@ -137,7 +137,7 @@ def check_streams_and_graphs(communicator):
 def main():
     dist.init_parallel_env()
     communication.use_custom_allreduce()
-    communicator = communication._fast.communicator
+    communicator = communication._custom.communicator
     check_everything(communicator)
     check_streams_and_graphs(communicator)
     with Communicator(shared_memory=False) as plain:

@@ -44,7 +44,7 @@ def pretend(library):
 
 
 def as_on_a_gpu(communicator):
-    communicator._memory, communicator._hosts = None, communicator._nccl
+    communicator._fast_path, communicator._gloo = None, communicator._nccl
     return communicator
 
 
@@ -59,7 +59,7 @@ def use_the_kernels(library):
     Endpoint.set_deadline = record
     communication.use_custom_allreduce()
     assert deadlines == [(10, False), (600, True)]  # only a trap stops a loop of replays
-    communicator = as_on_a_gpu(communication._fast.communicator)
+    communicator = as_on_a_gpu(communication._custom.communicator)
     check_everything(communicator)
 
     PretendGpu.holds, launches = lambda self, tensor: False, spy_on(communicator)
@@ -133,7 +133,7 @@ def meet_each_obstacle(library):
         ours = [str(it.message) for it in caught if it.category is RuntimeWarning]
         outcomes.append([communicator.gpu_path, ours])
     selection._gpu_of = lambda group: PretendGpu(8 * group.rank)
-    return outcomes, doctor.examine()["findings"]
+    return outcomes, doctor.diagnose()["findings"]
 
 
 def test_one_ranks_obstacle_sends_all_to_nccl_with_one_warning(host_library):

@@ -36,7 +36,7 @@ def stand_in_for_nccl(memory):
 def compare_with_shared_memory():
     memory, device = Communicator(), Communicator(shared_memory=False)
     stand_in_for_nccl(memory)
-    device._hosts = device._nccl
+    device._gloo = device._nccl
     calls = [
         ("all_reduce", "max"),
         ("all_reduce", "sum"),

@@ -93,7 +93,7 @@ void run_a_step(Collectives& core, std::mt19937& script, bool transposed, int st
   };
 
   if (kind == 0) {
-    core.agree(Call(Collective::kBarrier));
+    core.check_same_call(Call(Collective::kBarrier));
   } else if (kind <= 2) {
     core.all_reduce(mine.tensor, kind == 1 ? Op::kSum : Op::kMax);
     mine.check("all_reduce", [&](size_t i) { return reduced(i, kind == 2); });
@@ -138,8 +138,8 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
   std::vector<int> ranks(size);
   for (int i = 0; i < size; ++i) ranks[i] = i;
   const auto kernels = available_kernels();
-  Caller caller;
-  Collectives core(Exchange(std::move(segment), {rank, ranks, 120}, caller),
+  WaitHooks hooks;
+  Collectives core(Exchange(std::move(segment), {rank, ranks, 120}, hooks),
                    kernels[(seed + rank) % kernels.size()]);
 
   std::mt19937 script(seed), own(seed * 100 + rank);
@@ -150,17 +150,17 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
   if (size == 1) return;
 
   // Every rank then races to report one fault.
-  core.agree(Call(Collective::kBarrier));
-  expect_error([&] { core.agree(Call(rank == size - 1 ? "one thing" : "another")); }, "disagree");
-  expect_error([&] { core.agree(Call(Collective::kBarrier)); }, "disagree");
+  core.check_same_call(Call(Collective::kBarrier));
+  expect_error([&] { core.check_same_call(Call(rank == size - 1 ? "one thing" : "another")); }, "disagree");
+  expect_error([&] { core.check_same_call(Call(Collective::kBarrier)); }, "disagree");
 }
 
 void stall() {
-  Caller caller;
+  WaitHooks hooks;
   const auto segment = std::make_shared<Segment>(1, Exchange::segment_bytes(3));
-  Exchange first(segment, {0, {0, 1, 2}, 0.01}, caller);
-  Exchange second(segment, {1, {0, 1, 2}, 60}, caller);
-  Exchange late(segment, {2, {0, 1, 2}, 60}, caller);
+  Exchange first(segment, {0, {0, 1, 2}, 0.01}, hooks);
+  Exchange second(segment, {1, {0, 1, 2}, 60}, hooks);
+  Exchange late(segment, {2, {0, 1, 2}, 60}, hooks);
   std::thread other([&] { expect_error([&] { second.round(); }, "rank 2 did not join"); });
   expect_error([&] { first.round(); }, "rank 2 did not join");
   other.join();

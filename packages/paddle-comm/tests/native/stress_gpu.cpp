@@ -8,20 +8,20 @@
 
 namespace {
 
-void succeed(const char* cause) { expect(!cause, cause ? cause : ""); }
+void expect_success(const char* cause) { expect(!cause, cause ? cause : ""); }
 
 void expect_fault(PcEndpoint* endpoint, const std::string& words) {
   const char* cause = pc_check(endpoint);
   expect(cause && std::strstr(cause, words.c_str()), "no fault about '" + words + "'");
 }
 
-std::vector<PcEndpoint*> make_team(int size, int lanes, int threads, int slot_packs) {
+std::vector<PcEndpoint*> make_endpoints(int size, int lanes, int threads, int slot_packs) {
   static auto& kept = *new std::vector<PcEndpoint*>;  // since they last as long as the process
-  const int names[] = {10, 11, 12, 13, 14, 15, 16, 17};
+  const int global_ranks[] = {10, 11, 12, 13, 14, 15, 16, 17};
   std::vector<PcEndpoint*> team(size);
   for (int rank = 0; rank < size; ++rank) {
-    succeed(pc_create(&team[rank], 0, rank, size, names, lanes, threads, size * slot_packs * 16));
-    succeed(pc_set_deadline(team[rank], 120, false));
+    expect_success(pc_create(&team[rank], 0, rank, size, global_ranks, lanes, threads, size * slot_packs * 16));
+    expect_success(pc_set_deadline(team[rank], 120, false));
     kept.push_back(team[rank]);
   }
   for (PcEndpoint* self : team) {
@@ -89,9 +89,9 @@ void run_a_step(PcEndpoint* self, std::mt19937& script, std::mt19937& own, int s
   const Values mine(dtype, count, own() % 3 == 0, [&](size_t i) { return value(rank, i, step); });
   const Values other(dtype, count, own() % 3 == 0, [&](size_t i) { return 64 - sum(i); });
   const Values weight(dtype, columns, own() % 3 == 0, [](size_t i) { return i % 5; });
-  succeed(pc_launch(self, nullptr, kind, dtype, shots, mine.data, other.data, weight.data, rows,
+  expect_success(pc_launch(self, nullptr, kind, dtype, shots, mine.data, other.data, weight.data, rows,
                     columns, 0));
-  succeed(pc_check(self));
+  expect_success(pc_check(self));
 
   if (kind == kAllReduce) {
     mine.check("all_reduce", sum);
@@ -108,13 +108,13 @@ void run_a_step(PcEndpoint* self, std::mt19937& script, std::mt19937& own, int s
 
 void reduce_ones(PcEndpoint* self, int count) {
   std::vector<float> ones(count, 1);
-  succeed(pc_launch(self, nullptr, kAllReduce, 0, 2, ones.data(), nullptr, nullptr, 1, count, 0));
+  expect_success(pc_launch(self, nullptr, kAllReduce, 0, 2, ones.data(), nullptr, nullptr, 1, count, 0));
 }
 
 // Rank 0's short deadline also ends the wait of rank 1, and then that of the late rank itself.
 void miss_a_deadline() {
-  const auto team = make_team(3, 2, 2, 4);
-  succeed(pc_set_deadline(team[0], 0.01, false));
+  const auto team = make_endpoints(3, 2, 2, 4);
+  expect_success(pc_set_deadline(team[0], 0.01, false));
   std::thread second(reduce_ones, team[1], 50);
   // Or rank 1 could be the one that is found late.
   while (!load_acquire(&team[0]->team.regions[0]->lanes[0].flags[1][1]) ||
@@ -151,7 +151,7 @@ void check_the_shares() {
 void stress_gpu_kernels(unsigned seed) {
   check_the_shares();
   for (const int size : {2, 3, 8}) {
-    const auto team = make_team(size, size == 8 ? 2 : 3, size == 2 ? 4 : 2, 3);
+    const auto team = make_endpoints(size, size == 8 ? 2 : 3, size == 2 ? 4 : 2, 3);
     on_each_rank(size, [&](int rank) {
       std::mt19937 script(seed * 10 + size), own(seed * 100 + rank);
       for (int step = 0; step < (size == 8 ? 12 : 40); ++step) {

@@ -1,6 +1,6 @@
 """What the paths through Paddle's own process group share.
 
-`PaddleGroup` turns each collective into one on flat, contiguous tensors. Data that is only moved
+`ProcessGroupBackend` turns each collective into one on flat, contiguous tensors. Data that is only moved
 travels as bytes, so that every dtype works.
 """
 
@@ -19,7 +19,7 @@ from paddle_comm._errors import CommError
 from paddle_comm._private import allocate
 
 
-class PaddleGroup(ABC):
+class ProcessGroupBackend(ABC):
     def __init__(self, group: Group) -> None:
         self.group = group
         self.size = len(group.ranks)
@@ -27,9 +27,9 @@ class PaddleGroup(ABC):
     def run(self, call: Call) -> Tensor:
         """Give the call's result, which is its own tensor if it works in place."""
         tensor: Tensor = call.tensor
-        with failures(call.name, self.group), paddle.no_grad():
+        with wrap_paddle_errors(call.name, self.group), paddle.no_grad():
             if 0 in tensor.shape:
-                self.agree(call.describe())
+                self.check_same_call(call.describe())
                 shape = call.result_shape
                 return tensor if shape is None else allocate(shape, tensor.dtype, tensor.place)
             flat = _flatten(tensor)
@@ -44,10 +44,10 @@ class PaddleGroup(ABC):
         data, outer = flat.view(paddle.uint8), prod(call.tensor.shape[: call.axis])
         match call.name:
             case "reduce_scatter":
-                blocks = _swap(data, outer, self.size).view(flat.dtype)
+                blocks = _transpose_grid(data, outer, self.size).view(flat.dtype)
                 return self._reduce_scatter(call, blocks)
             case "all_gather":
-                return _swap(self._all_gather(call, data), self.size, outer)
+                return _transpose_grid(self._all_gather(call, data), self.size, outer)
             case "all_to_all":
                 return self._all_to_all(call, data)
             case "broadcast" if call.src is not None:
@@ -58,7 +58,7 @@ class PaddleGroup(ABC):
                 raise NotImplementedError(f"{name} runs only through shared memory")
 
     @abstractmethod
-    def agree(self, text: str) -> None:
+    def check_same_call(self, text: str) -> None:
         """Fail, if this path can tell, unless every rank gives the same text."""
 
     @abstractmethod
@@ -95,7 +95,7 @@ def transpose_blocks(received: Tensor, size: int) -> Tensor:
 
 
 @contextmanager
-def failures(action: str, group: Group) -> Iterator[None]:
+def wrap_paddle_errors(action: str, group: Group) -> Iterator[None]:
     """Raise Paddle's failures, which are of many types, as CommError."""
     try:
         yield
@@ -112,7 +112,7 @@ def _flatten(tensor: Tensor) -> Tensor:
     return (tensor.detach() if is_plain else tensor.clone()).reshape([-1])
 
 
-def _swap(data: Tensor, rows: int, columns: int) -> Tensor:
+def _transpose_grid(data: Tensor, rows: int, columns: int) -> Tensor:
     """Transpose a grid of equal blocks."""
     if 1 not in (rows, columns):
         data = data.reshape([rows, columns, -1]).transpose([1, 0, 2]).contiguous()

@@ -17,7 +17,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends.base import PaddleGroup, failures, gather_rows
+from paddle_comm._backends.base import ProcessGroupBackend, gather_rows, wrap_paddle_errors
 from paddle_comm._calls import AVG, SUM, Call
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
@@ -31,25 +31,25 @@ _FAULT = "!"
 _CPU = paddle.CPUPlace()
 
 
-class Hosts(PaddleGroup):
+class GlooBackend(ProcessGroupBackend):
     def __init__(self, group: Group, hosts: list[list[int]], memory: SharedMemory) -> None:
         """`hosts` lists the ranks within the group by host, and `memory` joins those of ours."""
         super().__init__(group)
-        self._memory = memory
+        self._local_shm = memory
         self._leaders = [ranks[0] for ranks in hosts]
 
-    def agree(self, text: str) -> None:
-        with self._on_this_host(text):
+    def check_same_call(self, text: str) -> None:
+        with self._local_phase(text):
             pass
-        self._open(text)
+        self._exchange_header(text)
 
     def _all_reduce(self, call: Call, flat: Tensor) -> Tensor:
-        partial = self._reduce_on_this_host(call, flat)
+        partial = self._reduce_locally(call, flat)
         data = partial.view(paddle.uint8)
         if data.shape[0] <= _INLINE_BYTES:
-            rows = self._open(call.describe(), data)[self._leaders]
+            rows = self._exchange_header(call.describe(), data)[self._leaders]
             return self._reduce_rows(call, _to_tensor(rows).view(partial.dtype))
-        self._open(call.describe())
+        self._exchange_header(call.describe())
         if data.shape[0] * (self.size - 2) <= _GATHER_BYTES:
             gathered = gather_rows(data, self.group)
             if len(self._leaders) < self.size:
@@ -57,42 +57,42 @@ class Hosts(PaddleGroup):
             return self._reduce_rows(call, gathered.view(partial.dtype))
         if padding := -flat.shape[0] % self.size * partial.element_size():
             partial = paddle.concat([data, _to_tensor(np.zeros(padding, "u1"))]).view(partial.dtype)
-        share = self._reduce_shares(call, partial).view(paddle.uint8)
+        share = self._reduce_shards(call, partial).view(paddle.uint8)
         return gather_rows(share, self.group).reshape([-1]).view(flat.dtype)[: flat.shape[0]]
 
     def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
-        partial = self._reduce_on_this_host(call, flat)
-        self._open(call.describe())
-        return self._reduce_shares(call, partial)
+        partial = self._reduce_locally(call, flat)
+        self._exchange_header(call.describe())
+        return self._reduce_shards(call, partial)
 
     def _all_gather(self, call: Call, data: Tensor) -> Tensor:
-        self.agree(call.describe())
+        self.check_same_call(call.describe())
         return gather_rows(data, self.group)
 
     def _all_to_all(self, call: Call, data: Tensor) -> Tensor:
-        self.agree(call.describe())
+        self.check_same_call(call.describe())
         return self._scatter_from(list(range(self.size)), data)
 
     def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor:
-        self.agree(call.describe())
+        self.check_same_call(call.describe())
         dist.stream.broadcast(data, source, self.group)
         return data
 
-    def _reduce_on_this_host(self, call: Call, flat: Tensor) -> Tensor:
+    def _reduce_locally(self, call: Call, flat: Tensor) -> Tensor:
         if len(self._leaders) == self.size:
             return flat
         is_narrow = flat.dtype in (paddle.float16, paddle.bfloat16)
         partial = flat.astype(paddle.float32) if is_narrow else flat.clone()
-        with self._on_this_host(call.describe()):
-            self._memory.all_reduce(partial, SUM if call.op == AVG else call.op)
+        with self._local_phase(call.describe()):
+            self._local_shm.all_reduce(partial, SUM if call.op == AVG else call.op)
         return partial
 
-    def _reduce_shares(self, call: Call, partial: Tensor) -> Tensor:
+    def _reduce_shards(self, call: Call, partial: Tensor) -> Tensor:
         rows = self._scatter_from(self._leaders, partial.view(paddle.uint8))
         return self._reduce_rows(call, rows.view(partial.dtype))
 
     def _reduce_rows(self, call: Call, rows: Tensor) -> Tensor:
-        total = self._memory.reduce_rows(rows, call.op, self.size)
+        total = self._local_shm.reduce_rows(rows, call.op, self.size)
         return total if total.dtype == call.tensor.dtype else total.astype(call.tensor.dtype)
 
     def _scatter_from(self, sources: list[int], data: Tensor) -> Tensor:
@@ -104,17 +104,17 @@ class Hosts(PaddleGroup):
         return paddle.stack(shares)
 
     @contextmanager
-    def _on_this_host(self, text: str) -> Iterator[None]:
+    def _local_phase(self, text: str) -> Iterator[None]:
         """Work among this host's ranks, after a check that they agree. Others hear of a failure."""
         try:
-            self._memory.agree(text)
+            self._local_shm.check_same_call(text)
             yield
         except CommError as error:
             with suppress(CommError):
-                self._open(f"{_FAULT}{error}")
+                self._exchange_header(f"{_FAULT}{error}")
             raise
 
-    def _open(self, text: str, data: Tensor | None = None) -> np.ndarray:
+    def _exchange_header(self, text: str, data: Tensor | None = None) -> np.ndarray:
         """Check that all ranks give the same text. Gives their data, a row each."""
         end = _TEXT_BYTES + (0 if data is None else data.shape[0])
         message = np.zeros(_TEXT_BYTES + _INLINE_BYTES, "u1")
@@ -122,7 +122,7 @@ class Hosts(PaddleGroup):
         message[: len(encoded)] = np.frombuffer(encoded, "u1")
         if data is not None:
             message[_TEXT_BYTES:end] = data.numpy()
-        with failures("process group", self.group):
+        with wrap_paddle_errors("process group", self.group):
             rows = gather_rows(_to_tensor(message), self.group).numpy()
 
         texts = [row[:_TEXT_BYTES].tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]

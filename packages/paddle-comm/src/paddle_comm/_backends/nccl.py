@@ -6,7 +6,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_comm._backends.base import PaddleGroup, gather_rows
+from paddle_comm._backends.base import ProcessGroupBackend, gather_rows
 from paddle_comm._calls import AVG, MAX, MIN, SUM, Call
 from paddle_comm._private import allocate
 
@@ -18,8 +18,8 @@ _OPS: dict[int, Any] = {
 }
 
 
-class Nccl(PaddleGroup):
-    def agree(self, text: str) -> None:
+class NcclBackend(ProcessGroupBackend):
+    def check_same_call(self, text: str) -> None:
         """A check would make the host wait, so there is none."""
 
     def _all_reduce(self, call: Call, flat: Tensor) -> Tensor:

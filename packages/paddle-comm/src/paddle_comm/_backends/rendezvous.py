@@ -13,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends.base import failures, gather_rows
+from paddle_comm._backends.base import gather_rows, wrap_paddle_errors
 from paddle_comm._calls import tensor_reader
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
@@ -21,7 +21,7 @@ from paddle_comm._native import SharedMemory
 _MESSAGE_BYTES = 2048
 
 
-class Layout(NamedTuple):
+class Topology(NamedTuple):
     hosts: list[list[int]]
     """The ranks within the group, in sets that share memory, ordered by their first rank."""
     memory: SharedMemory
@@ -30,23 +30,23 @@ class Layout(NamedTuple):
     """Why ranks of one machine do not share memory."""
 
 
-def alone(timeout: float = 1.0) -> SharedMemory:
+def single_rank_shm(timeout: float = 1.0) -> SharedMemory:
     """The core for this rank by itself, which needs nothing shared."""
     return _open([dist.get_rank()], timeout)
 
 
-def connect(group: Group, timeout: float) -> Layout:
+def connect(group: Group, timeout: float) -> Topology:
     """A collective. If there is any obstacle, every rank warns once."""
     try:
-        memory, mistake = alone(timeout), None
+        memory, mistake = single_rank_shm(timeout), None
     except ValueError as error:  # a bad setting, which the other ranks must not wait for
         mistake = str(error)
-    places = gather(group, {**_whereabouts(), "mistake": mistake})
+    places = all_gather_json(group, {**_host_identity(), "mistake": mistake})
     for rank, place in zip(group.ranks, places, strict=True):
         if place["mistake"]:
             raise ValueError(f"on rank {rank}, {place['mistake']}")
 
-    hosts, obstacles = _sort_into_hosts(group, places)
+    hosts, obstacles = _group_by_host(group, places)
     ours = next(ranks for ranks in hosts if group.rank in ranks)
     shared, causes = _share(group, ours, timeout)
     for ranks in list(hosts):
@@ -60,10 +60,10 @@ def connect(group: Group, timeout: float) -> Layout:
             RuntimeWarning,
             stacklevel=3,
         )
-    return Layout(sorted(hosts), shared if shared and ours in hosts else memory, obstacles)
+    return Topology(sorted(hosts), shared if shared and ours in hosts else memory, obstacles)
 
 
-def _whereabouts() -> dict[str, str]:
+def _host_identity() -> dict[str, str]:
     """Ranks can open each other's memory if they agree on both of these."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -74,9 +74,7 @@ def _whereabouts() -> dict[str, str]:
     return {"machine": f"{boot} {label}", "account": f"{processes} {os.geteuid()}"}
 
 
-def _sort_into_hosts(
-    group: Group, places: list[dict[str, str]]
-) -> tuple[list[list[int]], list[str]]:
+def _group_by_host(group: Group, places: list[dict[str, str]]) -> tuple[list[list[int]], list[str]]:
     machines: dict[str, dict[str, list[int]]] = {}
     for rank, place in enumerate(places):
         machines.setdefault(place["machine"], {}).setdefault(place["account"], []).append(rank)
@@ -106,10 +104,10 @@ def _share(group: Group, ours: list[int], timeout: float) -> tuple[SharedMemory 
     token = secrets.randbits(63)
     if group.rank == ours[0]:
         attempt(token)
-    address = gather(group, memory and [token, os.getpid(), memory.fd])[ours[0]]
+    address = all_gather_json(group, memory and [token, os.getpid(), memory.fd])[ours[0]]
     if group.rank != ours[0] and address:
         attempt(*address)
-    return memory, gather(group, cause)
+    return memory, all_gather_json(group, cause)
 
 
 def _open(
@@ -120,11 +118,11 @@ def _open(
     return SharedMemory(tensor_reader(), rank, ranks, timeout, isa, token, pid, fd)
 
 
-def gather(group: Group, value: object) -> list[Any]:
+def all_gather_json(group: Group, value: object) -> list[Any]:
     """Each rank's small JSON value."""
     message = json.dumps(value, ensure_ascii=False).encode(errors="replace").ljust(_MESSAGE_BYTES)
     place = paddle.CPUPlace() if group.backend.lower() == "gloo" else None
-    with failures("process group", group):
+    with wrap_paddle_errors("process group", group):
         rows = gather_rows(paddle.to_tensor(np.frombuffer(message, "u1"), place=place), group)
     try:
         return [json.loads(row.tobytes()) for row in rows.numpy()]

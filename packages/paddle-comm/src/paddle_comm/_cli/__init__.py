@@ -20,7 +20,7 @@ Ranks = Annotated[int, typer.Option("--ranks", "-n", min=2, max=64, help="Ranks 
 @app.command("demo", epilog="Example: paddle-comm demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
     """All-reduce between two processes through shared memory, timed beside Paddle's gloo."""
-    with _working("Timing all-reduces on two ranks"):
+    with _running_ranks("Timing all-reduces on two ranks"):
         result = bench.run(2, bench.parse_sizes(bench.SIZES), with_mpi=False)
     shell.emit(result, bench.render, as_json=as_json)
 
@@ -42,7 +42,7 @@ def run_bench(
             plot.check(image)
     except (OSError, ValueError) as error:
         shell.refuse(error)
-    with _working(f"Timing all-reduces on {ranks} ranks"):
+    with _running_ranks(f"Timing all-reduces on {ranks} ranks"):
         result = bench.run(ranks, parsed)
     try:
         if image:
@@ -57,7 +57,7 @@ def run_bench(
 @app.command("doctor", epilog="Example: paddle-comm doctor --ranks 4")
 def run_doctor(ranks: Ranks = 2, as_json: shell.JsonFlag = False) -> None:
     """Say which path collectives take, and why. Under Paddle's launcher, examine that job."""
-    with _working("Creating a communicator"):
+    with _running_ranks("Creating a communicator"):
         result = doctor.run(ranks)
     if result is not None:
         shell.emit(result, doctor.render, as_json=as_json)
@@ -65,7 +65,7 @@ def run_doctor(ranks: Ranks = 2, as_json: shell.JsonFlag = False) -> None:
 
 
 @contextmanager
-def _working(stage: str) -> Iterator[None]:
+def _running_ranks(stage: str) -> Iterator[None]:
     try:
         _frameworks.require("paddle")
         with shell.progress() as announce:

@@ -10,7 +10,12 @@ from paddle_comm._cli import shell
 from paddle_comm._trial.ranks import run_ranks
 
 SIZES = "4K,64K,1M,16M"
-PEERS = {"paddle_comm": "paddle-comm", "gloo": "gloo", "mpi": "Open MPI", "memcpy": "memcpy"}
+IMPLEMENTATIONS = {
+    "paddle_comm": "paddle-comm",
+    "gloo": "gloo",
+    "mpi": "Open MPI",
+    "memcpy": "memcpy",
+}
 
 _MAX_BYTES, _MAX_SIZES = 1 << 30, 32
 _SHIFTS = {"": 0, "k": 10, "m": 20, "g": 30}
@@ -32,7 +37,7 @@ def parse_sizes(text: str) -> list[int]:
     return sorted(sizes)
 
 
-def spell_size(size: int) -> str:
+def format_size(size: int) -> str:
     units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1))
     return next(f"{size // each} {unit}" for unit, each in units if size % each == 0)
 
@@ -40,26 +45,26 @@ def spell_size(size: int) -> str:
 def run(ranks: int, sizes: Sequence[int], *, with_mpi: bool = True) -> dict[str, Any]:
     result: dict[str, Any] = run_ranks(ranks, _compare, sizes, with_mpi)[0]
     for row in result["sizes"]:
-        for peer in measured_peers(result):
+        for peer in measured_implementations(result):
             row[f"{peer}_gb_per_s"] = row["bytes"] / row[f"{peer}_us"] / 1e3
     return result
 
 
-def measured_peers(result: dict[str, Any]) -> list[str]:
-    return [peer for peer in PEERS if f"{peer}_us" in result["sizes"][0]]
+def measured_implementations(result: dict[str, Any]) -> list[str]:
+    return [peer for peer in IMPLEMENTATIONS if f"{peer}_us" in result["sizes"][0]]
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
-    peers, rows = measured_peers(result), result["sizes"]
+    peers, rows = measured_implementations(result), result["sizes"]
     rivals = [peer for peer in peers if peer in ("gloo", "mpi")]
-    names = [f">{PEERS[peer]}" for peer in peers]
+    names = [f">{IMPLEMENTATIONS[peer]}" for peer in peers]
     yield f"float32 all-reduce on {result['ranks']} ranks, through {result['path']}\n"
     yield shell.table(
         "Latency, microseconds",
-        [">size", *names, *(f">vs {PEERS[peer]}" for peer in rivals)],
+        [">size", *names, *(f">vs {IMPLEMENTATIONS[peer]}" for peer in rivals)],
         (
             [
-                spell_size(row["bytes"]),
+                format_size(row["bytes"]),
                 *(_number(row[f"{peer}_us"]) for peer in peers),
                 *(f"{_number(row[f'{peer}_us'] / row['paddle_comm_us'])}x" for peer in rivals),
             ]
@@ -71,7 +76,7 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
         [">size", *names, "same sum as gloo"],
         (
             [
-                spell_size(row["bytes"]),
+                format_size(row["bytes"]),
                 *(_number(row[f"{peer}_gb_per_s"]) for peer in peers),
                 "yes" if row["agrees"] else "NO",
             ]

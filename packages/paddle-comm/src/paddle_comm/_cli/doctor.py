@@ -17,16 +17,16 @@ def run(ranks: int) -> dict[str, Any] | None:
     In a job, only rank 0 has a result.
     """
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1":
-        result: dict[str, Any] = run_ranks(ranks, examine)[0]
+        result: dict[str, Any] = run_ranks(ranks, diagnose)[0]
         return result
     import paddle
 
     paddle.distributed.init_parallel_env()
-    result = examine()
+    result = diagnose()
     return result if paddle.distributed.get_rank() == 0 else None
 
 
-def examine() -> dict[str, Any]:
+def diagnose() -> dict[str, Any]:
     import paddle
 
     from paddle_comm import Communicator, _native
@@ -34,10 +34,10 @@ def examine() -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"):  # the result has the same words
         communicator = Communicator(timeout=60)
     with communicator:
-        hosts, memory, obstacles = communicator._layout
+        hosts, memory, obstacles = communicator._topology
         size, findings = communicator.size, list(obstacles)
         total = communicator.all_reduce(paddle.ones([1], "float32")).item()
-    if communicator._gpu.is_obstacle:
+    if communicator._gpu.is_fallback:
         findings.append(f"the CUDA kernels are not used: {communicator._gpu.reason}")
     if total != size:
         findings.append(f"a test all-reduce gave {total} for {size}")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from paddle_comm._cli.bench import PEERS, measured_peers, spell_size
+from paddle_comm._cli.bench import IMPLEMENTATIONS, format_size, measured_implementations
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -30,11 +30,13 @@ def save(result: dict[str, Any], path: Path) -> None:
     panels = {"us": "Latency, µs", "gb_per_s": "Bandwidth, GB/s"}
     for position, (unit, label) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(1, 2, position, xscale="log", yscale="log", ylabel=label)
-        for peer in measured_peers(result):
+        for peer in measured_implementations(result):
             values = [row[f"{peer}_{unit}"] for row in result["sizes"]]
-            axes.plot(sizes, values, "k:" if peer == "memcpy" else "o-", label=PEERS[peer])
+            axes.plot(
+                sizes, values, "k:" if peer == "memcpy" else "o-", label=IMPLEMENTATIONS[peer]
+            )
         marked = sizes[:: (len(sizes) + 5) // 6]
-        axes.set_xticks(marked, map(spell_size, marked))
+        axes.set_xticks(marked, map(format_size, marked))
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
     axes.legend()

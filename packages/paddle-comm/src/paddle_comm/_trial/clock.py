@@ -7,7 +7,7 @@ from statistics import median
 _BATCH_SECONDS, _TOTAL_SECONDS, _MIN_BATCHES = 1e-4, 0.06, 7
 
 
-def microseconds(call: Callable[[], object], slowest: Callable[[float], float]) -> float:
+def median_microseconds(call: Callable[[], object], slowest: Callable[[float], float]) -> float:
     """A call's median time, on all ranks together. Short calls are timed in batches of 0.1 ms.
 
     Args:

@@ -10,7 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from paddle_comm._trial.clock import microseconds
+from paddle_comm._trial.clock import median_microseconds
 
 
 class UnavailableError(Exception):
@@ -51,7 +51,9 @@ def _main(sizes: list[int]) -> None:
         return float(box[0])
 
     arrays = (np.full(size // 4, 0, np.float32) for size in sizes)
-    times = [microseconds(partial(world.Allreduce, MPI.IN_PLACE, it), slowest) for it in arrays]
+    times = [
+        median_microseconds(partial(world.Allreduce, MPI.IN_PLACE, it), slowest) for it in arrays
+    ]
     if world.rank == 0:
         print(json.dumps(times))
 

@@ -18,7 +18,7 @@ from paddle_comm._trial import clock, mpi
 Name = TypeVar("Name")
 
 # The peers take turns, so that a machine's slow spell falls on all of them.
-_TURNS = 7
+_ROUNDS = 7
 
 
 def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
@@ -35,9 +35,9 @@ def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
             calls[size, "memcpy_us"] = _memcpy(size)
 
         times, no_mpi = defaultdict(list), None
-        for _ in range(_TURNS):
+        for _ in range(_ROUNDS):
             for key, call in calls.items():
-                times[key].append(microseconds(call, communicator))
+                times[key].append(median_microseconds(call, communicator))
             if with_mpi and not no_mpi and communicator.rank == 0:  # while the others sleep
                 try:
                     for size, time in zip(
@@ -57,15 +57,17 @@ def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
         return result | {"no_mpi": no_mpi} if with_mpi else result
 
 
-def in_turns(
+def time_interleaved(
     calls: Mapping[Name, Callable[[], object]], communicator: Communicator
 ) -> dict[Name, float]:
     """Each call's median microseconds."""
-    turns = [[microseconds(call, communicator) for call in calls.values()] for _ in range(_TURNS)]
+    turns = [
+        [median_microseconds(call, communicator) for call in calls.values()] for _ in range(_ROUNDS)
+    ]
     return dict(zip(calls, map(median, zip(*turns, strict=True)), strict=True))
 
 
-def microseconds(call: Callable[[], object], communicator: Communicator) -> float:
+def median_microseconds(call: Callable[[], object], communicator: Communicator) -> float:
     box = paddle.zeros([1], "float64")
     value = ctypes.c_double.from_address(box.data_ptr())  # far quicker than making a tensor
 
@@ -74,7 +76,7 @@ def microseconds(call: Callable[[], object], communicator: Communicator) -> floa
         communicator.all_reduce(box, "max")
         return value.value
 
-    return clock.microseconds(call, slowest)
+    return clock.median_microseconds(call, slowest)
 
 
 def _memcpy(size: int) -> Callable[[], object]:

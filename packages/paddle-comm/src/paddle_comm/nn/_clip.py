@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import paddle
 from paddle import Tensor
 
-from paddle_comm.nn._layers import Ranks, communicator_for
+from paddle_comm.nn._layers import GroupLike, communicator_for
 
 
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: float, mp_group: Ranks = None
+    parameters: Tensor | Iterable[Tensor], max_norm: float, mp_group: GroupLike = None
 ) -> Tensor:
     """Scale the gradients in place, to a 2-norm of at most `max_norm`. Gives their norm before.
 

@@ -19,7 +19,7 @@ class _SumGradient(PyLayer):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return sum_parts(gradient.clone(), context.communicator)
+        return reduce_from_ranks(gradient.clone(), context.communicator)
 
 
 class _Gather(PyLayer):
@@ -30,11 +30,11 @@ class _Gather(PyLayer):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return split_columns(gradient, context.communicator).clone()
+        return scatter_to_ranks(gradient, context.communicator).clone()
 
 
 @unified
-def fan_out(x: Tensor, communicator: Communicator) -> Tensor:
+def copy_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     """A replicated value, of which each rank is about to make a different use."""
     if communicator.size == 1 or not _needs_gradient(x):
         return x
@@ -47,23 +47,23 @@ def fan_out(x: Tensor, communicator: Communicator) -> Tensor:
 
 
 @unified
-def sum_parts(x: Tensor, communicator: Communicator) -> Tensor:
+def reduce_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     """The sum over the ranks. It is in place, so its gradient passes straight through."""
     communicator.all_reduce(x)
     if not x.stop_gradient and paddle.in_dynamic_mode():
         # Each rank makes a different use of the gradient, which matters if that is differentiated.
-        x.register_hook(lambda gradient: fan_out(gradient, communicator))
+        x.register_hook(lambda gradient: copy_to_ranks(gradient, communicator))
     return x
 
 
 @unified
-def split_columns(x: Tensor, communicator: Communicator) -> Tensor:
+def scatter_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     """This rank's block of a replicated value's last dimension."""
-    return fan_out(x, communicator).split(communicator.size, axis=-1)[communicator.rank]
+    return copy_to_ranks(x, communicator).split(communicator.size, axis=-1)[communicator.rank]
 
 
 @unified
-def gather_columns(x: Tensor, communicator: Communicator) -> Tensor:
+def gather_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     """The ranks' blocks, joined along the last dimension."""
     if not _needs_gradient(x):
         return communicator.all_gather(x, axis=-1)

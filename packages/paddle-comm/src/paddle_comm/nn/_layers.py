@@ -13,9 +13,14 @@ from paddle_comm._calls import may_equal
 from paddle_comm._communicator import Communicator
 from paddle_comm._groups import model_parallel_group
 from paddle_comm._private import is_lazy
-from paddle_comm.nn._gradients import fan_out, gather_columns, split_columns, sum_parts
+from paddle_comm.nn._gradients import (
+    copy_to_ranks,
+    gather_from_ranks,
+    reduce_from_ranks,
+    scatter_to_ranks,
+)
 
-Ranks = Group | Communicator | None
+GroupLike = Group | Communicator | None
 
 
 class ColumnParallelLinear(Layer):
@@ -37,7 +42,7 @@ class ColumnParallelLinear(Layer):
         has_bias: bool | None = None,
         gather_output: bool = True,
         fuse_matmul_bias: bool = False,
-        mp_group: Ranks = None,
+        mp_group: GroupLike = None,
         name: str | None = None,
     ) -> None:
         super().__init__()
@@ -48,8 +53,8 @@ class ColumnParallelLinear(Layer):
         set_bias(self, _create_shard(self, [out_features], 0, is_bias=True) if has_bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _add_bias(paddle.matmul(fan_out(x, self.communicator), self.weight), self.bias)
-        return gather_columns(y, self.communicator) if self.gather_output else y
+        y = _add_bias(paddle.matmul(copy_to_ranks(x, self.communicator), self.weight), self.bias)
+        return gather_from_ranks(y, self.communicator) if self.gather_output else y
 
 
 class RowParallelLinear(Layer):
@@ -69,7 +74,7 @@ class RowParallelLinear(Layer):
         has_bias: bool = True,
         input_is_parallel: bool = False,
         fuse_matmul_bias: bool = False,
-        mp_group: Ranks = None,
+        mp_group: GroupLike = None,
         name: str | None = None,
     ) -> None:
         super().__init__()
@@ -81,8 +86,10 @@ class RowParallelLinear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.input_is_parallel:
-            x = split_columns(x, self.communicator)
-        return _add_bias(sum_parts(paddle.matmul(x, self.weight), self.communicator), self.bias)
+            x = scatter_to_ranks(x, self.communicator)
+        return _add_bias(
+            reduce_from_ranks(paddle.matmul(x, self.weight), self.communicator), self.bias
+        )
 
 
 class VocabParallelEmbedding(Layer):
@@ -97,24 +104,24 @@ class VocabParallelEmbedding(Layer):
         num_embeddings: int,
         embedding_dim: int,
         weight_attr: Any = None,
-        mp_group: Ranks = None,
+        mp_group: GroupLike = None,
         name: str | None = None,
     ) -> None:
         super().__init__()
         self.communicator = communicator_for(mp_group)
         self.num_embeddings = num_embeddings
         self.padding_idx: int | None = None
-        check_enough("num_embeddings", num_embeddings, self.communicator)
+        check_one_per_rank("num_embeddings", num_embeddings, self.communicator)
         self.weight = _create_shard(self, [num_embeddings, embedding_dim], 0, weight_attr)
 
     def forward(self, x: Tensor) -> Tensor:
-        start, stop = _span(self.num_embeddings, self.communicator)
-        rows, mine = _localize(x, start, stop, self.num_embeddings)
+        start, stop = _shard_bounds(self.num_embeddings, self.communicator)
+        rows, mine = _to_local_ids(x, start, stop, self.num_embeddings)
         if self.padding_idx is not None:
             mine = mine & (x != self.padding_idx)
         found = functional.embedding(rows, self.weight)
         found = paddle.where(mine.unsqueeze(-1), found, paddle.zeros([], found.dtype))
-        return sum_parts(found, self.communicator)
+        return reduce_from_ranks(found, self.communicator)
 
 
 class ParallelCrossEntropy(Layer):
@@ -124,7 +131,7 @@ class ParallelCrossEntropy(Layer):
     """
 
     def __init__(
-        self, mp_group: Ranks = None, name: str | None = None, ignore_index: int = -100
+        self, mp_group: GroupLike = None, name: str | None = None, ignore_index: int = -100
     ) -> None:
         super().__init__()
         self.communicator = communicator_for(mp_group)
@@ -139,18 +146,18 @@ class ParallelCrossEntropy(Layer):
         width = paddle.shape(logits)[-1].astype(label.dtype)
         stops = communicator.all_gather(width).cumsum().astype(label.dtype)
         stop = stops[communicator.rank]
-        columns, mine = _localize(label, stop - width, stop, stops[-1])
+        columns, mine = _to_local_ids(label, stop - width, stop, stops[-1])
 
         peak = communicator.all_reduce(logits.detach().max(axis=-1, keepdim=True), "max")
         shifted = logits - peak
         zero = paddle.zeros([], logits.dtype)
         picked = paddle.where(mine, shifted.take_along_axis(columns, -1, broadcast=False), zero)
         parts = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), picked], axis=-1)
-        total, picked = sum_parts(parts, communicator).split(2, axis=-1)
+        total, picked = reduce_from_ranks(parts, communicator).split(2, axis=-1)
         return paddle.where(counted, total.log() - picked, zero)
 
 
-def communicator_for(ranks: Ranks) -> Communicator:
+def communicator_for(ranks: GroupLike) -> Communicator:
     """A group's layers share one communicator, which the first of them creates."""
     if isinstance(ranks, Communicator):
         return ranks
@@ -168,17 +175,17 @@ def check_divisible(what: str, length: int, communicator: Communicator) -> None:
         )
 
 
-def check_enough(what: str, length: int, communicator: Communicator) -> None:
+def check_one_per_rank(what: str, length: int, communicator: Communicator) -> None:
     if length < communicator.size:
         raise ValueError(f"{what} is {length}, which is fewer than the {communicator.size} ranks")
 
 
-def keep_shard(parameter: Any, axis: int, communicator: Communicator) -> None:
+def shard_parameter(parameter: Any, axis: int, communicator: Communicator) -> None:
     """Cut a parameter down in place, so that it keeps its name, its settings and its ties."""
-    start, stop = _span(parameter.shape[axis], communicator)
+    start, stop = _shard_bounds(parameter.shape[axis], communicator)
     with paddle.no_grad():
         parameter.data = paddle.slice(parameter, [axis], [start], [stop]).clone()
-    _mark(parameter, axis, communicator)
+    _mark_distributed(parameter, axis, communicator)
 
 
 def set_bias(layer: Any, bias: Any) -> None:
@@ -205,15 +212,15 @@ def _as_column(label: Tensor, logits: Tensor) -> Tensor:
 def _create_shard(
     layer: Any, shape: list[int], axis: int, attr: Any = None, *, is_bias: bool = False
 ) -> Any:
-    start, stop = _span(shape[axis], layer.communicator)
+    start, stop = _shard_bounds(shape[axis], layer.communicator)
     own_shape = [*shape[:axis], stop - start, *shape[axis + 1 :]]
     # Drawing the whole gives the serial layer's values, where shards of one seed would be equal.
     can_cut = paddle.in_dynamic_mode() and not is_lazy()
     parameter = layer.create_parameter(shape if can_cut else own_shape, attr, is_bias=is_bias)
     if list(parameter.shape) == own_shape:  # also after an `Assign` of the shard, as in fleet
-        _mark(parameter, axis, layer.communicator)
+        _mark_distributed(parameter, axis, layer.communicator)
     elif list(parameter.shape) == shape:
-        keep_shard(parameter, axis, layer.communicator)
+        shard_parameter(parameter, axis, layer.communicator)
     else:
         raise ValueError(
             f"weight_attr gave the shape {list(parameter.shape)}. Give the whole weight, {shape}, "
@@ -222,19 +229,19 @@ def _create_shard(
     return parameter
 
 
-def _mark(parameter: Any, axis: int, communicator: Communicator) -> None:
+def _mark_distributed(parameter: Any, axis: int, communicator: Communicator) -> None:
     """Fleet's optimizers and checkpoints read these."""
     parameter.is_distributed = communicator.size > 1
     if communicator.size > 1:
         parameter.split_axis = axis
 
 
-def _span(length: int, communicator: Communicator) -> tuple[int, int]:
+def _shard_bounds(length: int, communicator: Communicator) -> tuple[int, int]:
     rank, size = communicator.rank, communicator.size
     return length * rank // size, length * (rank + 1) // size
 
 
-def _localize(ids: Tensor, start: Any, stop: Any, count: Any) -> tuple[Tensor, Tensor]:
+def _to_local_ids(ids: Tensor, start: Any, stop: Any, count: Any) -> tuple[Tensor, Tensor]:
     """Each id's index in this rank's span of the `count` ids, and whether it is there at all.
 
     An id that no rank has gets an index past the end, so that every rank raises.

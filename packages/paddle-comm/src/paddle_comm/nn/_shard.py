@@ -10,17 +10,17 @@ import paddle
 from paddle.nn import Embedding, Layer, Linear, MultiHeadAttention
 
 from paddle_comm._communicator import Communicator
-from paddle_comm._private import embedding_option, has_memory, is_traced
+from paddle_comm._private import embedding_option, is_initialized, is_traced
 from paddle_comm.nn._layers import (
     ColumnParallelLinear,
-    Ranks,
+    GroupLike,
     RowParallelLinear,
     VocabParallelEmbedding,
     check_divisible,
-    check_enough,
+    check_one_per_rank,
     communicator_for,
-    keep_shard,
     set_bias,
+    shard_parameter,
 )
 
 Model = TypeVar("Model", bound=Layer)
@@ -45,7 +45,7 @@ _STYLES = {
 }
 
 
-def shard(layer: Model, plan: Mapping[str, str], mp_group: Ranks = None) -> Model:
+def shard(layer: Model, plan: Mapping[str, str], mp_group: GroupLike = None) -> Model:
     """Keep only this rank's shard of the planned sublayers' weights, in place. Returns `layer`.
 
     Every rank calls this, with the same weights and plan. Any gradients so far are dropped. A
@@ -73,7 +73,7 @@ def shard(layer: Model, plan: Mapping[str, str], mp_group: Ranks = None) -> Mode
         _convert(sublayers[name], _STYLES[style], communicator)
     for parameter in layer.parameters():
         if (axis := axes[id(parameter)]) is not None:
-            keep_shard(parameter, axis, communicator)
+            shard_parameter(parameter, axis, communicator)
     for attention in attentions:
         attention.num_heads //= communicator.size
     return layer
@@ -118,10 +118,10 @@ def _check_layer(name: str, layer: Any, style: str, communicator: Communicator) 
         )
     if "weight" not in dict(layer.named_parameters(include_sublayers=False)):
         raise ValueError(f"the weight of {name!r} is computed, as by weight_norm. Remove that.")
-    if not has_memory(layer.weight):
+    if not is_initialized(layer.weight):
         raise ValueError(f"{name!r} has no values yet. Initialize or load it first.")
     axis = _STYLES[style].axes["weight"]
-    check = check_enough if serial is Embedding else check_divisible
+    check = check_one_per_rank if serial is Embedding else check_divisible
     check(f"dimension {axis} of {name}.weight", layer.weight.shape[axis], communicator)
     for option in ("max_norm", "scale_grad_by_freq") if serial is Embedding else ():
         if embedding_option(layer, option):
@@ -170,7 +170,7 @@ def _check_ranks_agree(
     """Shards of different models would join without a sign, so compare the start of each weight."""
     checksums = {}
     for name, parameter in layer.named_parameters():
-        if has_memory(parameter) and not getattr(parameter, "is_distributed", False):
+        if is_initialized(parameter) and not getattr(parameter, "is_distributed", False):
             sample = parameter.detach().reshape([-1])[:_SAMPLED_ELEMENTS].numpy().tobytes()
             checksums[name] = zlib.crc32(sample + str(axes[id(parameter)]).encode())
     rows = communicator.all_gather(paddle.to_tensor([[0, *checksums.values()]], "int64")).numpy()

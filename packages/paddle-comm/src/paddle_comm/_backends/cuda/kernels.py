@@ -34,7 +34,7 @@ class Kernels:
     def __init__(self, endpoint: Endpoint, gpu: Gpu) -> None:
         self.endpoint, self._gpu = endpoint, gpu
 
-    def takes(self, call: Call) -> bool:
+    def supports(self, call: Call) -> bool:
         """The ranks must decide alike, so strides and addresses have no say."""
         tensor = call.tensor
         return (

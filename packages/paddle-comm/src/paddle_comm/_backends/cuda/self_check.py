@@ -12,7 +12,7 @@ from paddle_comm import _calls
 from paddle_comm._backends.base import transpose_blocks
 from paddle_comm._backends.cuda.kernels import Kernels
 from paddle_comm._backends.cuda.library import DTYPES
-from paddle_comm._backends.nccl import Nccl
+from paddle_comm._backends.nccl import NcclBackend
 from paddle_comm._calls import Call
 from paddle_comm._errors import CommError
 from paddle_comm._static import add_rms_norm
@@ -23,10 +23,10 @@ _NORM_TOLERANCES = {paddle.float32: 2**-16, paddle.float16: 2**-9, paddle.bfloat
 _LARGE_SHAPE = [1100, 1024]
 
 
-def compare_with_nccl(kernels: Kernels, nccl: Nccl) -> None:
+def compare_with_nccl(kernels: Kernels, nccl: NcclBackend) -> None:
     """A collective. Raises CommError on a rank that finds a difference or a fault."""
     # NCCL's calls come first, so that all ranks make them whatever becomes of the kernels.
-    expected = [_by_nccl(nccl, call) for call, _ in _cases(nccl)]
+    expected = [_nccl_results(nccl, call) for call, _ in _cases(nccl)]
     cases = list(_cases(nccl))
     # With no pause between them, which tests the reuse of the slots.
     results = [kernels.run(call, shots) for call, shots in cases]
@@ -41,7 +41,7 @@ def compare_with_nccl(kernels: Kernels, nccl: Nccl) -> None:
         raise CommError(differences[0])
 
 
-def _cases(nccl: Nccl) -> Iterator[tuple[Call, int]]:
+def _cases(nccl: NcclBackend) -> Iterator[tuple[Call, int]]:
     """Calls, with their shots. Every dtype holds their sums exactly, in any order."""
     size, random = nccl.size, np.random.default_rng(nccl.group.rank)
 
@@ -61,7 +61,7 @@ def _cases(nccl: Nccl) -> Iterator[tuple[Call, int]]:
         yield _calls.all_reduce(size, view, "sum"), 1
 
 
-def _by_nccl(nccl: Nccl, call: Call) -> list[Tensor]:
+def _nccl_results(nccl: NcclBackend, call: Call) -> list[Tensor]:
     if call.transposed:
         return [transpose_blocks(nccl.run(_calls.all_to_all(nccl.size, call.tensor)), nccl.size)]
     total = nccl.run(call)
