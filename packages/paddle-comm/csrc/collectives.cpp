@@ -150,8 +150,7 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
   if (!sending) flat.write_back();
 }
 
-void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data,
-                                    size_t total) {
+void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t total) {
   if (fits_one_round(total)) {
     send_to_all(data, total);
     exchange_.round(call);

@@ -43,7 +43,8 @@ class Collectives {
   void send_to_all(const std::byte* data, size_t bytes);
   void send_shards(const Shards& shards);
   void receive_shards(const Shards& shards);
-  void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes, bool write_slots);
+  void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
+                    bool write_slots);
   void all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t bytes);
 
   Exchange exchange_;

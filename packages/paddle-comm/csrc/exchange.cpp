@@ -95,7 +95,9 @@ bool Exchange::has_posted(int peer) const {
   return peer == rank() || post(peer).round.load(std::memory_order_acquire) == round_;
 }
 
-std::string Exchange::rank_name(int peer) const { return "rank " + std::to_string(member_.ranks[peer]); }
+std::string Exchange::rank_name(int peer) const {
+  return "rank " + std::to_string(member_.ranks[peer]);
+}
 
 void Exchange::round(const Call* call) {
   throw_if_failed();
@@ -161,9 +163,11 @@ void Exchange::sleep_for(int peer) {
       const bool gone = !segment_->is_alive(other) || is_exiting(mailbox(other).pid.load());
       // Look again: a rank may leave after its last round, which ends when every rank has posted.
       if (gone && !has_posted(other)) {
-        fail(rank_name(other) + " died, or closed the communicator, before joining this collective");
+        fail(rank_name(other) +
+             " died, or closed the communicator, before joining this collective");
       }
-      if (gone && !has_posted(peer)) fail(rank_name(other) + " died while waiting for " + rank_name(peer));
+      if (gone && !has_posted(peer))
+        fail(rank_name(other) + " died while waiting for " + rank_name(peer));
     }
     if (std::chrono::duration<double>(Clock::now() - start).count() > member_.timeout_seconds) {
       std::string late = rank_name(peer);

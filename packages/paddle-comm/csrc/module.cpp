@@ -202,7 +202,8 @@ class SharedMemory {
 
   // The peers must hear of a failure, or they would pair their call with our next one.
   void record_out_of_memory(Exchange& exchange) {
-    exchange.record_fault(exchange.rank_name(exchange.rank()) + " ran out of memory in a collective");
+    exchange.record_fault(exchange.rank_name(exchange.rank()) +
+                          " ran out of memory in a collective");
   }
 
   nb::object make_result(nb::handle like, Tensor& output) {
@@ -280,8 +281,8 @@ NB_MODULE(_native, module) {
 
   const auto any = nb::arg().none();
   nb::class_<SharedMemory>(module, "SharedMemory")
-      .def(nb::init<PaddleTensors, int, std::vector<int>, double, const std::string&, uint64_t,
-                    int, int>())
+      .def(nb::init<PaddleTensors, int, std::vector<int>, double, const std::string&, uint64_t, int,
+                    int>())
       .def_prop_ro("fd", &SharedMemory::fd)
       .def_prop_ro("isa", &SharedMemory::isa)
       .def_prop_ro("counts", &SharedMemory::counts)

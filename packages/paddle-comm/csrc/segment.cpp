@@ -21,7 +21,7 @@ void require(bool ok, const char* action) {
 std::string name_of(uint64_t token) { return "paddle-comm-" + std::to_string(token); }
 
 struct flock lock_on(int rank) {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_start = rank;
   lock.l_len = 1;

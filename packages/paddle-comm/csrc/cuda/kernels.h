@@ -35,7 +35,8 @@ DEVICE_INLINE uint32_t staggered_peer(const Team& team, uint32_t step) {
   return peer < team.geometry.ranks ? peer : peer - team.geometry.ranks;
 }
 
-DEVICE_INLINE void send_to_all(const Team& team, const Lane& lane, uint32_t index, const Pack pack) {
+DEVICE_INLINE void send_to_all(const Team& team, const Lane& lane, uint32_t index,
+                               const Pack pack) {
   for (uint32_t step = 0; step < team.geometry.ranks; ++step) {
     lane.outbox(staggered_peer(team, step))[index] = pack;
   }

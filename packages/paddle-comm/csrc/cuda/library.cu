@@ -61,7 +61,9 @@ const char* catch_error(Action action) {
 void throw_if_failed(const PcEndpoint& self) {
   const Fault fault{__atomic_load_n(self.fault, __ATOMIC_ACQUIRE)};
   if (fault.word == 0) return;
-  const auto name = [&](uint32_t rank) { return "rank " + std::to_string(self.team.global_ranks[rank]); };
+  const auto name = [&](uint32_t rank) {
+    return "rank " + std::to_string(self.team.global_ranks[rank]);
+  };
   throw std::runtime_error(name(fault.reporter()) + " found that " + name(fault.culprit()) + " " +
                            describe(fault.cause()));
 }
@@ -99,8 +101,8 @@ void enqueue(PcEndpoint& self, cudaStream_t stream, Kernel kernel, Launch launch
 
 }  // namespace
 
-PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int* global_ranks, int lanes,
-                 int threads, int lane_bytes) {
+PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int* global_ranks,
+                 int lanes, int threads, int lane_bytes) {
   return catch_error([&] {
     require(2 <= size && size <= int{kMaxRanks} && 0 <= rank && rank < size,
             "the kernels need 2 to 8 ranks");

@@ -13,10 +13,10 @@ struct PcEndpoint;
 
 constexpr int kPcAddressBytes = 128;
 
-// `global_ranks` are the `size` ranks' numbers in the whole job. A launch has at most `lanes` blocks of
-// `threads`, each of which receives at most `lane_bytes` a round.
-PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int* global_ranks, int lanes,
-                 int threads, int lane_bytes);
+// `global_ranks` are the `size` ranks' numbers in the whole job. A launch has at most `lanes`
+// blocks of `threads`, each of which receives at most `lane_bytes` a round.
+PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int* global_ranks,
+                 int lanes, int threads, int lane_bytes);
 // What another process needs to connect to this end.
 PC_API pc_address(PcEndpoint* self, void* address);
 PC_API pc_connect(PcEndpoint* self, int peer, const void* address);

@@ -38,7 +38,9 @@ struct Span {
   DEVICE_INLINE bool is_full_and_aligned(uint32_t index) const {
     return reinterpret_cast<uintptr_t>(start) % kPackBytes == 0 && index < bytes / kPackBytes;
   }
-  DEVICE_INLINE bool has_half(uint32_t index, uint32_t i) const { return index * 8 + i < bytes / 2; }
+  DEVICE_INLINE bool has_half(uint32_t index, uint32_t i) const {
+    return index * 8 + i < bytes / 2;
+  }
   DEVICE_INLINE uint16_t* half(uint32_t index, uint32_t i) const {
     return reinterpret_cast<uint16_t*>(start) + index * 8 + i;
   }
@@ -54,7 +56,9 @@ struct Float32 {
 struct Float16 {
   static constexpr uint32_t kBits = 16;
   DEVICE_INLINE static float widen(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
-  DEVICE_INLINE static uint32_t narrow(float value) { return __half_as_ushort(__float2half_rn(value)); }
+  DEVICE_INLINE static uint32_t narrow(float value) {
+    return __half_as_ushort(__float2half_rn(value));
+  }
 };
 
 struct BFloat16 {

@@ -41,7 +41,7 @@ struct Team {
   uint32_t rank;
   Region* regions[kMaxRanks];
   int global_ranks[kMaxRanks];  // the ranks' numbers in the whole job
-  uint64_t* host_fault;  // in pinned memory, which the host can read even after a trap
+  uint64_t* host_fault;         // in pinned memory, which the host can read even after a trap
   int64_t timeout_ns;
   bool traps;
 };

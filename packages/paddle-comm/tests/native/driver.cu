@@ -11,7 +11,9 @@ const char* error_message(cudaError_t status) {
 
 }  // namespace
 
-PC_API test_allocate(void** pointer, size_t bytes) { return error_message(cudaMalloc(pointer, bytes)); }
+PC_API test_allocate(void** pointer, size_t bytes) {
+  return error_message(cudaMalloc(pointer, bytes));
+}
 
 // A copy from pageable memory can return before it lands, and the tests' streams would not wait.
 PC_API test_copy(void* to, const void* from, size_t bytes) {

@@ -22,8 +22,8 @@ namespace {
 // Small whole numbers, whose sums every dtype holds exactly.
 int value(int rank, size_t index, int step) { return (index * 7 + rank * 3 + step) % 11; }
 
-constexpr DType kDTypes[] = {{DType::kFloat, 32}, {DType::kFloat, 64}, {DType::kBFloat, 16},
-                             {DType::kInt, 8}};
+constexpr DType kDTypes[] = {
+    {DType::kFloat, 32}, {DType::kFloat, 64}, {DType::kBFloat, 16}, {DType::kInt, 8}};
 
 class Matrix {
  public:
@@ -151,7 +151,8 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
 
   // Every rank then races to report one fault.
   core.check_same_call(Call(Collective::kBarrier));
-  expect_error([&] { core.check_same_call(Call(rank == size - 1 ? "one thing" : "another")); }, "disagree");
+  expect_error([&] { core.check_same_call(Call(rank == size - 1 ? "one thing" : "another")); },
+               "disagree");
   expect_error([&] { core.check_same_call(Call(Collective::kBarrier)); }, "disagree");
 }
 

@@ -20,7 +20,8 @@ std::vector<PcEndpoint*> make_endpoints(int size, int lanes, int threads, int sl
   const int global_ranks[] = {10, 11, 12, 13, 14, 15, 16, 17};
   std::vector<PcEndpoint*> team(size);
   for (int rank = 0; rank < size; ++rank) {
-    expect_success(pc_create(&team[rank], 0, rank, size, global_ranks, lanes, threads, size * slot_packs * 16));
+    expect_success(pc_create(&team[rank], 0, rank, size, global_ranks, lanes, threads,
+                             size * slot_packs * 16));
     expect_success(pc_set_deadline(team[rank], 120, false));
     kept.push_back(team[rank]);
   }
@@ -48,7 +49,9 @@ class Values {
  public:
   template <class Wanted>
   Values(int dtype, size_t count, bool shifted, Wanted wanted)
-      : width_(dtype ? 2 : 4), count_(count), memory_(new char[(count + shifted) * width_]),
+      : width_(dtype ? 2 : 4),
+        count_(count),
+        memory_(new char[(count + shifted) * width_]),
         data(memory_.get() + shifted * width_) {
     for (size_t i = 0; i < count; ++i) {
       const uint32_t bits = __float_as_uint(wanted(i)) >> (32 - 8 * width_);
@@ -89,8 +92,8 @@ void run_a_step(PcEndpoint* self, std::mt19937& script, std::mt19937& own, int s
   const Values mine(dtype, count, own() % 3 == 0, [&](size_t i) { return value(rank, i, step); });
   const Values other(dtype, count, own() % 3 == 0, [&](size_t i) { return 64 - sum(i); });
   const Values weight(dtype, columns, own() % 3 == 0, [](size_t i) { return i % 5; });
-  expect_success(pc_launch(self, nullptr, kind, dtype, shots, mine.data, other.data, weight.data, rows,
-                    columns, 0));
+  expect_success(pc_launch(self, nullptr, kind, dtype, shots, mine.data, other.data, weight.data,
+                           rows, columns, 0));
   expect_success(pc_check(self));
 
   if (kind == kAllReduce) {
@@ -108,7 +111,8 @@ void run_a_step(PcEndpoint* self, std::mt19937& script, std::mt19937& own, int s
 
 void reduce_ones(PcEndpoint* self, int count) {
   std::vector<float> ones(count, 1);
-  expect_success(pc_launch(self, nullptr, kAllReduce, 0, 2, ones.data(), nullptr, nullptr, 1, count, 0));
+  expect_success(
+      pc_launch(self, nullptr, kAllReduce, 0, 2, ones.data(), nullptr, nullptr, 1, count, 0));
 }
 
 // Rank 0's short deadline also ends the wait of rank 1, and then that of the late rank itself.
