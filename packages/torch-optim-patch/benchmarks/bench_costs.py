@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial
 
@@ -38,12 +38,12 @@ SUBJECTS = {
 
 def build(subject, patched):
     name, dtype, rows, _ = SUBJECTS[subject]
-    trial = Trial(Recipe(name, patched=False), [(rows, 1024), (1024,)] * 12, dtype)
+    trial = Trial(OptimizerSpec(name, patched=False), [(rows, 1024), (1024,)] * 12, dtype)
     model, _ = trial.build(seed=0)
-    recipe = replace(trial.make_optimizer, patched=patched)
+    spec = replace(trial.make_optimizer, patched=patched)
 
     def make():
-        optimizer = recipe(list(model.parameters()))
+        optimizer = spec(list(model.parameters()))
         getattr(optimizer, "train", lambda: None)()
         return optimizer
 

@@ -9,8 +9,8 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from torch_optim_patch._trial.optimizers import Recipe
-from torch_optim_patch._trial.training import Probe, Trial
+from torch_optim_patch._trial.optimizers import OptimizerSpec
+from torch_optim_patch._trial.training import FixedGradientModel, Trial
 
 SHAPES = [(2048, 2048), (2048,)] * 24
 OPTIMIZERS = {
@@ -35,11 +35,11 @@ def main(device, shapes=SHAPES, steps=10):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     print(f"{'ms a step':16}{'patched':>10}{'unpatched':>11}")
     for label, name in OPTIMIZERS.items():
-        sharded, patched = Trial(Recipe(name, device=device), shapes, torch.bfloat16, device).build(
-            0
-        )
-        plain = Probe(shapes, torch.bfloat16, 0).to(device)
-        stock = Recipe(name, patched=False, device=device)(list(plain.parameters()))
+        sharded, patched = Trial(
+            OptimizerSpec(name, device=device), shapes, torch.bfloat16, device
+        ).build(0)
+        plain = FixedGradientModel(shapes, torch.bfloat16, 0).to(device)
+        stock = OptimizerSpec(name, patched=False, device=device)(list(plain.parameters()))
         for model in sharded, plain:
             model(0).backward()
         samples = [[milliseconds(it, device, steps) for it in (patched, stock)] for _ in range(8)]

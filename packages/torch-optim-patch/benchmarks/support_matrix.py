@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from torch_optim_patch._cli import check, options
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 
 PAGE = Path(__file__).parents[3] / "docs" / "torch-optim-patch-support.md"
 UNEVEN = options.parse_shapes(options.SHAPES)
@@ -29,12 +29,12 @@ ROWS = [
 
 def rows():
     for name, arguments, shapes in ROWS:
-        recipe = Recipe(name, {"lr": 0.01, **arguments})
+        spec = OptimizerSpec(name, {"lr": 0.01, **arguments})
         dtype = "bfloat16" if name.startswith("flashoptim") else "float32"
         for sizes in (2, 3), (3, 2):
-            result = check.run(recipe, shapes, dtype, sizes, lambda _: None)
+            result = check.run(spec, shapes, dtype, sizes, lambda _: None)
             before, after = (
-                map(check.spell, result[it].values()) for it in ("unpatched", "patched")
+                map(check.format_cell, result[it].values()) for it in ("unpatched", "patched")
             )
             cells = [f"`{name}`", "{} to {}".format(*sizes), " / ".join(before), *after]
             print(*cells, sep="  ", flush=True)

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from torch_optim_patch._sharding.shard import distribute_like
-from torch_optim_patch._trial.training import Probe, Trial, gradient
+from torch_optim_patch._trial.training import FixedGradientModel, Trial, gradient
 
 
 def contiguous(tensor):
@@ -21,9 +21,9 @@ def train_without_backward(trial, model, optimizer, steps):
     Trial.train(trial, model, optimizer, range(0))
     for step in steps:
         for p in model.parameters():
-            whole = gradient(p.shape, step).to(p.dtype)
+            full = gradient(p.shape, step).to(p.dtype)
             p.grad = contiguous(
-                distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+                distribute_tensor(full, p.device_mesh, p.placements, src_data_rank=None)
             )
         optimizer.step()
         optimizer.zero_grad()
@@ -37,7 +37,7 @@ class OnTwoByTwo(Trial):
     tp_dim: int | None = None
 
     def build(self, seed):
-        model = Probe(self.shapes, self.dtype, seed)
+        model = FixedGradientModel(self.shapes, self.dtype, seed)
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         if self.tp_dim is not None:
             for i, weight in enumerate(model.weights):
@@ -55,7 +55,7 @@ class ByColumns(Trial):
     """Tensor parallelism alone, on the last dimension."""
 
     def build(self, seed):
-        model = Probe(self.shapes, self.dtype, seed)
+        model = FixedGradientModel(self.shapes, self.dtype, seed)
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for i, weight in enumerate(model.weights):
             sharded = distribute_tensor(weight.detach(), mesh, [Shard(weight.ndim - 1)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from torch_optim_patch import OptimizerStateError
 from torch_optim_patch._adapters.flashoptim import block_format
-from torch_optim_patch._sharding.layout import Cut, Layout
+from torch_optim_patch._sharding.layout import Layout, Split
 from torch_optim_patch._state import quantization, scales_format
 from torch_optim_patch._state.quantization import BlockFormat, SavedScales, pack, unpack
 
@@ -20,8 +20,8 @@ shapes = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(tuple)
 
 
 def layouts(shape):
-    cut = st.builds(Cut, st.integers(0, len(shape) - 1), st.integers(1, 5), st.booleans())
-    return st.lists(cut, max_size=2).map(lambda cuts: Layout(shape, tuple(cuts)))
+    split = st.builds(Split, st.integers(0, len(shape) - 1), st.integers(1, 5), st.booleans())
+    return st.lists(split, max_size=2).map(lambda splits: Layout(shape, tuple(splits)))
 
 
 def reblock(codes, box, old, scales, form):
@@ -60,7 +60,7 @@ def test_reblocking_costs_at_most_one_more_rounding(pair):
 
 
 def test_blocks_that_line_up_keep_their_bits():
-    old, new = (Layout((7, 64), (Cut(0, parts),)) for parts in (2, 3))
+    old, new = (Layout((7, 64), (Split(0, parts),)) for parts in (2, 3))
     codes, scales, _ = quantize(np.random.default_rng(0).normal(size=(7, 64)), old)
     shards = [reblock(codes[index(box)], box, old, scales, FORMAT) for box in new.boxes]
     assert torch.equal(torch.cat([shard[0] for shard in shards]), codes)
@@ -77,8 +77,8 @@ def test_an_outlier_that_leaves_a_block_does_not_coarsen_it():
 
 @given(shapes.flatmap(layouts))
 def test_every_shard_has_slots_of_its_own(layout):
-    length, slots, _ = scales_format._plan(layout, 32)
-    assert length == scales_format._plan(Layout(layout.shape), 32)[0]
+    length, slots, _ = scales_format._plan_slots(layout, 32)
+    assert length == scales_format._plan_slots(Layout(layout.shape), 32)[0]
     owners, covered = np.zeros(length), np.zeros(layout.shape)
     for box, slot in zip(layout.boxes, slots, strict=True):
         covered[index(box)] += 1
@@ -93,19 +93,19 @@ def test_every_shard_has_slots_of_its_own(layout):
 
 @pytest.mark.parametrize(("elements", "length"), [(101, 105), (65_536, 6_144), (2**20, 40_960)])
 def test_the_stored_length_of_format_version_1(elements, length):
-    assert scales_format._plan(Layout((elements,)), 32)[0] == length
+    assert scales_format._plan_slots(Layout((elements,)), 32)[0] == length
 
 
 def test_fsdp_cuts_what_tensor_parallelism_has_already_cut():
-    layout = Layout((8,), (Cut(0, 2, late=True), Cut(0, 2)))
+    layout = Layout((8,), (Split(0, 2, strided=True), Split(0, 2)))
     assert [rows.start for (rows,) in layout.boxes] == [0, 4, 2, 6]
 
 
 def test_limits_and_later_versions_are_refused():
     with pytest.raises(OptimizerStateError, match="more than 4096 shards"):
-        scales_format._plan(Layout((8192,), (Cut(0, 8192),)), 32)
+        scales_format._plan_slots(Layout((8192,), (Split(0, 8192),)), 32)
     with pytest.raises(OptimizerStateError, match="at most 5"):
-        scales_format.store_layout(Layout((4,), (Cut(0, 1),) * 6), "cpu")
+        scales_format.store_layout(Layout((4,), (Split(0, 1),) * 6), "cpu")
     with pytest.raises(OptimizerStateError, match="version 2"):
         scales_format.load_layout(torch.tensor([2, 0, 2, 0]), (4,))
     with pytest.raises(OptimizerStateError, match="does not fit"):
@@ -125,6 +125,6 @@ def test_a_table_gives_the_nearest_code_and_packing_loses_none(values):
 def test_a_flat_layout_has_its_pieces_elements(layout, per_slot):
     positions = np.arange(np.prod(layout.shape)).reshape(layout.shape)
     sampled = positions.ravel()[::per_slot]
-    pairs = zip(layout.boxes, layout.flat(len(sampled)).boxes, strict=True)
-    for box, piece in pairs if layout.is_flat(per_slot) else ():
+    pairs = zip(layout.boxes, layout.for_vector(len(sampled)).boxes, strict=True)
+    for box, piece in pairs if layout.matches_flat_chunks(per_slot) else ():
         assert positions[index(box)].ravel()[::per_slot].tolist() == sampled[index(piece)].tolist()

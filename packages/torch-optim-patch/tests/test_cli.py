@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from torch_optim_patch._cli import app, check, demo, options
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 
 from .test_stock_calls import UsesOneLate
@@ -36,7 +36,9 @@ def large_model():
 
 def test_check_shrinks_a_model_and_shows_what_the_patch_mends():
     model = ["--model", f"{__name__}:large_model"]
-    done = invoke("check", "tests.strangers:CountsEverywhere", *model, "-a", "lr=0.1", "--json")
+    done = invoke(
+        "check", "tests.custom_optimizers:CountsEverywhere", *model, "-a", "lr=0.1", "--json"
+    )
     assert done.exit_code == 0, done.output
     result = json.loads(done.stdout)
     assert result["shapes"] == [[49, 256], [1, 768], [1]]
@@ -46,7 +48,7 @@ def test_check_shrinks_a_model_and_shows_what_the_patch_mends():
 
 def test_check_shows_a_silent_error_and_the_refusal():
     done = invoke(
-        "check", "tests.strangers:NormalizedAdam", "--shapes", "8x5", "--world-sizes", "2 1"
+        "check", "tests.custom_optimizers:NormalizedAdam", "--shapes", "8x5", "--world-sizes", "2 1"
     )
     assert done.exit_code == 1
     assert "refused" in done.stdout
@@ -69,15 +71,15 @@ def test_models_as_people_name_them(script, name, capsys):
     assert not capsys.readouterr().out
 
 
-def make_and_find_the_output(recipe):
-    optimizer = recipe([torch.nn.Parameter(torch.ones(2))])
+def make_and_find_the_output(spec):
+    optimizer = spec([torch.nn.Parameter(torch.ones(2))])
     return type(optimizer).__name__, os.path.sameopenfile(1, 2)
 
 
 def test_an_optimizer_may_be_in_a_file_and_print(tmp_path):
     (tmp_path / "my sgd.py").write_text("import torch\nclass Mine(torch.optim.SGD): pass\n")
-    recipe = Recipe(f"{tmp_path}/my sgd.py:Mine")
-    assert run_ranks(1, make_and_find_the_output, recipe) == ["Mine", True]
+    spec = OptimizerSpec(f"{tmp_path}/my sgd.py:Mine")
+    assert run_ranks(1, make_and_find_the_output, spec) == ["Mine", True]
 
 
 @pytest.mark.parametrize("text", ["3x4,7", " 3 X 4 ; 7,", "(3, 4), (7,)", "[[3,4],[7]]", "3*4 7"])
@@ -114,7 +116,7 @@ def test_check_refuses_bad_input(arguments, message):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my run") / "step [3]"
-    trial = UsesOneLate(Recipe("bitsandbytes.optim:AdamW8bit"), [(5,), (33, 256), (7,)])
+    trial = UsesOneLate(OptimizerSpec("bitsandbytes.optim:AdamW8bit"), [(5,), (33, 256), (7,)])
     run_ranks(2, trial.train_and_save, folder)
     return folder
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, update_error
 
 
 def with_a_compiled_step(params):
-    optimizer = Recipe("torch.optim:AdamW")(params)
+    optimizer = OptimizerSpec("torch.optim:AdamW")(params)
     optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
     return optimizer
 
@@ -29,7 +29,7 @@ def test_compiled_steps_resume(tmp_path):
 
 
 if __name__ == "__main__":
-    torchao = Trial(Recipe("torchao.optim:AdamW8bit"), [(2, 2176)])  # both shards are padded
+    torchao = Trial(OptimizerSpec("torchao.optim:AdamW8bit"), [(2, 2176)])  # both shards are padded
     trials = [(torchao, 0.035)]
     if torch.__version__ >= "2.8":  # 2.7 cannot compile even an unpatched step on these DTensors
         trials.append((Trial(with_a_compiled_step, [(5, 7)]), 1e-4))

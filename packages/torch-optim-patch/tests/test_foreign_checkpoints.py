@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch_optim_patch import LoadPlanner
 from torch_optim_patch._cli import inspect
 from torch_optim_patch._trial.checkpoints import load, save
-from torch_optim_patch._trial.optimizers import Recipe, flashoptim_on_cpu
-from torch_optim_patch._trial.training import Probe, Trial, update_error
+from torch_optim_patch._trial.optimizers import OptimizerSpec, flashoptim_on_cpu
+from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
 from .batch import Batch
 from .test_stock_calls import UsesOneLate
@@ -21,11 +21,11 @@ UNEVEN, EVEN, LARGE = [(13, 50), (101,), (1, 64)], [(12, 15), (6, 64)], [(34, 25
 
 
 def stock(name, **arguments):
-    return Recipe(name, {"lr": 0.01, **arguments}, patched=False)
+    return OptimizerSpec(name, {"lr": 0.01, **arguments}, patched=False)
 
 
-def patched(recipe):
-    return replace(recipe, patched=True)
+def patched(spec):
+    return replace(spec, patched=True)
 
 
 def with_nemos_patch(params):
@@ -34,9 +34,9 @@ def with_nemos_patch(params):
     def wrap(state, param):
         for key, value in state.items():
             if value.ndim:
-                place = param.device_mesh, param.placements
+                placement = param.device_mesh, param.placements
                 state[key] = DTensor.from_local(
-                    value, *place, shape=param.shape, stride=param.stride()
+                    value, *placement, shape=param.shape, stride=param.stride()
                 )
 
     optimizer = FLASH(params)
@@ -55,7 +55,7 @@ def with_our_class_patch(params):
 
 class Unsharded(Trial):
     def build(self, seed):
-        model = Probe(self.shapes, self.dtype, seed)
+        model = FixedGradientModel(self.shapes, self.dtype, seed)
         model.weights[-1].data.zero_()  # for which Prodigy keeps a 0-D `p0`
         return model, self.make_optimizer(list(model.parameters()))
 
@@ -90,16 +90,16 @@ CASES = {
 }
 
 
-def resume(folder, source, recipe, needs_planner):
+def resume(folder, source, spec, needs_planner):
     kind = UsesOneLate if isinstance(source, UsesOneLate) else Trial
-    trial = kind(patched(recipe), source.shapes, source.dtype)
+    trial = kind(patched(spec), source.shapes, source.dtype)
     if not needs_planner:
         return trial.resume(folder)
     with pytest.raises(CheckpointException, match=r"weights\.\d"):
         trial.resume(folder)
     model, optimizer = trial.build(seed=1)
     load(model, optimizer, folder, planner=LoadPlanner(optimizer))
-    if recipe.gather:  # the weights would not show what a rank has wrong outside its own shard
+    if spec.gather:  # the weights would not show what a rank has wrong outside its own shard
         moments = [it["exp_avg"].materialize().tolist() for it in optimizer.state.values()]
         dist.all_gather_object(everyones := [None] * dist.get_world_size(), moments)
         assert all(theirs == moments for theirs in everyones)

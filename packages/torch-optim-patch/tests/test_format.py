@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 
 from .batch import Batch
 
@@ -33,7 +33,7 @@ def first_moment(state):
 
 
 def load(name, entry, param):
-    optimizer = Recipe(name)([param])
+    optimizer = OptimizerSpec(name)([param])
     optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
     return optimizer.state[param]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, update_error
 
@@ -25,9 +25,9 @@ pytestmark = [pytest.mark.parametrize("library", OPTIMIZERS), pytest.mark.timeou
 
 
 def trial(library, device, patched=True):
-    recipe = Recipe(OPTIMIZERS[library][0], {"lr": 0.01}, patched, device=device)
+    spec = OptimizerSpec(OPTIMIZERS[library][0], {"lr": 0.01}, patched, device=device)
     is_interpreted = (library, device) == ("flashoptim", "cpu")
-    return Trial(recipe, [(5, 50), (1, 40)] if is_interpreted else SHAPES, torch.bfloat16, device)
+    return Trial(spec, [(5, 50), (1, 40)] if is_interpreted else SHAPES, torch.bfloat16, device)
 
 
 @pytest.fixture(scope="module")

@@ -9,14 +9,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torch_optim_patch import patch
-from torch_optim_patch._sharding.shard import whole
+from torch_optim_patch._sharding.shard import full_tensor
 from torch_optim_patch._trial.checkpoints import load, save
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import update_error
 
 MODEL = "distilbert/distilgpt2"
-RECIPE = Recipe("bitsandbytes.optim:AdamW8bit", {"lr": 1e-4}, patched=False)
+RECIPE = OptimizerSpec("bitsandbytes.optim:AdamW8bit", {"lr": 1e-4}, patched=False)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def train(model, optimizer, steps):
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    flat = (whole(param.detach()).flatten() for param in model.parameters())
+    flat = (full_tensor(param.detach()).flatten() for param in model.parameters())
     return [it[:: max(len(it) // 4001, 1)].tolist() for it in flat]
 
 

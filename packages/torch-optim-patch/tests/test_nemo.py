@@ -46,8 +46,8 @@ def test_it_takes_over_from_nemos_own_patch(optimizer_class):
 def test_only_tensors_shaped_like_the_shard_are_wrapped(optimizer_class, monkeypatch):
     class StandIn:
         @staticmethod
-        def from_local(local, mesh, placements, *, shape, stride):
-            return local, mesh, placements, shape, stride
+        def from_local(local_tensor, mesh, placements, *, shape, stride):
+            return local_tensor, mesh, placements, shape, stride
 
     patch(optimizer_class())
     monkeypatch.setattr(torch.distributed.tensor, "DTensor", StandIn)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
 from torch_optim_patch._trial.ranks import run_ranks
-from torch_optim_patch._trial.training import Probe, Trial, update_error
+from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
 from .meshes import OnTwoByTwo, train_without_backward
 
@@ -30,7 +30,7 @@ def resume_errors(trial, folder, save_on, resume_on):
 
 
 def unsharded_run(trial):
-    model = Probe(trial.shapes, trial.dtype, seed=0)
+    model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
     return trial.train(model, trial.make_optimizer(model.parameters()), range(5))
 
 
@@ -80,7 +80,7 @@ class MixedDtypes(Trial):
     def build(self, seed):
         model = nn.ParameterList()
         mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-        weights = Probe(self.shapes, torch.float32, seed).weights
+        weights = FixedGradientModel(self.shapes, torch.float32, seed).weights
         for weight, dtype in zip(weights, [torch.bfloat16, torch.float32], strict=True):
             model.append(distribute_tensor(weight.detach().to(dtype), mesh, [Shard(0)]))
         return model, self.make_optimizer(list(model.parameters()))

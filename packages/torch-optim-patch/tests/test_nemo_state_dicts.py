@@ -13,11 +13,11 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from torch_optim_patch._sharding.shard import distribute_like, local
+from torch_optim_patch._sharding.shard import distribute_like, local_tensor
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
 from torch_optim_patch._trial.ranks import run_ranks
-from torch_optim_patch._trial.training import Probe, Trial
+from torch_optim_patch._trial.training import FixedGradientModel, Trial
 
 FIXTURE = Path(__file__).with_name("fixtures") / "scales-v1.json"
 
@@ -27,7 +27,7 @@ def build(sharded, steps=0, **options):
     if sharded:
         model, optimizer = trial.build(seed=0)
     else:
-        model = Probe(trial.shapes, trial.dtype, seed=0)
+        model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
         optimizer = trial.make_optimizer(model.parameters())
     trial.train(model, optimizer, range(steps))
     return model, optimizer
@@ -37,7 +37,7 @@ def first_moment(optimizer):
     """As flashoptim's own kernel decodes it."""
     ((param, state),) = optimizer.state.items()
     moment = state["exp_avg"].materialize()
-    return moment if local(param) is param else distribute_like(moment, param).full_tensor()
+    return moment if local_tensor(param) is param else distribute_like(moment, param).full_tensor()
 
 
 def distance(actual, expected):
@@ -127,7 +127,7 @@ def load_fixture(patched):
         key: torch.tensor(values, dtype=getattr(torch, dtype))
         for key, (dtype, values) in stored["state"].items()
     }
-    model = Probe([(5, 15)], torch.bfloat16, seed=0)
+    model = FixedGradientModel([(5, 15)], torch.bfloat16, seed=0)
     optimizer = flashoptim_on_cpu(model.parameters(), "FlashLion", patched)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
     return distance(first_moment(optimizer), torch.tensor(stored["exp_avg"]))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.training import Trial, update_error
 
 from .batch import Batch
@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 def case(name, limits=EXACT, shapes=UNEVEN, dtype=torch.float32, gather=False, **arguments):
     return Case(
-        Trial(Recipe(name, {"lr": 0.01, **arguments}, gather=gather), shapes, dtype), *limits
+        Trial(OptimizerSpec(name, {"lr": 0.01, **arguments}, gather=gather), shapes, dtype), *limits
     )
 
 
@@ -38,8 +38,8 @@ def prodigy(**arguments):
     return case("prodigyopt:Prodigy", FULL, lr=1.0, d0=1e-3, **arguments)
 
 
-def stranger(name, limits=FULL, **options):
-    return case(f"tests.strangers:{name}", limits, **options)
+def custom(name, limits=FULL, **options):
+    return case(f"tests.custom_optimizers:{name}", limits, **options)
 
 
 TORCH = "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
@@ -75,11 +75,10 @@ CASES = {
     "bitsandbytes, AdEMAMix": case("bitsandbytes.optim:AdEMAMix8bit", BYTE),
     "bitsandbytes, LAMB": case("bitsandbytes.optim:LAMB", gather=True),
     **{
-        it: stranger(it)
-        for it in ["Lion", "AssignsData", "PlainState", "CountsEverywhere", "Nested"]
+        it: custom(it) for it in ["Lion", "AssignsData", "PlainState", "CountsEverywhere", "Nested"]
     },
-    **{it: stranger(it, EXACT, gather=True) for it in ["Lamb", "ClipsRarely", "NormalizedAdam"]},
-    "registered adapter": stranger("Int8Momentum", BYTE),
+    **{it: custom(it, EXACT, gather=True) for it in ["Lamb", "ClipsRarely", "NormalizedAdam"]},
+    "registered adapter": custom("Int8Momentum", BYTE),
 }
 ALL_FORMS = ["AdamW", "SGD", "Prodigy", "Adafactor", "FlashAdamW", "torchao 4-bit", "torchao fp8"]
 ALL_FORMS += ["bitsandbytes", "CountsEverywhere", "Nested"]

@@ -20,23 +20,23 @@ from torch.distributed.tensor import DTensor, Partial
 
 from torch_optim_patch import OptimizerStateError, patch
 from torch_optim_patch._trial.checkpoints import load, save
-from torch_optim_patch._trial.optimizers import Recipe
-from torch_optim_patch._trial.training import Probe, Trial, gradient, update_error
+from torch_optim_patch._trial.optimizers import OptimizerSpec
+from torch_optim_patch._trial.training import FixedGradientModel, Trial, gradient, update_error
 
-from . import strangers
+from . import custom_optimizers
 from .batch import Batch
 
 SHAPES = [(21, 256), (7, 13), (5,), (1, 8)]
 FULL = StateDictOptions(full_state_dict=True)
-RECIPES = {
-    "adamw": Recipe("torch.optim:AdamW", {"lr": 0.01}),
-    "dampened": Recipe("torch.optim:SGD", {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}),
-    "schedulefree": Recipe("schedulefree:AdamWScheduleFree", {"lr": 0.01}),
-    "bitsandbytes": Recipe("bitsandbytes.optim:AdamW8bit", {"lr": 0.01}),
-    "prodigy": Recipe("prodigyopt:Prodigy", {"d0": 1e-3}),
-    "counters": Recipe("tests.strangers:CountsEverywhere"),
+SPECS = {
+    "adamw": OptimizerSpec("torch.optim:AdamW", {"lr": 0.01}),
+    "dampened": OptimizerSpec("torch.optim:SGD", {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}),
+    "schedulefree": OptimizerSpec("schedulefree:AdamWScheduleFree", {"lr": 0.01}),
+    "bitsandbytes": OptimizerSpec("bitsandbytes.optim:AdamW8bit", {"lr": 0.01}),
+    "prodigy": OptimizerSpec("prodigyopt:Prodigy", {"d0": 1e-3}),
+    "counters": OptimizerSpec("tests.custom_optimizers:CountsEverywhere"),
 }
-ADAMW = Trial(RECIPES["adamw"], SHAPES)
+ADAMW = Trial(SPECS["adamw"], SHAPES)
 CASES = {}
 
 
@@ -46,8 +46,8 @@ def case(function):
 
 
 def for_each_recipe(function):
-    for name, recipe in RECIPES.items():
-        CASES[f"{function.__name__}-{name}"] = function, Trial(recipe, SHAPES)
+    for name, spec in SPECS.items():
+        CASES[f"{function.__name__}-{name}"] = function, Trial(spec, SHAPES)
     return function
 
 
@@ -135,7 +135,7 @@ def a_closure_makes_the_gradients(folder, trial):
 
 @for_each_recipe
 def an_unsharded_runs_state_moves_onto_shards_and_back(folder, trial):
-    model = Probe(trial.shapes, trial.dtype, seed=0)
+    model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
     optimizer = trial.make_optimizer(model.parameters())
     start = trial.train(model, optimizer, range(3))
     save(model, optimizer, folder)
@@ -162,7 +162,7 @@ def a_key_missing_from_a_full_state_dict_is_named_on_every_rank(folder):
 
 @case
 def state_that_the_template_did_not_ask_for_is_not_lost(folder):
-    Trial(Recipe("torch.optim:AdamW", {"amsgrad": True}), SHAPES).train_and_save(folder)
+    Trial(OptimizerSpec("torch.optim:AdamW", {"amsgrad": True}), SHAPES).train_and_save(folder)
     assert "'weights.0': it has no 'max_exp_avg_sq'" in refusal(ADAMW.resume, folder)
 
 
@@ -179,12 +179,12 @@ def ranks_that_were_given_different_keys_all_refuse(folder):
 @case
 def another_optimizers_state_and_other_shapes_are_refused(folder):
     model, optimizer = trained(ADAMW)
-    foreign = trained(Trial(RECIPES["dampened"], SHAPES))[1].state_dict()
+    foreign = trained(Trial(SPECS["dampened"], SHAPES))[1].state_dict()
     foreign["param_groups"] = optimizer.state_dict()["param_groups"]
     assert "it has ['momentum_buffer']" in refusal(optimizer.load_state_dict, foreign)
-    other = trained(Trial(RECIPES["adamw"], [(20, 256), *SHAPES[1:]]))[1].state_dict()
+    other = trained(Trial(SPECS["adamw"], [(20, 256), *SHAPES[1:]]))[1].state_dict()
     assert "has shape (20, 256), not (21, 256)" in refusal(optimizer.load_state_dict, other)
-    fewer = trained(Trial(RECIPES["adamw"], SHAPES[1:]))[1].state_dict()
+    fewer = trained(Trial(SPECS["adamw"], SHAPES[1:]))[1].state_dict()
     assert "groups of [3] parameters" in refusal(optimizer.load_state_dict, fewer)
     assert ADAMW.finish(model, optimizer) == ADAMW.run()
 
@@ -229,8 +229,10 @@ def state_of_a_parameter_frozen_later_is_not_dropped_quietly(folder):
 
 
 def scheduled(name, early, patched=True):
-    trial = Trial(Recipe(name, {"lr": 0.01}, patched=False), SHAPES[:2])
-    model = trial.build(seed=0)[0] if patched else Probe(trial.shapes, trial.dtype, seed=0)
+    trial = Trial(OptimizerSpec(name, {"lr": 0.01}, patched=False), SHAPES[:2])
+    model = (
+        trial.build(seed=0)[0] if patched else FixedGradientModel(trial.shapes, trial.dtype, seed=0)
+    )
     optimizer, seen = trial.make_optimizer(list(model.parameters())), []
     if patched and not early:
         patch(optimizer)
@@ -258,7 +260,7 @@ def schedulers_hooks_and_the_gradient_scaler(folder):
 @case
 def only_that_optimizer_changes(folder):
     before = dict(vars(torch.optim.Adafactor)) | {"step": None}
-    optimizer = trained(Trial(Recipe("torch.optim:Adafactor"), SHAPES))[1]
+    optimizer = trained(Trial(OptimizerSpec("torch.optim:Adafactor"), SHAPES))[1]
     step = optimizer.step
     assert patch(optimizer).step is step
     assert type(optimizer) is torch.optim.Adafactor
@@ -277,11 +279,11 @@ def local_elements(optimizer):
 
 @case
 def large_state_stays_sharded(folder):
-    names = ["torch.optim:Adafactor", "prodigyopt:Prodigy", "tests.strangers:PlainState"]
+    names = ["torch.optim:Adafactor", "prodigyopt:Prodigy", "tests.custom_optimizers:PlainState"]
     shapes = {"torch.optim:Adafactor": [(1001,)]}
     for name in [*names, "torch.optim:Muon"][: 3 + hasattr(torch.optim, "Muon")]:
-        trial = Trial(Recipe(name), shapes.get(name, [(101, 16)]))
-        model = Probe(trial.shapes, trial.dtype, seed=0)
+        trial = Trial(OptimizerSpec(name), shapes.get(name, [(101, 16)]))
+        model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
         unsharded = trial.make_optimizer(model.parameters())
         trial.train(model, unsharded, range(1))
         assert local_elements(trained(trial)[1]) < 0.52 * local_elements(unsharded)
@@ -290,9 +292,9 @@ def large_state_stays_sharded(folder):
 @case
 def an_optimizer_that_looks_across_a_tensor_is_refused(folder):
     for name in "Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam", "CenteringWrapper":
-        trial = Trial(Recipe(f"tests.strangers:{name}"), SHAPES)
+        trial = Trial(OptimizerSpec(f"tests.custom_optimizers:{name}"), SHAPES)
         assert "patch(optimizer, gather=True)" in refusal(trial.build, seed=0)
-    model, optimizer = Trial(Recipe("bitsandbytes.optim:LAMB"), SHAPES).build(seed=0)
+    model, optimizer = Trial(OptimizerSpec("bitsandbytes.optim:LAMB"), SHAPES).build(seed=0)
     before = ADAMW.train(model, optimizer, range(0))
     assert "patch(optimizer, gather=True)" in refusal(ADAMW.train, model, optimizer, range(1))
     assert ADAMW.train(model, optimizer, range(0)) == before
@@ -301,7 +303,7 @@ def an_optimizer_that_looks_across_a_tensor_is_refused(folder):
 @case
 def parameters_that_are_thawed_later_are_rehearsed_then(folder):
     model, _ = ADAMW.build(seed=0)
-    optimizer = patch(strangers.Lamb(model.requires_grad_(False).parameters()))
+    optimizer = patch(custom_optimizers.Lamb(model.requires_grad_(False).parameters()))
     for p in model.requires_grad_().parameters():
         p.grad = torch.ones_like(p)
     assert "gather=True" in refusal(optimizer.step)
@@ -313,13 +315,13 @@ def a_rehearsal_draws_none_of_the_programs_random_numbers(folder):
         return random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
 
     before = generators()
-    Trial(Recipe("tests.strangers:Dithers"), SHAPES).build(seed=0)
+    Trial(OptimizerSpec("tests.custom_optimizers:Dithers"), SHAPES).build(seed=0)
     assert generators() == before
 
 
 @case
 def a_pending_backward_pass_notices_a_lent_step(folder):
-    model, optimizer = Trial(RECIPES["bitsandbytes"], SHAPES).build(seed=0)
+    model, optimizer = Trial(SPECS["bitsandbytes"], SHAPES).build(seed=0)
     weight = next(model.parameters())
     weight.grad, loss = torch.ones_like(weight), (weight * weight).sum()
     optimizer.step()
@@ -329,17 +331,17 @@ def a_pending_backward_pass_notices_a_lent_step(folder):
 
 @case
 def a_norm_that_starts_after_the_rehearsal_is_still_right(folder):
-    trial = Trial(Recipe("tests.strangers:NormsMuchLater"), SHAPES)
-    model = Probe(trial.shapes, trial.dtype, seed=0)
-    runs = [(model, strangers.NormsMuchLater(model.parameters())), trial.build(seed=0)]
+    trial = Trial(OptimizerSpec("tests.custom_optimizers:NormsMuchLater"), SHAPES)
+    model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
+    runs = [(model, custom_optimizers.NormsMuchLater(model.parameters())), trial.build(seed=0)]
     start, _ = (trial.train(*run, range(30)) for run in runs)
     assert update_error(start, *(trial.train(*run, range(3)) for run in runs)) < 1e-2
 
 
 def beside_unsharded(name, **options):
-    trial = Trial(Recipe(f"tests.strangers:{name}", **options), SHAPES)
-    model = Probe(trial.shapes, trial.dtype, seed=0)
-    return (model, getattr(strangers, name)(model.parameters())), trial.build(seed=0)
+    trial = Trial(OptimizerSpec(f"tests.custom_optimizers:{name}", **options), SHAPES)
+    model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
+    return (model, getattr(custom_optimizers, name)(model.parameters())), trial.build(seed=0)
 
 
 @case
@@ -373,17 +375,17 @@ def a_gathered_step_is_split_only_where_that_changes_nothing(folder):
 @case
 def a_wrapper_is_patched_as_a_whole(folder):
     for name, gather in ("Wrapper", False), ("CenteringWrapper", True):
-        trial = Trial(Recipe(f"tests.strangers:{name}", gather=gather), SHAPES)
+        trial = Trial(OptimizerSpec(f"tests.custom_optimizers:{name}", gather=gather), SHAPES)
         expected = ADAMW.train(*beside_unsharded(name, gather=gather)[0], range(5))
         for form in "sharded", "flattened", "full":
             assert trial.train_and_save(folder, form)[1] == trial.resume(folder, form) == expected
     _, optimizer = trial.build(seed=0)
     assert "only the wrapper" in refusal(patch, optimizer.optimizer)
     params = optimizer.param_groups[0]["params"]
-    twice = strangers.Wrapper(params, inner=lambda it, lr: RECIPES["adamw"](it))
+    twice = custom_optimizers.Wrapper(params, inner=lambda it, lr: SPECS["adamw"](it))
     assert "only the wrapper" in refusal(patch, twice)
     with pytest.warns(RuntimeWarning, match="saving may fail"):
-        optimizer = patch(strangers.NestsItsStateDict(params))
+        optimizer = patch(custom_optimizers.NestsItsStateDict(params))
     assert "has ['base']" in refusal(optimizer.state_dict)
 
 
@@ -402,10 +404,12 @@ def a_setting_that_began_as_an_integer_can_change(folder):
 
 @case
 def patching_after_some_steps_is_right_or_refused(folder):
-    model, optimizer = trained(Trial(Recipe("torch.optim:AdamW", {"lr": 0.01}, False), SHAPES))
+    model, optimizer = trained(
+        Trial(OptimizerSpec("torch.optim:AdamW", {"lr": 0.01}, False), SHAPES)
+    )
     save(model, patch(optimizer), folder)
     assert ADAMW.finish(model, optimizer) == ADAMW.resume(folder) == ADAMW.run()
-    optimizer = trained(Trial(Recipe("torchao.optim:AdamW8bit", patched=False), SHAPES))[1]
+    optimizer = trained(Trial(OptimizerSpec("torchao.optim:AdamW8bit", patched=False), SHAPES))[1]
     assert "before its first step" in refusal(patch, optimizer)
 
 
@@ -423,13 +427,13 @@ def gathering_takes_one_tensor_at_a_time_where_it_can(folder):
         ADAMW.train(model, optimizer, range(1))
         return held
 
-    assert watched(strangers.Lamb) == [1] * len(SHAPES)
-    assert watched(strangers.ClipsRarely) == [len(SHAPES)]
+    assert watched(custom_optimizers.Lamb) == [1] * len(SHAPES)
+    assert watched(custom_optimizers.ClipsRarely) == [len(SHAPES)]
 
 
 @case
 def state_in_attributes_steps_rightly_and_is_not_lost_quietly(folder):
-    trial = Trial(Recipe("tests.strangers:KeepsLists", gather=True), SHAPES)
+    trial = Trial(OptimizerSpec("tests.custom_optimizers:KeepsLists", gather=True), SHAPES)
     assert trial.train_and_save(folder)[1] == trial.run_unsharded()[1]
     assert "attributes ['momenta']" in refusal(trial.resume, folder)
 
@@ -447,8 +451,8 @@ def lbfgs_evaluates_its_closure_on_the_real_model(folder):
         optimizer.step(closure), optimizer.step(closure)
         return trial.train(model, optimizer, range(0))
 
-    trial = Trial(Recipe("torch.optim:LBFGS", {"max_iter": 3}, gather=True), SHAPES)
-    model = Probe(trial.shapes, trial.dtype, seed=0)
+    trial = Trial(OptimizerSpec("torch.optim:LBFGS", {"max_iter": 3}, gather=True), SHAPES)
+    model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
     expected = minimize(model, torch.optim.LBFGS(model.parameters(), max_iter=3))
     assert minimize(*trial.build(seed=0)) == expected
 
@@ -467,17 +471,19 @@ def a_closure_is_evaluated_where_the_optimizer_has_put_the_weights(folder):
         optimizer.step(closure), optimizer.step(closure)
         return len(calls), ADAMW.train(model, optimizer, range(0))
 
-    for base in strangers.Lamb, AdamW8bit:
-        cls = type("Sharp", (strangers.LooksUphill, base), {})
-        model = Probe(SHAPES, torch.float32, seed=0)
+    for base in custom_optimizers.Lamb, AdamW8bit:
+        cls = type("Sharp", (custom_optimizers.LooksUphill, base), {})
+        model = FixedGradientModel(SHAPES, torch.float32, seed=0)
         trial = Trial(lambda params, cls=cls: patch(cls(params), gather=True), SHAPES)
         assert minimize(*trial.build(seed=0)) == minimize(model, cls(model.parameters())), base
 
 
 @case
 def a_partial_gradient_is_summed_before_a_local_step(folder):
-    flashoptim = Trial(Recipe("flashoptim:FlashAdamW", {"master_weight_bits": None}), [(7, 13)])
-    for trial in Trial(RECIPES["bitsandbytes"], SHAPES), flashoptim:
+    flashoptim = Trial(
+        OptimizerSpec("flashoptim:FlashAdamW", {"master_weight_bits": None}), [(7, 13)]
+    )
+    for trial in Trial(SPECS["bitsandbytes"], SHAPES), flashoptim:
         model, optimizer = trial.build(seed=0)
         for step in range(5):
             for p in model.parameters():
@@ -491,7 +497,7 @@ def a_partial_gradient_is_summed_before_a_local_step(folder):
 def bitsandbytes_overrides_still_find_their_parameter(folder):
     from bitsandbytes.optim import GlobalOptimManager
 
-    model, optimizer = Trial(RECIPES["bitsandbytes"], [(32, 256)] * 2).build(seed=0)
+    model, optimizer = Trial(SPECS["bitsandbytes"], [(32, 256)] * 2).build(seed=0)
     first, second = model.parameters()
     GlobalOptimManager.get_instance().override_config(second, "optim_bits", 32)
     ADAMW.train(model, optimizer, range(1))

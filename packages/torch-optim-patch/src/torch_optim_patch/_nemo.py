@@ -16,11 +16,11 @@ from torch_optim_patch._adapters.flashoptim import (
 )
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.shard import Shard, distribute_like, local
+from torch_optim_patch._sharding.shard import Shard, distribute_like, local_tensor
 from torch_optim_patch._state import scales_format
-from torch_optim_patch._state.fields import Place
+from torch_optim_patch._state.fields import StatePlacement
 from torch_optim_patch._state.quantization import BlockFormat
-from torch_optim_patch._state.quantized_field import Blocks
+from torch_optim_patch._state.quantized_field import QuantizedField
 from torch_optim_patch._state.scales_format import LAYOUT as STORED_LAYOUT
 from torch_optim_patch._state.scales_format import SCALES as STORED_SCALES
 
@@ -59,7 +59,7 @@ def _export_state(state: dict[str, Any], param: Any) -> None:
     """Make one parameter's entry of a state dict independent of the world size, in place."""
     if not hasattr(param, "device_mesh"):
         return
-    shape = local(param).shape
+    shape = local_tensor(param).shape
     for key, value in list(state.items()):
         if not isinstance(value, torch.Tensor) or hasattr(value, "to_local"):
             continue
@@ -101,7 +101,7 @@ def _import_state(
         if moment not in state:
             codes, scales = _import_blocks(state, moment, record, param, block_format(spec))
         elif quantized:
-            codes, scales = _quantize(local(state.pop(moment)).to(param.device), spec)
+            codes, scales = _quantize(local_tensor(state.pop(moment)).to(param.device), spec)
         else:
             continue
         # torch casts state to the parameter's dtype. flashoptim dodges that with this view.
@@ -116,16 +116,18 @@ def _check_moment(state: Mapping[str, Any], moment: str, param: torch.Tensor) ->
             f"it has {moment!r} both quantized and not. Give the optimizer the `quantize` and "
             "`compress_state_dict` that it was saved with."
         )
-    values = local(state.get(moment, state.get(moment + CODES)))
+    values = local_tensor(state.get(moment, state.get(moment + CODES)))
     if values is None:
         raise OptimizerStateError(
             f"it has no {moment!r}. Check that the same optimizer saved it, and do not use "
             "flatten_optimizer_state_dict, which drops quantized state."
         )
-    if values.shape != local(param).shape and (values.numel() or local(param).numel()):
+    if values.shape != local_tensor(param).shape and (
+        values.numel() or local_tensor(param).numel()
+    ):
         raise OptimizerStateError(
             f"its {moment!r} has shape {tuple(values.shape)}, and this rank holds "
-            f"{tuple(local(param).shape)}. Load it through set_optimizer_state_dict."
+            f"{tuple(local_tensor(param).shape)}. Load it through set_optimizer_state_dict."
         )
 
 
@@ -140,9 +142,9 @@ def _import_blocks(
     moment: str,
     record: torch.Tensor | None,
     param: torch.Tensor,
-    form: BlockFormat,
+    moment_format: BlockFormat,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    shard, codes = Shard.of(param), local(state[moment + CODES])
+    shard, codes = Shard.of(param), local_tensor(state[moment + CODES])
     native, stored = state.pop(moment + SCALES, None), state.pop(moment + STORED_SCALES, None)
     # DCP merges a full state dict into the optimizer's own, so both forms can be present. The
     # one that this optimizer writes is then the stale one.
@@ -150,14 +152,14 @@ def _import_blocks(
         entry = {moment + CODES: state[moment + CODES], moment + STORED_SCALES: stored}
         if shard.mesh is not None:
             entry[moment + CODES] = shard.distribute(codes)
-        place = Place(shard, codes.device, codes.numel())
-        loaded = Blocks(form, codes.dtype, stored.dtype).load(
-            moment, entry | {STORED_LAYOUT: record}, place
+        placement = StatePlacement(shard, codes.device, codes.numel())
+        loaded = QuantizedField(moment_format, codes.dtype, stored.dtype).load(
+            moment, entry | {STORED_LAYOUT: record}, placement
         )
         return loaded.codes, loaded.scales
     if stored is None and native is not None:
-        scales = as_scales(local(native))
-        if len(scales) == form.count(codes.numel()):
+        scales = as_scales(local_tensor(native))
+        if len(scales) == moment_format.count(codes.numel()):
             return codes, scales
     raise OptimizerStateError(
         f"the scales of {moment!r} were made for other shards, by an unsharded or unpatched "

@@ -13,21 +13,21 @@ from torch.optim import Optimizer
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._sharding.shard import Shard, full_tensor, local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
-from torch_optim_patch._state.fields import Place
+from torch_optim_patch._state.fields import StatePlacement
 
 
-def place_of(param: Tensor, adapter: Adapter) -> Place:
+def state_placement(param: Tensor, adapter: Adapter) -> StatePlacement:
     if not adapter.local_state:
-        return Place(Shard.of(param), param.device, None)
+        return StatePlacement(Shard.of(param), param.device, None)
     shard = Shard.of(
         param if adapter.stepping != "whole" else torch.empty(param.shape, device="meta")
     )
-    return Place(shard, param.device, adapter.padded_length(param, prod(shard.shape)))
+    return StatePlacement(shard, param.device, adapter.padded_length(param, prod(shard.shape)))
 
 
-class Lender:
+class ParamSwapper:
     """Between steps, the optimizer holds its real parameters again.
 
     Args:
@@ -37,7 +37,7 @@ class Lender:
     def __init__(self, adapter: Adapter, *, replicate: bool = False) -> None:
         self._adapter, self._optimizer = adapter, adapter.optimizer
         self._replicate = replicate
-        self._loans: dict[Tensor, _Loan] = {}
+        self._swaps: dict[Tensor, _SwappedParam] = {}
 
     def step(
         self,
@@ -51,74 +51,76 @@ class Lender:
             prepare: Is first given the parameters that have a gradient, or may yet get one.
         """
         # The stand-ins last, since an optimizer may know them by identity.
-        old = self._loans
-        self._loans = {p: old.get(p) or _Loan(p, self._adapter) for p in params_of(self._optimizer)}
-        loans = list(self._loans.values())
+        old = self._swaps
+        self._swaps = {
+            p: old.get(p) or _SwappedParam(p, self._adapter) for p in params_of(self._optimizer)
+        }
+        swaps = list(self._swaps.values())
         loss = None
         if closure is not None and (self._adapter.separately or self._adapter.stepping == "local"):
             with torch.enable_grad():
                 loss, closure = closure(), None
         if prepare:
-            prepare({p for p in self._loans if p.grad is not None or (closure and p.requires_grad)})
+            prepare({p for p in self._swaps if p.grad is not None or (closure and p.requires_grad)})
 
-        pairs: dict[Tensor, Tensor] = {loan.stand_in: loan.param for loan in loans}
+        pairs: dict[Tensor, Tensor] = {swap.stand_in: swap.param for swap in swaps}
         with self._adapter.around_step(pairs), _swapped(self._optimizer, pairs):
             if self._adapter.stepping == "whole":
                 _gather_attributes(self._optimizer)
             if self._adapter.separately:
-                with closing(_one_at_a_time(self._optimizer, loans)) as turns:
-                    for loan in turns:
-                        with self._lent([loan]):
+                with closing(_one_at_a_time(self._optimizer, swaps)) as turns:
+                    for swap in turns:
+                        with self._swapped_in([swap]):
                             step()
                 return loss
-            with self._lent(loans):
+            with self._swapped_in(swaps):
                 if closure is not None:
-                    return step(lambda: _evaluate(closure, self._optimizer, loans))
+                    return step(lambda: _evaluate(closure, self._optimizer, swaps))
                 result = step()
         return result if loss is None else loss
 
     @contextmanager
-    def _lent(self, loans: list["_Loan"]) -> Iterator[None]:
+    def _swapped_in(self, swaps: list["_SwappedParam"]) -> Iterator[None]:
         state, gathers = self._optimizer.state, self._adapter.stepping == "whole"
         with torch.no_grad():
-            for loan in loans:
-                loan.borrow()
-                map_tensors(whole if gathers else local, state.get(loan.stand_in))
+            for swap in swaps:
+                swap.swap_in()
+                map_tensors(full_tensor if gathers else local_tensor, state.get(swap.stand_in))
         try:
             yield
-            for loan in loans:
-                loan.write_back()
+            for swap in swaps:
+                swap.write_back()
         finally:
             with torch.no_grad():
-                for loan in loans:
-                    loan.release()
+                for swap in swaps:
+                    swap.release()
                     if not self._adapter.local_state:
-                        keep = loan.replicate if self._replicate else loan.shard
-                        map_tensors(keep, state.get(loan.stand_in))
+                        keep = swap.replicate if self._replicate else swap.shard
+                        map_tensors(keep, state.get(swap.stand_in))
 
 
-class _Loan:
+class _SwappedParam:
     def __init__(self, param: Any, adapter: Adapter) -> None:
         self.param, self._shard = param, Shard.of(param)
         self._gathers = adapter.stepping == "whole"
-        self._place = place_of(param, adapter)
-        self.stand_in = nn.Parameter(local(param).detach().new_empty(0), param.requires_grad)
+        self._placement = state_placement(param, adapter)
+        self.stand_in = nn.Parameter(local_tensor(param).detach().new_empty(0), param.requires_grad)
         if hasattr(param, "grad_dtype"):
             self.stand_in.grad_dtype = None
 
-    def borrow(self) -> None:
+    def swap_in(self) -> None:
         vars(self.stand_in).update(vars(self.param))
         self.stand_in.requires_grad = self.param.requires_grad
         self.stand_in.data = self._view(self.param.detach())
-        self.borrow_gradient()
+        self.swap_in_gradient()
 
-    def borrow_gradient(self) -> None:
+    def swap_in_gradient(self) -> None:
         self.stand_in.grad = None if self.param.grad is None else self._view(self.param.grad)
 
     @torch.no_grad()
     def write_back(self) -> None:
-        values, target = self.stand_in.data, local(self.param)
-        values = self._shard.cut(values) if self._gathers else self._place.trim(values)
+        values, target = self.stand_in.data, local_tensor(self.param)
+        values = self._shard.local_view(values) if self._gathers else self._placement.trim(values)
         if values.data_ptr() != target.data_ptr():
             target.copy_(values.reshape(target.shape))
         torch.autograd.graph.increment_version(self.param)
@@ -128,7 +130,9 @@ class _Loan:
         self.stand_in.data = self.stand_in.new_empty(0)
 
     def shard(self, value: Tensor) -> Tensor:
-        return self._shard.distribute(self._shard.take(value)) if self._is_like(value) else value
+        return (
+            self._shard.distribute(self._shard.local_part(value)) if self._is_like(value) else value
+        )
 
     def replicate(self, value: Tensor) -> Tensor:
         """As a DTensor, so that the optimizer's other methods can combine it with the parameter."""
@@ -142,18 +146,22 @@ class _Loan:
         return self._shard.mesh is not None and is_plain and value.shape == self.param.shape
 
     def _view(self, tensor: Tensor) -> Any:
-        return whole(tensor) if self._gathers else self._place.pad(self._shard.take(tensor))
+        return (
+            full_tensor(tensor)
+            if self._gathers
+            else self._placement.pad(self._shard.local_part(tensor))
+        )
 
 
-def _evaluate(closure: Callable[[], Any], optimizer: Any, loans: list[_Loan]) -> Any:
+def _evaluate(closure: Callable[[], Any], optimizer: Any, swaps: list[_SwappedParam]) -> Any:
     """For an optimizer that moves the weights between evaluations, as L-BFGS does."""
-    for loan in loans:
-        loan.write_back()
-    with _swapped(optimizer, {loan.param: loan.stand_in for loan in loans}):  # for `zero_grad`
+    for swap in swaps:
+        swap.write_back()
+    with _swapped(optimizer, {swap.param: swap.stand_in for swap in swaps}):  # for `zero_grad`
         loss = closure()
     with torch.no_grad():
-        for loan in loans:
-            loan.borrow_gradient()
+        for swap in swaps:
+            swap.swap_in_gradient()
     return loss
 
 
@@ -162,16 +170,16 @@ def _gather_attributes(optimizer: Any) -> None:
     """Make whole, for good, any DTensor that the optimizer keeps outside its state."""
     for name, value in list(vars(optimizer).items()):
         if isinstance(value, Optimizer) and value.state is not optimizer.state:
-            map_tensors(whole, value.state)
+            map_tensors(full_tensor, value.state)
         elif value is not optimizer.state:
-            vars(optimizer)[name] = map_tensors(whole, value)
+            vars(optimizer)[name] = map_tensors(full_tensor, value)
 
 
-def _one_at_a_time(optimizer: Any, loans: list[_Loan]) -> Generator[_Loan]:
+def _one_at_a_time(optimizer: Any, swaps: list[_SwappedParam]) -> Generator[_SwappedParam]:
     """Leave only one parameter in the groups, for each that has a gradient."""
     groups = [group["params"] for group in optimizer.param_groups]
     members = [list(group) for group in groups]
-    by_stand_in = {loan.stand_in: loan for loan in loans}
+    by_stand_in = {swap.stand_in: swap for swap in swaps}
     try:
         for group in groups:
             group.clear()

@@ -13,8 +13,8 @@ from torch_optim_patch import _private
 from torch_optim_patch._checkpoint import load, save
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._probe import global_state
-from torch_optim_patch._probe.clone import Twins
-from torch_optim_patch._sharding.groups import nested, positions
+from torch_optim_patch._probe.clone import OptimizerCloner
+from torch_optim_patch._sharding.groups import nested_optimizers, param_positions
 from torch_optim_patch._state.fields import BLANK
 from torch_optim_patch._step import Stepper
 
@@ -35,14 +35,14 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
     """
     inner = unwrap(optimizer)
     owner = getattr(inner.state, "patch", None)
-    if any(map(patch_of, nested(inner)[1:])) or (owner and owner.optimizer is not inner):
+    if any(map(patch_of, nested_optimizers(inner)[1:])) or (owner and owner.optimizer is not inner):
         raise OptimizerStateError("patch only the wrapper, and not also the optimizer inside it.")
     if (current := patch_of(inner)) is None:
         _Patch(inner, gather).install()
     elif gather and not current.gather:
         if current.has_stepped:
             raise OptimizerStateError("pass gather=True before the optimizer's first step or load.")
-        _Patch(inner, gather, current.twins).install()
+        _Patch(inner, gather, current.cloner).install()
     return optimizer
 
 
@@ -60,15 +60,15 @@ def patch_of(optimizer: Any) -> "_Patch | None":
 
 
 class _Patch:
-    def __init__(self, optimizer: Any, gather: bool, twins: Twins | None = None) -> None:
+    def __init__(self, optimizer: Any, gather: bool, cloner: OptimizerCloner | None = None) -> None:
         _private.require_known_dcp()
         self.optimizer, self.gather, self.has_stepped = optimizer, gather, False
-        self.twins = twins or Twins(optimizer)
-        self._stepper = Stepper(self.twins, gather)
+        self.cloner = cloner or OptimizerCloner(optimizer)
+        self._stepper = Stepper(self.cloner, gather)
         self.adapter, self.schemas = self._stepper.adapter, self._stepper.schemas
-        self._form: save.Form | None = None
+        self._template: save.LoadTemplate | None = None
         self._positions: dict[Tensor, tuple[int, int]] | None = None
-        self._borrowed_options: list[tuple[dict[str, Any], str]] = []
+        self._temporary_options: list[tuple[dict[str, Any], str]] = []
 
     def install(self) -> None:
         optimizer, earlier = self.optimizer, vars(self.optimizer).get("step")
@@ -79,7 +79,7 @@ class _Patch:
                 "constructing it."
             )
         self._stepper.plan()
-        self._warn_unless_it_saves()
+        self._warn_if_unsavable()
 
         # Hooks run once, and see the real parameters.
         hooked = Optimizer.profile_hook_step(lambda _, *args, **kwargs: self._step(*args, **kwargs))
@@ -92,68 +92,71 @@ class _Patch:
 
         optimizer.step = MethodType(step, optimizer)
         optimizer.state_dict, optimizer.load_state_dict = self.state_dict, self.load_state_dict
-        self._watch_state()
+        self._wrap_state()
 
     def state_dict(self) -> dict[str, Any]:
         if _private.dcp_action() == "set":
-            self._form = save.Form(self.adapter, self.schemas)
-            return self._form.state_dict
-        self._tidy()
+            self._template = save.LoadTemplate(self.adapter, self.schemas)
+            return self._template.state_dict
+        self._clear_load_state()
         return save.export(self.adapter, self.schemas)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        form = self._form if _private.dcp_action() else None
-        self._tidy()
-        self.twins.notice_new_groups()
-        load.load(self.adapter, self.schemas, state_dict, form)
+        template = self._template if _private.dcp_action() else None
+        self._clear_load_state()
+        self.cloner.record_new_groups()
+        load.load(self.adapter, self.schemas, state_dict, template)
         self.has_stepped |= bool(len(self.optimizer.state)) and self.adapter.local_state
-        self._watch_state()
+        self._wrap_state()
 
     def stored_keys(self, param: Tensor) -> dict[str, None]:
         """torch takes from a flattened state dict only the keys that the optimizer already has."""
-        self._positions = self._positions or positions(self.optimizer)
-        number, index = self._positions[param]
-        schema, group = self.schemas.of(number, index), self.optimizer.param_groups[number]
+        self._positions = self._positions or param_positions(self.optimizer)
+        group_index, index = self._positions[param]
+        schema, group = (
+            self.schemas.of(group_index, index),
+            self.optimizer.param_groups[group_index],
+        )
         for key in schema.lazy_options.keys() - group.keys():
             group[key] = BLANK
-            self._borrowed_options.append((group, key))
+            self._temporary_options.append((group, key))
         keys = [key for name, field in schema.fields.items() for key in field.keys(name)]
-        if schema.shared is not None and param is save.carrier(self.optimizer):
-            keys += [save.SHARED + name for name in schema.shared.fields]
+        if schema.global_schema is not None and param is save.global_state_param(self.optimizer):
+            keys += [save.GLOBAL_PREFIX + name for name in schema.global_schema.fields]
         return dict.fromkeys(keys)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        self._tidy()
+        self._clear_load_state()
         result = self._stepper.step(*args, **kwargs)
         self.has_stepped = True
         return result
 
-    def _warn_unless_it_saves(self) -> None:
+    def _warn_if_unsavable(self) -> None:
         """So that this is not found out at the first checkpoint."""
         if type(self.optimizer).state_dict is not Optimizer.state_dict:
             try:
-                global_state.own_state_dict(self.adapter)
+                global_state.unpatched_state_dict(self.adapter)
             except Exception as error:
                 warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
 
-    def _tidy(self) -> None:
+    def _clear_load_state(self) -> None:
         """Undo what a load has left, also one that torch gave up half way."""
-        self._form = self._positions = None
-        while self._borrowed_options:
-            group, key = self._borrowed_options.pop()
+        self._template = self._positions = None
+        while self._temporary_options:
+            group, key = self._temporary_options.pop()
             group.pop(key, None)
-        self._watch_state()
+        self._wrap_state()
 
-    def _watch_state(self) -> None:
+    def _wrap_state(self) -> None:
         old = self.optimizer.state
         if getattr(old, "patch", None) is not self:
-            state = _State(dict, old)
+            state = _PatchedState(dict, old)
             state.patch = self
-            for holder in nested(self.optimizer):
+            for holder in nested_optimizers(self.optimizer):
                 vars(holder).update({k: state for k, v in vars(holder).items() if v is old})
 
 
-class _State(defaultdict[Any, Any]):
+class _PatchedState(defaultdict[Any, Any]):
     """`optimizer.state`, which has other answers for torch's checkpoint functions alone."""
 
     patch: _Patch

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from torch_optim_patch._adapters import flashoptim
-from torch_optim_patch._checkpoint.load import FROZEN
+from torch_optim_patch._checkpoint.load import FROZEN_MESSAGE
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._patch import patch_of, unwrap
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.layout import Box, ceil_div, overlap, volume
+from torch_optim_patch._sharding.layout import Box, box_numel, ceil_div, overlap
 from torch_optim_patch._sharding.shard import Shard
 from torch_optim_patch._state.fields import BLANK, Entry
 from torch_optim_patch._state.quantization import SavedScales
@@ -73,7 +73,7 @@ class LoadPlanner(DefaultLoadPlanner):
                 path = f"{prefix}state.{name}."
                 items = {key: saved[path + key] for key in below.get(path, ())}
                 if items and not param.requires_grad and name not in tree["state"]:
-                    raise OptimizerStateError(f"cannot load parameter {name!r}: {FROZEN}")
+                    raise OptimizerStateError(f"cannot load parameter {name!r}: {FROZEN_MESSAGE}")
                 entry = tree["state"].get(name, {})
                 for key in [key for key in items if _is_native_scales(key)]:
                     codes = items[key.removesuffix(flashoptim.SCALES) + flashoptim.CODES]
@@ -139,9 +139,9 @@ class LoadPlanner(DefaultLoadPlanner):
             box: Box = tuple(
                 range(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)
             )
-            if any(volume(overlap(box, it)) for it in mine):
+            if any(box_numel(overlap(box, it)) for it in mine):
                 count, start = (
-                    torch.Size([ceil_div(volume(box), flashoptim.BLOCK_SIZE)]),
+                    torch.Size([ceil_div(box_numel(box), flashoptim.BLOCK_SIZE)]),
                     torch.Size([0]),
                 )
                 vector = torch.empty(count, dtype=scales.properties.dtype)

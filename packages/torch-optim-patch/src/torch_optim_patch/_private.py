@@ -84,7 +84,7 @@ def tell_scheduler_of_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def writes_to(tensor: torch.Tensor) -> int:
+def version_counter(tensor: torch.Tensor) -> int:
     """How often the tensor has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 

@@ -10,21 +10,21 @@ from torch.distributed.tensor import DTensor
 from torch_optim_patch import _private
 from torch_optim_patch._adapters import find_adapter
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._errors import OptimizerStateError, needs_gather
-from torch_optim_patch._param_swap import Lender
+from torch_optim_patch._errors import OptimizerStateError, needs_gather_error
+from torch_optim_patch._param_swap import ParamSwapper
 from torch_optim_patch._probe import dry_run
-from torch_optim_patch._probe.clone import Twins
+from torch_optim_patch._probe.clone import OptimizerCloner
 from torch_optim_patch._probe.schema import Schemas
-from torch_optim_patch._sharding.groups import params_of, positions
-from torch_optim_patch._sharding.tree import rebuild
+from torch_optim_patch._sharding.groups import param_positions, params_of
+from torch_optim_patch._sharding.tree import unflatten_tree
 
 _STEPS = {"step", "_init_group"}
 
 
 class Stepper:
-    def __init__(self, twins: Twins, gather: bool) -> None:
-        self.optimizer = optimizer = twins.optimizer
-        self.twins, self.gather = twins, gather
+    def __init__(self, cloner: OptimizerCloner, gather: bool) -> None:
+        self.optimizer = optimizer = cloner.optimizer
+        self.cloner, self.gather = cloner, gather
         adapter, overridden = find_adapter(optimizer)
         if adapter is not None and adapter.local_state:
             _check_local_state(adapter, overridden, gather)
@@ -33,8 +33,8 @@ class Stepper:
         self._may_separate = self._is_known and "step" not in overridden
         if gather:
             self.adapter.stepping = "whole"
-        self.schemas = Schemas(self.twins, self.adapter)
-        self._lender = Lender(self.adapter, replicate=gather)
+        self.schemas = Schemas(self.cloner, self.adapter)
+        self._swapper = ParamSwapper(self.adapter, replicate=gather)
         self._planned: object = None
         self._is_sharded = False
 
@@ -54,14 +54,14 @@ class Stepper:
 
         closure, call = _without_closure(own, args, kwargs)
         start = self._start_state if adapter.starts_at_zero else None
-        return self._lender.step(call, closure, start)
+        return self._swapper.step(call, closure, start)
 
     def plan(self) -> None:
         """Decide how to step, again whenever the parameters are others."""
         params = params_of(self.optimizer)
         if (key := [(id(it), it.requires_grad) for it in params]) == self._planned:
             return
-        self.twins.notice_new_groups()
+        self.cloner.record_new_groups()
         self.schemas.forget_parameters()
         self._is_sharded = any(isinstance(param, DTensor) for param in params)
         if any(param.is_meta for param in params):
@@ -69,25 +69,31 @@ class Stepper:
         if self._is_sharded and any(param.requires_grad for param in params):
             adapter = self.adapter
             if not self._is_known and not self.gather:
-                is_native = dry_run.runs_on_dtensors(self.twins, self.schemas)
+                is_native = dry_run.runs_on_dtensors(self.cloner, self.schemas)
                 adapter.stepping = "distributed" if is_native else "whole"
             if adapter.stepping == "whole" and not self._may_separate:
-                adapter.separately = dry_run.steps_separately(self.twins)
+                adapter.separately = dry_run.steps_separately(self.cloner)
         self._planned = key
 
     def _start_state(self, params: set[Tensor]) -> None:
-        for param, (number, index) in positions(self.optimizer).items():
+        for param, (group_index, index) in param_positions(self.optimizer).items():
             if param in params and not self.optimizer.state.get(param):
-                schema, place = self.schemas.of(number, index), self.schemas.place(param)
-                zeros = {name: field.zeros(place) for name, field in schema.fields.items()}
-                state, group = rebuild(zeros, schema.nesting), self.optimizer.param_groups[number]
+                schema, placement = (
+                    self.schemas.of(group_index, index),
+                    self.schemas.placement(param),
+                )
+                zeros = {name: field.zeros(placement) for name, field in schema.fields.items()}
+                state, group = (
+                    unflatten_tree(zeros, schema.nesting),
+                    self.optimizer.param_groups[group_index],
+                )
                 self.optimizer.state[param] = self.adapter.restore(state, param, group)
 
 
 def _check_local_state(adapter: Adapter, overridden: set[str], gather: bool) -> None:
     optimizer = adapter.optimizer
     if "step" in overridden and not gather:
-        raise needs_gather(optimizer, "has a step of its own")
+        raise needs_gather_error(optimizer, "has a step of its own")
     if own := overridden & {"state_dict", "load_state_dict"}:
         raise OptimizerStateError(
             f"{type(optimizer).__name__} has a {min(own)} of its own, which the patch "

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._errors import needs_gather
+from torch_optim_patch._errors import needs_gather_error
 from torch_optim_patch._private import BITSANDBYTES_NEST as NEST
-from torch_optim_patch._sharding.groups import positions
+from torch_optim_patch._sharding.groups import param_positions
 from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _BLOCK_SIZE = 256
@@ -37,8 +37,8 @@ class Bitsandbytes(Adapter):
         tensors: State = dict.fromkeys(names, values)
         if config["optim_bits"] == 8 and param.numel() >= config["min_8bit_size"]:
             for name in names:
-                form = _format(self._table(name[5], torch.device("cpu")))
-                tensors[name] = Quantized(values.to(torch.uint8), values, form)
+                block_format = _format(self._table(name[5], torch.device("cpu")))
+                tensors[name] = Quantized(values.to(torch.uint8), values, block_format)
         if config["max_unorm"] > 0:
             tensors["unorm_vec"] = torch.empty(1, device="meta")
         return {"step": 0, NEST: tensors}
@@ -89,7 +89,7 @@ class Bitsandbytes(Adapter):
             configs[id(seen)]["max_unorm"] > 0 and hasattr(real, "to_local")
             for seen, real in params.items()
         ):
-            raise needs_gather(self.optimizer, "takes each tensor's norm")
+            raise needs_gather_error(self.optimizer, "takes each tensor's norm")
         self.optimizer.get_config = lambda _, index, group: configs[id(group["params"][index])]
         try:
             yield
@@ -102,7 +102,7 @@ class Bitsandbytes(Adapter):
         groups = self.optimizer.param_groups
         i, j = self._positions.get(param, (len(groups), 0))
         if i >= len(groups) or groups[i]["params"][j] is not param:
-            self._positions = positions(self.optimizer)
+            self._positions = param_positions(self.optimizer)
             i, j = self._positions[param]
         config: State = self.optimizer.get_config(i, j, groups[i])
         return config

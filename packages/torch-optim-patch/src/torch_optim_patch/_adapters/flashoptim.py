@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 CODES, SCALES = "::quantized", "::scales"
@@ -48,7 +48,7 @@ class Flashoptim(Adapter):
                 codes, scales = state.pop(name + CODES), state.pop(name + SCALES)
                 if isinstance(scales, Tensor):
                     if hasattr(scales, "to_local"):
-                        codes, scales = local(codes), local(scales)
+                        codes, scales = local_tensor(codes), local_tensor(scales)
                     elif moment is None:
                         _check_origin(name, param)
                     scales = as_scales(scales)

@@ -55,5 +55,5 @@ class _AcrossShards(TorchFunctionMode):
             if func is Tensor.any:  # only saves memory
                 return True
             if func is Tensor.__getitem__ and (step := getattr(args[1], "step", None) or 1) > 1:
-                return args[0][shard.positions(args[0].device) % step == 0]
+                return args[0][shard.flat_indices(args[0].device) % step == 0]
         return func(*args, **(kwargs or {}))

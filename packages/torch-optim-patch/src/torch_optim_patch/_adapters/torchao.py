@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
-from torch_optim_patch._sharding.shard import Shard, local
+from torch_optim_patch._sharding.shard import Shard, local_tensor
 from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _MIN_ELEMENTS = 4096
@@ -36,13 +36,13 @@ class Torchao(Adapter):
         for name in ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]:
             state[name] = values
             if self._quantizes(param):
-                form = _format(self._zeros(name, torch.device("cpu")))
-                state[name] = Quantized(_CODES, _SCALES, form)
+                block_format = _format(self._zeros(name, torch.device("cpu")))
+                state[name] = Quantized(_CODES, _SCALES, block_format)
         return state
 
     def describe(self, state: State, param: Tensor) -> State:
         for name, value in state.items():
-            if hasattr(moment := local(value), "codes"):
+            if hasattr(moment := local_tensor(value), "codes"):
                 state[name] = Quantized(
                     moment.codes.view(torch.uint8), moment.scale, _format(moment)
                 )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from torch_optim_patch._cli import check, demo, inspect, options, shell
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 
 app = shell.make_app(
     "torch-optim-patch", "Optimizers that step, save, resume and reshard correctly under FSDP2."
@@ -57,11 +57,13 @@ def run_check(
         if shapes and model:
             raise ValueError("give --shapes or --model, not both")
         sizes = options.parse_world_sizes(world_sizes)
-        recipe = Recipe(optimizer.strip(), options.parse_arguments(arguments or []), gather=gather)
+        spec = OptimizerSpec(
+            optimizer.strip(), options.parse_arguments(arguments or []), gather=gather
+        )
         typed = ",".join(shapes or [options.SHAPES])
         found = check.model_shapes(model.strip()) if model else options.parse_shapes(typed)
         with shell.progress() as announce:
-            result = check.run(recipe, options.shrink(found, sizes), dtype.value, sizes, announce)
+            result = check.run(spec, options.shrink(found, sizes), dtype.value, sizes, announce)
     except ValueError as error:
         shell.refuse(error)
     shell.emit(result, check.render, as_json=as_json)

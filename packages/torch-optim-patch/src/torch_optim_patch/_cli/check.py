@@ -19,7 +19,7 @@ from torch_optim_patch._cli.options import Shape
 from torch_optim_patch._state.scales_format import SCALES
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.names import resolve
-from torch_optim_patch._trial.optimizers import Recipe
+from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, Weights, update_error
 
@@ -45,26 +45,26 @@ def model_shapes(factory: str) -> list[Shape]:
 
 
 def run(
-    recipe: Recipe,
+    spec: OptimizerSpec,
     shapes: Sequence[Shape],
     dtype: str,
     world_sizes: tuple[int, int],
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
-    stock = Trial(replace(recipe, patched=False), shapes, getattr(torch, dtype))
+    stock = Trial(replace(spec, patched=False), shapes, getattr(torch, dtype))
     announce("Training unsharded")
     try:
         start, expected = run_ranks(1, stock.run_unsharded)
     except RankError as error:
-        raise ValueError(f"{recipe.name} does not run even unsharded: {error}") from None
+        raise ValueError(f"{spec.name} does not run even unsharded: {error}") from None
     if start == expected:
-        raise ValueError(f"{recipe.name} changed no weight. Give it a larger --arg lr=...")
+        raise ValueError(f"{spec.name} changed no weight. Give it a larger --arg lr=...")
 
-    result: dict[str, Any] = {"optimizer": recipe.name, "shapes": shapes, "dtype": dtype}
-    result |= {"world_sizes": world_sizes, "gather": recipe.gather}
+    result: dict[str, Any] = {"optimizer": spec.name, "shapes": shapes, "dtype": dtype}
+    result |= {"world_sizes": world_sizes, "gather": spec.gather}
     for name, trial in {
         "unpatched": stock,
-        "patched": replace(stock, make_optimizer=recipe),
+        "patched": replace(stock, make_optimizer=spec),
     }.items():
         announce(f"Trying it {name}")
         with TemporaryDirectory() as folder:
@@ -119,7 +119,7 @@ class _Stages:
         return weights
 
 
-def spell(cell: dict[str, Any]) -> str:
+def format_cell(cell: dict[str, Any]) -> str:
     if (failure := cell["failure"]) is not None:
         refused = failure.startswith("OptimizerStateError")
         return "-" if failure == "not reached" else "refused" if refused else "fails"
@@ -134,7 +134,7 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     yield shell.table(
         f"{result['optimizer']} under FSDP2, from {first} ranks to {second}",
         ["patched", *STAGES],
-        ([name, *map(spell, row.values())] for name, row in rows.items()),
+        ([name, *map(format_cell, row.values())] for name, row in rows.items()),
     )
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["shapes"])
     yield f"Shapes: {shapes}, in {result['dtype']}."

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from torch import Tensor
 
 from torch_optim_patch._adapters import flashoptim
-from torch_optim_patch._checkpoint.save import IRREGULAR
+from torch_optim_patch._checkpoint.save import IRREGULAR_SUFFIX
 from torch_optim_patch._cli import shell
 from torch_optim_patch._cli.metadata import Checkpoint
 from torch_optim_patch._state import scales_format
@@ -89,7 +89,7 @@ def _entries(checkpoint: Checkpoint, start: str, names: list[str]) -> dict[str, 
 
 
 def _problem(checkpoint: Checkpoint, key: str, entry: dict[str, str]) -> str | None:
-    if key.endswith(IRREGULAR):
+    if key.endswith(IRREGULAR_SUFFIX):
         return f"has more state than a new optimizer asks for. {_PLANNER}"
     moment = key.removesuffix(flashoptim.CODES)
     if moment == key or moment + flashoptim.SCALES not in entry:

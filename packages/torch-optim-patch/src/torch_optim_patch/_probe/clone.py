@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from torch_optim_patch import _private
-from torch_optim_patch._sharding.groups import nested, params_of
-from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._sharding.groups import nested_optimizers, params_of
+from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
 
-STEPS = 12
+PROBE_STEPS = 12
 """Enough to reach what optimizers do only every few steps, or after a short warm-up."""
 
 _NOT_COPIED = {"step", "state_dict", "load_state_dict", "grad_scale", "found_inf"}
 
 
-class Role(NamedTuple):
+class ProbeParam(NamedTuple):
     """A twin's parameter, which plays the real one with that group and position."""
 
     group: int
@@ -32,68 +32,70 @@ class Role(NamedTuple):
     values: Tensor
 
 
-class Twins:
+class OptimizerCloner:
     """Remembers how the optimizer began, since a twin starts with no steps behind it."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._attributes = [
             (it, {name: _if_simple(value) for name, value in vars(it).items()})
-            for it in nested(optimizer)
+            for it in nested_optimizers(optimizer)
         ]
         self._groups: list[dict[str, Any]] = []
         self._frozen: set[tuple[int, int]] = set()
         self._seeds: dict[tuple[int, int], Any] = {}
         self._shared_seeds = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
         self._shared_seeds = _outline(self._shared_seeds)
-        self.notice_new_groups()
+        self.record_new_groups()
 
-    def notice_new_groups(self) -> None:
-        for number in range(len(self._groups), len(self.optimizer.param_groups)):
-            group = self.optimizer.param_groups[number]
+    def record_new_groups(self) -> None:
+        for group_index in range(len(self._groups), len(self.optimizer.param_groups)):
+            group = self.optimizer.param_groups[group_index]
             self._groups.append({key: _if_simple(value) for key, value in group.items()})
             for index, param in enumerate(group["params"]):
                 if not param.requires_grad:
-                    self._frozen.add((number, index))
+                    self._frozen.add((group_index, index))
                 if state := self.optimizer.state.get(param):
-                    self._seeds[number, index] = _outline(state)
+                    self._seeds[group_index, index] = _outline(state)
 
-    def began_frozen(self, number: int, index: int) -> bool:
-        return (number, index) in self._frozen
+    def was_frozen_at_start(self, group_index: int, index: int) -> bool:
+        return (group_index, index) in self._frozen
 
-    def kind(self, number: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    def kind(self, group_index: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
         """Parameters of one kind and shape get the same keys in their state."""
-        param = self.optimizer.param_groups[number]["params"][index]
+        param = self.optimizer.param_groups[group_index]["params"][index]
         settings = [
             (key, bool(value) if isinstance(value, float) else repr(value))
-            for key, value in self._options(number, options).items()
+            for key, value in self._options(group_index, options).items()
             if key not in ("lr", "param_names") and not isinstance(value, Tensor)
         ]
         marks = [(k, v) for k, v in vars(param).items() if isinstance(v, bool | int | str)]
-        seed = repr(self._seeds.get((number, index)))
-        return number, param.dtype, param.device, *settings, *marks, seed
+        seed = repr(self._seeds.get((group_index, index)))
+        return group_index, param.dtype, param.device, *settings, *marks, seed
 
-    def make(self, roles: Sequence[Role], options: Mapping[str, Any] | None = None) -> Any:
+    def make(
+        self, probe_params: Sequence[ProbeParam], options: Mapping[str, Any] | None = None
+    ) -> Any:
         """A fresh optimizer of the same class. `options` replace those of its groups."""
-        real, twin = self.optimizer, object.__new__(type(self.optimizer))
+        real, clone = self.optimizer, object.__new__(type(self.optimizer))
         state: dict[Any, Any] = defaultdict(dict)
         groups: dict[int, dict[str, Any]] = {}
         memo: dict[int, Any] = {id(p): nn.Parameter(torch.empty(0)) for p in params_of(real)}
-        for number, index, values in roles:
-            group = real.param_groups[number]
-            if number not in groups:
-                groups[number] = copy.deepcopy(self._options(number, options or group))
-                groups[number]["params"] = memo[id(group["params"])] = []
-                memo[id(group)] = groups[number]
+        for group_index, index, values in probe_params:
+            group = real.param_groups[group_index]
+            if group_index not in groups:
+                groups[group_index] = copy.deepcopy(self._options(group_index, options or group))
+                groups[group_index]["params"] = memo[id(group["params"])] = []
+                memo[id(group)] = groups[group_index]
             original, param = group["params"][index], nn.Parameter(values)
             vars(param).update(vars(original))
             memo[id(original)] = param
-            groups[number]["params"].append(param)
-            if seed := self._seeds.get((number, index)):
+            groups[group_index]["params"].append(param)
+            if seed := self._seeds.get((group_index, index)):
                 state[param] = _fill(seed, original.shape, param)
-        state.update(_fill(self._shared_seeds, None, roles[0].values))
+        state.update(_fill(self._shared_seeds, None, probe_params[0].values))
 
-        memo |= {id(real): twin, id(real.state): state, id(real.param_groups): [*groups.values()]}
+        memo |= {id(real): clone, id(real.state): state, id(real.param_groups): [*groups.values()]}
         for source, _ in self._attributes:  # a deep copy would drop an inner one's attributes
             memo.setdefault(id(source), object.__new__(type(source)))
             memo.setdefault(id(source.state), defaultdict(dict))
@@ -106,16 +108,16 @@ class Twins:
                     copied[name] = value = vars(source)[name] if first is _COMPLEX else first
                     with suppress(Exception):  # a process group, say, is shared
                         copied[name] = copy.deepcopy(value, memo)
-        if callable(train := getattr(twin, "train", None)):  # as schedule-free ones need
+        if callable(train := getattr(clone, "train", None)):  # as schedule-free ones need
             train()
-        return twin
+        return clone
 
-    def _options(self, number: int, current: Mapping[str, Any]) -> dict[str, Any]:
+    def _options(self, group_index: int, current: Mapping[str, Any]) -> dict[str, Any]:
         """Today's options, without what steps have added, and with counters at their start."""
         # An integer that has become a float is no counter, but a setting such as SGD's momentum.
         options = {
             key: first if type(first) is type(current.get(key)) is int else current.get(key, first)
-            for key, first in self._groups[number].items()
+            for key, first in self._groups[group_index].items()
             if key != "params" and (key in current or first is not _COMPLEX)
         }
         if (rate := options.get("lr")) is not None and rate < 0.01:  # or no change would show
@@ -123,8 +125,8 @@ class Twins:
         return options
 
 
-def step(
-    twin: Any,
+def step_clone(
+    clone: Any,
     set_gradients: Callable[[], None],
     run: Callable[..., Any] | None = None,
     *,
@@ -132,9 +134,9 @@ def step(
 ) -> None:
     """Step once, with a closure if the optimizer requires one. `run` replaces the class's step."""
     set_gradients()
-    own = _private.step_without_hooks(twin)
+    own = _private.step_without_hooks(clone)
     closure = inspect.signature(own).parameters.get("closure")
-    run = run or (lambda *closure: own(twin, *closure))
+    run = run or (lambda *closure: own(clone, *closure))
     if closure is None or not (offer_closure or closure.default is inspect.Parameter.empty):
         run()
     else:
@@ -164,7 +166,7 @@ _COMPLEX = object()
 
 def _if_simple(value: Any) -> Any:
     if isinstance(value, Tensor) and value.ndim == 0:
-        return local(value).detach().clone()
+        return local_tensor(value).detach().clone()
     return value if value is None or isinstance(value, int | float | str) else _COMPLEX
 
 
@@ -178,7 +180,7 @@ def _outline(state: Mapping[Any, Any]) -> Any:
 
     def outline(tensor: Tensor) -> Tensor:
         if tensor.ndim == 0:
-            return local(tensor).detach().clone()  # type: ignore[no-any-return]
+            return local_tensor(tensor).detach().clone()  # type: ignore[no-any-return]
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     return map_tensors(outline, copied(dict(state)))

@@ -13,12 +13,12 @@ from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.tree import leaves
+from torch_optim_patch._sharding.tree import flatten_tree
 
 _STANDARD = ("state", "param_groups")
 
 
-def own_state_dict(adapter: Adapter) -> dict[str, Any]:
+def unpatched_state_dict(adapter: Adapter) -> dict[str, Any]:
     """The unpatched state dict. An adapter of local state does the conversion of its class."""
     optimizer = adapter.optimizer
     result: dict[str, Any] = (Optimizer if adapter.local_state else type(optimizer)).state_dict(
@@ -43,14 +43,14 @@ def collect(optimizer: Any, state_dict: Mapping[str, Any], names: Iterable[str])
     }
 
 
-def left_behind(optimizer: Any, names: Iterable[str]) -> list[str]:
+def unsaved_attributes(optimizer: Any, names: Iterable[str]) -> list[str]:
     """Those of the changing attributes that no state dict can hold."""
     if type(optimizer).state_dict is not Optimizer.state_dict:
         return []
     return [name for name in sorted(names) if not _is_portable(vars(optimizer).get(name))]
 
 
-def holding_tensors(optimizer: Any) -> list[str]:
+def tensor_attributes(optimizer: Any) -> list[str]:
     """The attributes that hold tensors other than parameters."""
     return [
         name
@@ -58,7 +58,7 @@ def holding_tensors(optimizer: Any) -> list[str]:
         if name not in (*_STANDARD, "defaults")
         and any(
             isinstance(it, Tensor) and not isinstance(it, nn.Parameter)
-            for it in leaves({name: value}).values()
+            for it in flatten_tree({name: value}).values()
         )
     ]
 
@@ -78,7 +78,7 @@ def _fingerprint(value: Any, skipped: set[int], depth: int) -> Any:
     if id(value) in skipped or depth == 0:
         return None
     if isinstance(value, Tensor):
-        return id(value), _private.writes_to(value)
+        return id(value), _private.version_counter(value)
     if isinstance(value, Optimizer):
         value = value.state
         return _fingerprint(value, skipped, depth - 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_optim_patch import _private
-from torch_optim_patch._sharding.tree import leaves, map_tensors
+from torch_optim_patch._sharding.tree import flatten_tree, map_tensors
 
 # Ops that only make, move or pick elements, and that ATen does not tag as pointwise.
 _PLAIN = frozenset(
@@ -18,21 +18,23 @@ _FOREACH_REDUCTIONS = ("norm", "max", "powsum", "mm")
 _READS = {"_local_scalar_dense": 1.0, "equal": False, "is_nonzero": True}
 
 
-class Watch(_private.OpHook):
+class OpTracer(_private.OpHook):
     """Also lets a step run on the meta device, where every number that it reads is 1."""
 
     def __init__(self) -> None:
         super().__init__(self._watch)
-        self.across: str | None = None
+        self.first_reduction: str | None = None
         """The first op whose result depends on several elements."""
         self.is_random = False
 
     def _watch(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = op.name().partition("::")[2].partition(".")[0].rstrip("_")
-        tensors = [it for it in leaves({"": [args, kwargs]}).values() if isinstance(it, Tensor)]
+        tensors = [
+            it for it in flatten_tree({"": [args, kwargs]}).values() if isinstance(it, Tensor)
+        ]
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
         if any(it.numel() > 1 for it in tensors) and not _is_elementwise(op, name):
-            self.across = self.across or name.lstrip("_")
+            self.first_reduction = self.first_reduction or name.lstrip("_")
         if name in _READS and tensors[0].is_meta:
             return _READS[name] if tensors[0].is_floating_point() else True
         return op(*args, **kwargs)

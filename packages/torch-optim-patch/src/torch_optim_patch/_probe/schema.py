@@ -10,16 +10,23 @@ from torch import Tensor
 
 from torch_optim_patch._adapters import TorchElementwise
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._param_swap import place_of
-from torch_optim_patch._probe import clone, global_state
-from torch_optim_patch._probe.op_tracer import Watch
-from torch_optim_patch._sharding.tree import leaves
-from torch_optim_patch._state.fields import Elementwise, Field, Place, Whole
+from torch_optim_patch._param_swap import state_placement
+from torch_optim_patch._probe import global_state
+from torch_optim_patch._probe.clone import (
+    PROBE_STEPS,
+    OptimizerCloner,
+    ProbeParam,
+    isolated,
+    step_clone,
+)
+from torch_optim_patch._probe.op_tracer import OpTracer
+from torch_optim_patch._sharding.tree import flatten_tree
+from torch_optim_patch._state.fields import Elementwise, Field, Replicated, StatePlacement
 from torch_optim_patch._state.quantization import Quantized
-from torch_optim_patch._state.quantized_field import Blocks
+from torch_optim_patch._state.quantized_field import QuantizedField
 
 # No checkpoint has this key, so loading one fails with it as the message.
-UNKNOWN = "unknown until the first step, so load with torch_optim_patch's LoadPlanner"
+UNKNOWN_KEY = "unknown until the first step, so load with torch_optim_patch's LoadPlanner"
 
 
 @dataclass
@@ -31,17 +38,17 @@ class Schema:
     """An example of the state's containers."""
     lazy_options: dict[str, Field] = field(default_factory=dict)
     """What steps add to the parameter's group."""
-    shared: "Schema | None" = None
+    global_schema: "Schema | None" = None
     """What the optimizer keeps for no one parameter."""
     attributes: set[str] = field(default_factory=set)
     """The attributes that steps change."""
-    left_behind: list[str] = field(default_factory=list)
+    unsaved_attributes: list[str] = field(default_factory=list)
     """Those of them that no state dict can hold."""
-    across: str | None = None
+    first_reduction: str | None = None
     """An op of the step that looks across a tensor."""
 
     def observe(self, state: Mapping[Any, Any], param: Tensor | None) -> None:
-        flat = leaves(state)
+        flat = flatten_tree(state)
         self.fields |= {key: field_of(key, value, param) for key, value in flat.items()}
         self.stages.append(frozenset(flat))
         self.nesting |= _containers(state)
@@ -52,78 +59,85 @@ class Schema:
 
 
 class Schemas:
-    def __init__(self, twins: clone.Twins, adapter: Adapter) -> None:
-        self.twins, self._adapter = twins, adapter
+    def __init__(self, cloner: OptimizerCloner, adapter: Adapter) -> None:
+        self.cloner, self._adapter = cloner, adapter
         self._known: dict[Any, Schema] = {}
-        self._places: dict[Tensor, Place] = {}
+        self._placements: dict[Tensor, StatePlacement] = {}
 
-    def place(self, param: Tensor) -> Place:
-        place = self._places.get(param)
-        if not place or (place.device, place.shard.layout.shape) != (param.device, param.shape):
-            place = self._places[param] = place_of(param, self._adapter)
-        return place
+    def placement(self, param: Tensor) -> StatePlacement:
+        placement = self._placements.get(param)
+        if not placement or (placement.device, placement.shard.layout.shape) != (
+            param.device,
+            param.shape,
+        ):
+            placement = self._placements[param] = state_placement(param, self._adapter)
+        return placement
 
     def forget_parameters(self) -> None:
-        self._places.clear()
+        self._placements.clear()
 
-    def of(self, number: int, index: int, options: Mapping[str, Any] | None = None) -> Schema:
+    def of(self, group_index: int, index: int, options: Mapping[str, Any] | None = None) -> Schema:
         """For the parameter with that group and index, if the group had these options."""
-        group = self.twins.optimizer.param_groups[number]
+        group = self.cloner.optimizer.param_groups[group_index]
         param, options = group["params"][index], options or group
         if (outline := self._adapter.outline(param, dict(options))) is not None:
-            schema = Schema(lazy_options=dict.fromkeys(self._adapter.lazy_options, Whole()))
+            schema = Schema(lazy_options=dict.fromkeys(self._adapter.lazy_options, Replicated()))
             schema.observe({}, param)
             schema.observe(outline, param)
             return schema
 
-        self.twins.notice_new_groups()
+        self.cloner.record_new_groups()
         is_small = type(self._adapter) is TorchElementwise
         shape = (2, 3) if is_small else param.shape
-        key = shape, self.twins.kind(number, index, options)
+        key = shape, self.cloner.kind(group_index, index, options)
         if key not in self._known:
             # The meta device needs no memory, but not every step can run there.
             is_known = type(self._adapter) is not Adapter
-            attempts = [("meta", 2 if is_known else clone.STEPS), (param.device, 2)][is_small:]
+            attempts = [("meta", 2 if is_known else PROBE_STEPS), (param.device, 2)][is_small:]
             for device, steps in attempts:
-                with suppress(Exception), clone.isolated():
+                with suppress(Exception), isolated():
                     values = torch.ones(shape, dtype=param.dtype, device=device)
                     self._known[key] = self._learn(
-                        clone.Role(number, index, values), options, steps
+                        ProbeParam(group_index, index, values), options, steps
                     )
                     break
             else:  # nothing shows which attributes a step changes, so any tensor may be state
-                optimizer = self.twins.optimizer
-                lost = global_state.left_behind(optimizer, global_state.holding_tensors(optimizer))
-                self._known[key] = Schema({UNKNOWN: Whole()}, [frozenset()], left_behind=lost)
+                optimizer = self.cloner.optimizer
+                lost = global_state.unsaved_attributes(
+                    optimizer, global_state.tensor_attributes(optimizer)
+                )
+                self._known[key] = Schema(
+                    {UNKNOWN_KEY: Replicated()}, [frozenset()], unsaved_attributes=lost
+                )
         return self._known[key]
 
-    def _learn(self, role: clone.Role, options: Mapping[str, Any], steps: int) -> Schema:
-        twin = self.twins.make([role], options)
-        adapter, (group,) = type(self._adapter)(twin), twin.param_groups
+    def _learn(self, probe_param: ProbeParam, options: Mapping[str, Any], steps: int) -> Schema:
+        clone = self.cloner.make([probe_param], options)
+        adapter, (group,) = type(self._adapter)(clone), clone.param_groups
         (param,), first_options = group["params"], set(group)
-        shared, watch, found = Schema(), Watch(), []
-        schema, before = Schema(shared=shared), global_state.fingerprints(twin)
+        shared, tracer, found = Schema(), OpTracer(), []
+        schema, before = Schema(global_schema=shared), global_state.fingerprints(clone)
 
         def set_gradient() -> None:
             param.grad = torch.randn_like(param)
 
         for done in range(steps + 1):
             if done:
-                with watch:
-                    clone.step(twin, set_gradient)
-            after = global_state.fingerprints(twin)
+                with tracer:
+                    step_clone(clone, set_gradient)
+            after = global_state.fingerprints(clone)
             schema.attributes |= {name for name in after if after[name] != before.get(name)}
-            state_dict = global_state.own_state_dict(adapter)
+            state_dict = global_state.unpatched_state_dict(adapter)
             state = dict(state_dict["state"].get(0, {}))
             schema.observe(adapter.describe(state, param) if state else {}, param)
-            found.append(global_state.collect(twin, state_dict, after))
+            found.append(global_state.collect(clone, state_dict, after))
         for values in found:
             changing = {k: v for k, v in values["attributes"].items() if k in schema.attributes}
             shared.observe(values | {"attributes": changing}, None)
-        schema.left_behind = global_state.left_behind(twin, schema.attributes)
+        schema.unsaved_attributes = global_state.unsaved_attributes(clone, schema.attributes)
         added = group.keys() - first_options
         schema.lazy_options = {key: field_of(key, group[key], None) for key in sorted(added)}
-        schema.across = watch.across
+        schema.first_reduction = tracer.first_reduction
         return schema
 
 
@@ -131,13 +145,13 @@ def field_of(key: str, value: Any, param: Tensor | None) -> Field:
     if isinstance(value, Field):
         return value
     if isinstance(value, Quantized):
-        return Blocks(value.format, value.codes.dtype, value.scales.dtype)
+        return QuantizedField(value.format, value.codes.dtype, value.scales.dtype)
     if not isinstance(value, Tensor):
-        return Whole()
+        return Replicated()
     if param is not None and value.shape == param.shape and (value.ndim or key != "step"):
         return Elementwise(value.dtype)
     device = "cpu" if value.device.type == "cpu" and value.ndim == 0 else "meta"
-    return Whole(torch.empty(value.shape, dtype=value.dtype, device=device))
+    return Replicated(torch.empty(value.shape, dtype=value.dtype, device=device))
 
 
 def _containers(tree: Any) -> Any:

@@ -10,12 +10,12 @@ Box = tuple[range, ...]
 """The indices that a shard holds in each dimension."""
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """What one dimension of the device mesh does to a tensor."""
 
     dim: int
     parts: int
-    late: bool = False
+    strided: bool = False
     """Made after the cuts that follow it, as FSDP cuts what tensor parallelism already has."""
 
 
@@ -24,29 +24,29 @@ class Layout:
     """A global shape and its cuts, in mesh order. Shards are numbered in row-major mesh order."""
 
     shape: tuple[int, ...]
-    cuts: tuple[Cut, ...] = ()
+    splits: tuple[Split, ...] = ()
 
     @property
     def boxes(self) -> tuple[Box, ...]:
         """Every shard. Pieces have `torch.chunk`'s size, so the last may be short or empty."""
         return _boxes(self)
 
-    def is_flat(self, per_slot: int = 1) -> bool:
+    def matches_flat_chunks(self, per_slot: int = 1) -> bool:
         """Whether the shards are the pieces of the flattened tensor, `per_slot` elements a slot."""
         row = prod(self.shape[1:])
-        pieces = self.flat(ceil_div(prod(self.shape), per_slot)).boxes
-        return all(cut.dim == 0 for cut in self.cuts) and all(
+        pieces = self.for_vector(ceil_div(prod(self.shape), per_slot)).boxes
+        return all(split.dim == 0 for split in self.splits) and all(
             range(box[0].start * row, box[0].stop * row)
             == range(piece.start * per_slot, piece.stop * per_slot)
             for box, (piece,) in zip(self.boxes, pieces, strict=True)
         )
 
-    def flat(self, length: int) -> "Layout":
+    def for_vector(self, length: int) -> "Layout":
         """The layout of a vector that is spread over the same ranks."""
-        return Layout((length,), tuple(Cut(0, cut.parts) for cut in self.cuts))
+        return Layout((length,), tuple(Split(0, split.parts) for split in self.splits))
 
 
-def volume(box: Box) -> int:
+def box_numel(box: Box) -> int:
     return prod(map(len, box))
 
 
@@ -61,13 +61,15 @@ def ceil_div(count: int, size: int) -> int:
 
 @cache
 def _boxes(layout: Layout) -> tuple[Box, ...]:
-    cuts = layout.cuts
-    order = sorted(range(len(cuts)), key=lambda i: (True, -i) if cuts[i].late else (False, i))
+    splits = layout.splits
+    order = sorted(
+        range(len(splits)), key=lambda i: (True, -i) if splits[i].strided else (False, i)
+    )
     boxes = []
-    for coordinate in product(*(range(cut.parts) for cut in cuts)):
+    for coordinate in product(*(range(split.parts) for split in splits)):
         box = [range(size) for size in layout.shape]
         for i in order:
-            dim, parts, _ = cuts[i]
+            dim, parts, _ = splits[i]
             size = ceil_div(len(box[dim]), parts)
             box[dim] = box[dim][coordinate[i] * size : (coordinate[i] + 1) * size]
         boxes.append(tuple(box))

@@ -10,15 +10,15 @@ import torch.distributed.tensor as distributed
 
 from torch_optim_patch import _private
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._sharding.layout import Box, Cut, Layout, volume
+from torch_optim_patch._sharding.layout import Box, Layout, Split, box_numel
 
 
-def local(tensor: Any) -> Any:
+def local_tensor(tensor: Any) -> Any:
     """A DTensor's shard. Anything else is its own shard."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def whole(tensor: Any) -> Any:
+def full_tensor(tensor: Any) -> Any:
     """A DTensor's full value, by a collective unless it is replicated. Anything else is whole."""
     if not isinstance(tensor, distributed.DTensor):
         return tensor
@@ -27,7 +27,7 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor().contiguous()
 
 
-def gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
+def all_gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
     """The data of every rank of the mesh, which is of one length. A collective."""
     rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
     for group in mesh.get_all_groups():
@@ -37,12 +37,12 @@ def gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
     return [row.tobytes() for row in rows.view(-1, len(data)).cpu().numpy()]
 
 
-def first_complaint(complaint: str, params: Iterable[Any]) -> str:
+def first_error_across_ranks(message: str, params: Iterable[Any]) -> str:
     """Give every rank that shares the parameters one of the ranks' complaints, if any has one."""
     for mesh in dict.fromkeys(p.device_mesh for p in params if hasattr(p, "device_mesh")):
-        rows = gather_bytes(complaint.encode()[:1024].ljust(1024), mesh)
-        complaint = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
-    return complaint
+        rows = all_gather_bytes(message.encode()[:1024].ljust(1024), mesh)
+        message = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
+    return message
 
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:
@@ -61,7 +61,7 @@ class Shard:
     layout: Layout
     index: int = 0
     mesh: Any = None
-    cutting: tuple[bool, ...] = ()
+    sharded_mesh_dims: tuple[bool, ...] = ()
     """For each mesh dimension, whether it cuts the parameter or replicates it."""
     placements: tuple[Any, ...] = ()
 
@@ -70,7 +70,7 @@ class Shard:
         if not hasattr(param, "to_local"):
             return cls(Layout(tuple(param.shape)))
         mesh, placements = param.device_mesh, param.placements
-        cuts, index = [], 0
+        splits, index = [], 0
         for axis, placement in enumerate(placements):
             if placement.is_replicate():
                 continue
@@ -79,15 +79,19 @@ class Shard:
             inner = prod(size for other, size in later if getattr(other, "dim", None) == dim)
             if dim is None or factor not in (1, inner):
                 raise _unsupported(param)
-            cuts.append(Cut(dim % param.ndim, mesh.size(axis), late=factor > 1))
+            splits.append(Split(dim % param.ndim, mesh.size(axis), strided=factor > 1))
             index = index * mesh.size(axis) + mesh.get_local_rank(axis)
-        cutting = tuple(not placement.is_replicate() for placement in placements)
+        sharded_mesh_dims = tuple(not placement.is_replicate() for placement in placements)
         shard = cls(
-            Layout(tuple(param.shape), tuple(cuts)), index, mesh, cutting, tuple(placements)
+            Layout(tuple(param.shape), tuple(splits)),
+            index,
+            mesh,
+            sharded_mesh_dims,
+            tuple(placements),
         )
         # torch reports an empty shard's shape in more than one way.
         actual = param.to_local()
-        if actual.shape != shard.shape and (actual.numel() or volume(shard.box)):
+        if actual.shape != shard.shape and (actual.numel() or box_numel(shard.box)):
             raise _unsupported(param)
         return shard
 
@@ -99,49 +103,51 @@ class Shard:
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.box))
 
-    def cut(self, tensor: torch.Tensor) -> torch.Tensor:
+    def local_view(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of this shard in a whole tensor."""
         return tensor[tuple(slice(span.start, span.stop) for span in self.box)]
 
-    def holds(self, tensor: Any) -> bool:
+    def has_same_placement(self, tensor: Any) -> bool:
         """Whether it is a DTensor that is placed as the parameter is."""
         return isinstance(tensor, distributed.DTensor) and (
             (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
         )
 
-    def take(self, tensor: Any) -> torch.Tensor:
+    def local_part(self, tensor: Any) -> torch.Tensor:
         """This shard of a tensor with the parameter's shape, however that is placed."""
         if self.mesh is None:
-            result: torch.Tensor = whole(tensor)
-        elif self.holds(tensor):
+            result: torch.Tensor = full_tensor(tensor)
+        elif self.has_same_placement(tensor):
             result = tensor.to_local().reshape(self.shape)
         else:
-            result = self.cut(whole(tensor)).clone(memory_format=torch.contiguous_format)
+            result = self.local_view(full_tensor(tensor)).clone(
+                memory_format=torch.contiguous_format
+            )
         return result
 
     def distribute(self, values: torch.Tensor) -> torch.Tensor:
         """The tensor, placed as the parameter is, of which this rank holds `values`."""
         return self._join(values.view(self.shape), self.placements, self.layout.shape)
 
-    def piece(self, length: int) -> range:
+    def vector_range(self, length: int) -> range:
         """This rank's part of a vector that is laid out as `layout.flat(length)`."""
-        return self.layout.flat(length).boxes[self.index][0]
+        return self.layout.for_vector(length).boxes[self.index][0]
 
-    def vector(self, piece: torch.Tensor, length: int) -> torch.Tensor:
+    def distribute_vector(self, piece: torch.Tensor, length: int) -> torch.Tensor:
         """The vector of which this rank holds `piece`."""
         return self._join(piece, self._placements(distributed.Shard(0)), (length,))
 
-    def scatter(self, vector: torch.Tensor) -> torch.Tensor:
+    def shard_vector(self, vector: torch.Tensor) -> torch.Tensor:
         """The same from a whole vector, which every rank has."""
-        mine = self.piece(len(vector))
-        return self.vector(vector[mine.start : mine.stop].clone(), len(vector))
+        mine = self.vector_range(len(vector))
+        return self.distribute_vector(vector[mine.start : mine.stop].clone(), len(vector))
 
-    def own_piece(self, vector: Any) -> torch.Tensor:
+    def local_vector(self, vector: Any) -> torch.Tensor:
         """This rank's part of a vector, however that is placed."""
-        flat = self.layout.flat(len(vector)), self.index, self.mesh, self.cutting
-        return Shard(*flat, tuple(self._placements(distributed.Shard(0)))).take(vector)
+        flat = self.layout.for_vector(len(vector)), self.index, self.mesh, self.sharded_mesh_dims
+        return Shard(*flat, tuple(self._placements(distributed.Shard(0)))).local_part(vector)
 
-    def positions(self, device: torch.device) -> torch.Tensor:
+    def flat_indices(self, device: torch.device) -> torch.Tensor:
         """Where each element of this shard is in the flattened parameter."""
         result = torch.zeros((), dtype=torch.int64, device=device)
         for span, size in zip(self.box, self.layout.shape, strict=True):
@@ -150,7 +156,7 @@ class Shard:
 
     def sum_over_shards(self, term: torch.Tensor) -> torch.Tensor:
         """Add up one tensor from each shard. A collective."""
-        total: torch.Tensor = whole(
+        total: torch.Tensor = full_tensor(
             self._join(term, self._placements(distributed.Partial()), term.shape)
         )
         return total
@@ -166,7 +172,10 @@ class Shard:
         return joined if joined.device == part.device else joined.to(part.device)
 
     def _placements(self, where_cut: distributed.Placement) -> list[distributed.Placement]:
-        return [where_cut if cutting else distributed.Replicate() for cutting in self.cutting]
+        return [
+            where_cut if sharded_mesh_dims else distributed.Replicate()
+            for sharded_mesh_dims in self.sharded_mesh_dims
+        ]
 
 
 def _unsupported(param: Any) -> OptimizerStateError:

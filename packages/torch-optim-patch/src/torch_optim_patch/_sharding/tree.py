@@ -9,12 +9,12 @@ from torch import Tensor
 _SEQUENCES = (list, tuple, deque)
 
 
-def leaves(tree: Mapping[Any, Any]) -> dict[str, Any]:
+def flatten_tree(tree: Mapping[Any, Any]) -> dict[str, Any]:
     """Opens every dictionary, and each sequence that holds a tensor."""
     return dict(_walk(tree, ""))
 
 
-def rebuild(flat: Mapping[str, Any], like: Any) -> Any:
+def unflatten_tree(flat: Mapping[str, Any], like: Any) -> Any:
     """Undo `leaves`. Containers and keys get the types of those in `like`."""
     known = dict(_children(like)) if isinstance(like, (Mapping, *_SEQUENCES)) else {}
     keys = {str(key): key for key in known}
@@ -26,7 +26,7 @@ def rebuild(flat: Mapping[str, Any], like: Any) -> Any:
             branches.setdefault(head, {})[rest] = value
         children[head] = value
     for head, branch in branches.items():
-        children[head] = rebuild(branch, known.get(keys.get(head)))
+        children[head] = unflatten_tree(branch, known.get(keys.get(head)))
     if isinstance(like, Mapping) or not all(map(str.isdecimal, children)):
         return {keys.get(head, head): child for head, child in children.items()}
     return _refill(like, [children[head] for head in sorted(children, key=int)])

@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.layout import ceil_div
-from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._sharding.shard import Shard, full_tensor, local_tensor
 
 Entry = dict[str, Any]
 BLANK = -0.0
 
 
-class Place(NamedTuple):
+class StatePlacement(NamedTuple):
     """Where and how this rank's optimizer holds a parameter's state."""
 
     shard: Shard
@@ -44,54 +44,60 @@ class Place(NamedTuple):
         return torch.full(tuple(shape), BLANK, dtype=dtype, device=self.device)
 
     def blank_vector(self, length: int, dtype: torch.dtype) -> Tensor:
-        return self.shard.vector(self.blank([len(self.shard.piece(length))], dtype), length)
+        return self.shard.distribute_vector(
+            self.blank([len(self.shard.vector_range(length))], dtype), length
+        )
 
 
 class Field(ABC):
     @abstractmethod
-    def blank(self, name: str, place: Place) -> Entry: ...
+    def blank(self, name: str, placement: StatePlacement) -> Entry: ...
 
     @abstractmethod
-    def store(self, name: str, value: Any, place: Place) -> Entry:
+    def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
         """It shares the value's memory where it can."""
 
     @abstractmethod
-    def load(self, name: str, entry: Entry, place: Place) -> Any:
+    def load(self, name: str, entry: Entry, placement: StatePlacement) -> Any:
         """The value for this rank. It may be a collective, so call `check` first."""
 
     def keys(self, name: str) -> list[str]:
         return [name]
 
-    def zeros(self, place: Place) -> Any:
+    def zeros(self, placement: StatePlacement) -> Any:
         """What the optimizer holds when all is zero."""
-        value = self.load("", self.blank("", place), place)
+        value = self.load("", self.blank("", placement), placement)
         return value.zero_() if isinstance(value, Tensor) else 0
 
-    def check(self, name: str, entry: Entry, place: Place) -> None:  # noqa: B027
+    def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:  # noqa: B027
         """Raise if `load` cannot use the entry."""
 
 
 @dataclass(frozen=True)
-class Whole(Field):
+class Replicated(Field):
     """A value that is the same on every rank: a tensor like `example`, or any Python object."""
 
     example: Tensor | None = None
 
-    def blank(self, name: str, place: Place) -> Entry:
+    def blank(self, name: str, placement: StatePlacement) -> Entry:
         if self.example is None:
             return {name: BLANK}
-        return {name: torch.full_like(self.example, BLANK, device=self._device(place))}
+        return {name: torch.full_like(self.example, BLANK, device=self._device(placement))}
 
-    def store(self, name: str, value: Any, place: Place) -> Entry:
+    def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
         return {name: value}
 
-    def load(self, name: str, entry: Entry, place: Place) -> Any:
+    def load(self, name: str, entry: Entry, placement: StatePlacement) -> Any:
         if self.example is None or not isinstance(entry[name], Tensor):
             return entry[name]
-        return whole(entry[name]).to(self._device(place), self.example.dtype)
+        return full_tensor(entry[name]).to(self._device(placement), self.example.dtype)
 
-    def _device(self, place: Place) -> torch.device:
-        return place.device if self.example is None or self.example.is_meta else self.example.device
+    def _device(self, placement: StatePlacement) -> torch.device:
+        return (
+            placement.device
+            if self.example is None or self.example.is_meta
+            else self.example.device
+        )
 
 
 @dataclass(frozen=True)
@@ -100,30 +106,38 @@ class Elementwise(Field):
 
     dtype: torch.dtype
 
-    def blank(self, name: str, place: Place) -> Entry:
-        return {name: place.shard.distribute(place.blank(place.shard.shape, self.dtype))}
+    def blank(self, name: str, placement: StatePlacement) -> Entry:
+        return {
+            name: placement.shard.distribute(placement.blank(placement.shard.shape, self.dtype))
+        }
 
-    def store(self, name: str, value: Any, place: Place) -> Entry:
-        if place.shard.holds(value) and any(cut.late for cut in place.shard.layout.cuts):
+    def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
+        if placement.shard.has_same_placement(value) and any(
+            split.strided for split in placement.shard.layout.splits
+        ):
             # torch 2.7's ops forget that a cut is late, which would save shards in other places.
-            return {name: place.shard.distribute(value.to_local())}
-        if place.length is None or isinstance(value, DTensor):
+            return {name: placement.shard.distribute(value.to_local())}
+        if placement.length is None or isinstance(value, DTensor):
             return {name: value}
-        return {name: place.shard.distribute(place.trim(value))}
+        return {name: placement.shard.distribute(placement.trim(value))}
 
-    def check(self, name: str, entry: Entry, place: Place) -> None:
-        check_shape(name, entry[name], place.shard.layout.shape)
+    def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:
+        check_shape(name, entry[name], placement.shard.layout.shape)
 
-    def load(self, name: str, entry: Entry, place: Place) -> Tensor:
+    def load(self, name: str, entry: Entry, placement: StatePlacement) -> Tensor:
         value = entry[name]
-        is_ready = place.shard.holds(value) and (value.device, value.dtype) == (
-            place.device,
+        is_ready = placement.shard.has_same_placement(value) and (value.device, value.dtype) == (
+            placement.device,
             self.dtype,
         )
-        if place.length is None and is_ready:
+        if placement.length is None and is_ready:
             return value  # type: ignore[no-any-return]
-        values = place.shard.take(value).to(place.device, self.dtype)
-        return place.shard.distribute(values) if place.length is None else place.pad(values)
+        values = placement.shard.local_part(value).to(placement.device, self.dtype)
+        return (
+            placement.shard.distribute(values)
+            if placement.length is None
+            else placement.pad(values)
+        )
 
 
 @dataclass(frozen=True)
@@ -136,39 +150,41 @@ class Sampled(Field):
     dtype: torch.dtype
     step: int
 
-    def blank(self, name: str, place: Place) -> Entry:
-        return {name: place.blank_vector(self._length(place), self.dtype)}
+    def blank(self, name: str, placement: StatePlacement) -> Entry:
+        return {name: placement.blank_vector(self._length(placement), self.dtype)}
 
-    def store(self, name: str, value: Any, place: Place) -> Entry:
-        shard, length = place.shard, self._length(place)
-        if self._is_own_piece(place):
-            piece = value.expand(len(shard.piece(length))).contiguous()
-            return {name: shard.vector(piece, length)}
+    def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
+        shard, length = placement.shard, self._length(placement)
+        if self._is_own_piece(placement):
+            piece = value.expand(len(shard.vector_range(length))).contiguous()
+            return {name: shard.distribute_vector(piece, length)}
         term = value.new_zeros(length)
-        term[self._slots(place)] = value
-        return {name: shard.scatter(shard.sum_over_shards(term))}
+        term[self._slots(placement)] = value
+        return {name: shard.shard_vector(shard.sum_over_shards(term))}
 
-    def check(self, name: str, entry: Entry, place: Place) -> None:
+    def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:
         if getattr(entry[name], "ndim", None) != 0:
-            check_shape(name, entry[name], (self._length(place),))
+            check_shape(name, entry[name], (self._length(placement),))
 
-    def load(self, name: str, entry: Entry, place: Place) -> Tensor:
-        vector = entry[name].to(place.device, self.dtype)
+    def load(self, name: str, entry: Entry, placement: StatePlacement) -> Tensor:
+        vector = entry[name].to(placement.device, self.dtype)
         if vector.ndim == 0:
-            vector = whole(vector).repeat(self._length(place))
-        if self._is_own_piece(place):
-            return place.shard.own_piece(vector)
-        values: Tensor = whole(vector)[self._slots(place)]
+            vector = full_tensor(vector).repeat(self._length(placement))
+        if self._is_own_piece(placement):
+            return placement.shard.local_vector(vector)
+        values: Tensor = full_tensor(vector)[self._slots(placement)]
         return values
 
-    def _length(self, place: Place) -> int:
-        return ceil_div(prod(place.shard.layout.shape), self.step)
+    def _length(self, placement: StatePlacement) -> int:
+        return ceil_div(prod(placement.shard.layout.shape), self.step)
 
-    def _is_own_piece(self, place: Place) -> bool:
-        return not place.shard.layout.cuts or place.shard.layout.is_flat(self.step)
+    def _is_own_piece(self, placement: StatePlacement) -> bool:
+        return not placement.shard.layout.splits or placement.shard.layout.matches_flat_chunks(
+            self.step
+        )
 
-    def _slots(self, place: Place) -> Tensor:
-        positions = place.shard.positions(place.device)
+    def _slots(self, placement: StatePlacement) -> Tensor:
+        positions = placement.shard.flat_indices(placement.device)
         return positions[positions % self.step == 0] // self.step
 
 
@@ -176,7 +192,7 @@ def is_blank(value: Any) -> bool:
     """Whether this rank's part of a stored value is blank."""
     if not isinstance(value, Tensor):
         return isinstance(value, float) and value == 0 and copysign(1, value) < 0
-    part = local(value)
+    part = local_tensor(value)
     if part.is_meta or part.numel() == 0:
         return True
     # Real state nearly always shows in its first element.
@@ -193,6 +209,6 @@ def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
         raise OptimizerStateError(f"its {name!r} has shape {tuple(value.shape)}, not {shape}.")
 
 
-def stored_under(name: str, entry: Mapping[str, Any]) -> list[str]:
+def keys_of_field(name: str, entry: Mapping[str, Any]) -> list[str]:
     """The keys that hold the field `name`."""
     return [key for key in entry if key == name or key.startswith(f"{name}::")]

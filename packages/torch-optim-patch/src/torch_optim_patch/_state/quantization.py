@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_optim_patch._sharding.layout import Box, ceil_div, overlap, volume
+from torch_optim_patch._sharding.layout import Box, box_numel, ceil_div, overlap
 
 
 @dataclass(frozen=True)
@@ -66,35 +66,39 @@ class SavedScales:
     scales: Sequence[Tensor]
 
 
-def quantize(values: Tensor, form: BlockFormat, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize(
+    values: Tensor, block_format: BlockFormat, scale_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Give a code for each value, and the scales."""
-    blocks = _in_blocks(values.float().sqrt() if form.root else values.float(), form)
-    scales = (blocks.abs().amax(dim=1, keepdim=True) / form.peak).to(scale_dtype)
-    return _out_of_blocks(_encode(blocks, scales, form), values), scales.view(-1)
+    blocks = _in_blocks(
+        values.float().sqrt() if block_format.root else values.float(), block_format
+    )
+    scales = (blocks.abs().amax(dim=1, keepdim=True) / block_format.peak).to(scale_dtype)
+    return _out_of_blocks(_encode(blocks, scales, block_format), values), scales.view(-1)
 
 
-def dequantize(codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat) -> Tensor:
+def dequantize(codes: Tensor, box: Box, saved: SavedScales, block_format: BlockFormat) -> Tensor:
     """The values of the shard `box`, from its codes."""
-    values = form.decode(codes) * _scale_of_each_element(codes, box, saved, form)
-    return values.square() if form.root else values
+    values = block_format.decode(codes) * _scale_of_each_element(codes, box, saved, block_format)
+    return values.square() if block_format.root else values
 
 
 def reblock(
-    codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat, scale_dtype: torch.dtype
+    codes: Tensor, box: Box, saved: SavedScales, block_format: BlockFormat, scale_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Give codes and scales for the shard `box`, from codes that were quantized in other shards.
 
     A block whose elements all had one scale keeps its bits. Any other is quantized once more.
     """
-    old = _in_blocks(_scale_of_each_element(codes, box, saved, form), form)
+    old = _in_blocks(_scale_of_each_element(codes, box, saved, block_format), block_format)
     kept = (old == old[:, :1]).all(dim=1, keepdim=True)
     if kept.all():
         return codes, old[:, 0].to(scale_dtype, copy=True)
-    values = _in_blocks(form.decode(codes), form).mul_(old)
-    largest = values.abs().amax(dim=1, keepdim=True) / form.peak
+    values = _in_blocks(block_format.decode(codes), block_format).mul_(old)
+    largest = values.abs().amax(dim=1, keepdim=True) / block_format.peak
     scales = torch.where(kept, old[:, :1], largest).to(scale_dtype)
-    fresh = _encode(values, scales, form)
-    merged = torch.where(kept, _in_blocks(codes, form).to(fresh.dtype), fresh)
+    fresh = _encode(values, scales, block_format)
+    merged = torch.where(kept, _in_blocks(codes, block_format).to(fresh.dtype), fresh)
     return _out_of_blocks(merged, codes), scales.view(-1)
 
 
@@ -109,16 +113,18 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
     return codes[: torch.Size(shape).numel()].view(tuple(shape))
 
 
-def _encode(blocks: Tensor, scales: Tensor, form: BlockFormat) -> Tensor:
-    return form.encode((blocks / scales).nan_to_num_(0.0).clamp_(-form.peak, form.peak))
+def _encode(blocks: Tensor, scales: Tensor, block_format: BlockFormat) -> Tensor:
+    return block_format.encode(
+        (blocks / scales).nan_to_num_(0.0).clamp_(-block_format.peak, block_format.peak)
+    )
 
 
-def _in_blocks(tensor: Tensor, form: BlockFormat) -> Tensor:
+def _in_blocks(tensor: Tensor, block_format: BlockFormat) -> Tensor:
     # Repeating the last element changes neither a block's extremes nor its uniformity.
     row = tensor.reshape(-1)
-    if missing := -len(row) % form.block_size:
+    if missing := -len(row) % block_format.block_size:
         row = torch.cat([row, row[-1:].expand(missing)])
-    return row.view(-1, form.block_size)
+    return row.view(-1, block_format.block_size)
 
 
 def _out_of_blocks(blocks: Tensor, like: Tensor) -> Tensor:
@@ -126,12 +132,14 @@ def _out_of_blocks(blocks: Tensor, like: Tensor) -> Tensor:
 
 
 def _scale_of_each_element(
-    codes: Tensor, box: Box, saved: SavedScales, form: BlockFormat
+    codes: Tensor, box: Box, saved: SavedScales, block_format: BlockFormat
 ) -> Tensor:
     result = codes.new_empty([len(span) for span in box], dtype=torch.float32)
     for old_box, scales in zip(saved.boxes, saved.scales, strict=True):
-        if volume(shared := overlap(box, old_box)):
-            spread = scales.to(codes.device).repeat_interleave(form.block_size)[: volume(old_box)]
+        if box_numel(shared := overlap(box, old_box)):
+            spread = scales.to(codes.device).repeat_interleave(block_format.block_size)[
+                : box_numel(old_box)
+            ]
             spread = spread.view([len(span) for span in old_box])
             result[_within(box, shared)] = spread[_within(old_box, shared)]
     return result.view(codes.shape)
@@ -139,6 +147,6 @@ def _scale_of_each_element(
 
 def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
     return tuple(
-        slice(part.start - whole.start, part.stop - whole.start)
-        for whole, part in zip(outer, inner, strict=True)
+        slice(part.start - full.start, part.stop - full.start)
+        for full, part in zip(outer, inner, strict=True)
     )

@@ -11,63 +11,63 @@ from torch.nn.functional import pad
 
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.layout import Layout, ceil_div
-from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._sharding.shard import Shard, full_tensor, local_tensor
 from torch_optim_patch._state import quantization, scales_format
-from torch_optim_patch._state.fields import Entry, Field, Place, check_shape, stored_under
+from torch_optim_patch._state.fields import Entry, Field, StatePlacement, check_shape, keys_of_field
 from torch_optim_patch._state.quantization import BlockFormat, Quantized, SavedScales
 from torch_optim_patch._state.scales_format import LAYOUT, SCALES
 
 
 @dataclass(frozen=True)
-class Blocks(Field):
+class QuantizedField(Field):
     """It also loads full-precision values, and a `Quantized` that is whole or is this shard."""
 
     format: BlockFormat
     code_dtype: torch.dtype
     scale_dtype: torch.dtype
 
-    def blank(self, name: str, place: Place) -> Entry:
-        shard = place.shard
+    def blank(self, name: str, placement: StatePlacement) -> Entry:
+        shard = placement.shard
         if self.format.bits == 4:
-            codes = place.blank_vector(self._codes_shape(shard)[0], self.code_dtype)
+            codes = placement.blank_vector(self._codes_shape(shard)[0], self.code_dtype)
         else:
-            codes = shard.distribute(place.blank(shard.shape, self.code_dtype))
+            codes = shard.distribute(placement.blank(shard.shape, self.code_dtype))
         length = scales_format.stored_length(shard.layout, self.format.block_size)
         return {
             self._codes_key(name): codes,
-            name + SCALES: place.blank_vector(length, self.scale_dtype),
-            LAYOUT: scales_format.store_layout(shard.layout, place.device),
+            name + SCALES: placement.blank_vector(length, self.scale_dtype),
+            LAYOUT: scales_format.store_layout(shard.layout, placement.device),
         }
 
     def keys(self, name: str) -> list[str]:
         return [self._codes_key(name), name + SCALES, LAYOUT]
 
-    def zeros(self, place: Place) -> Quantized:
-        codes = place.blank(place.shard.shape, self.code_dtype)
+    def zeros(self, placement: StatePlacement) -> Quantized:
+        codes = placement.blank(placement.shard.shape, self.code_dtype)
         scales = codes.new_zeros(self.format.count(codes.numel()), dtype=self.scale_dtype)
-        return self._for_optimizer(codes, scales, place)
+        return self._for_optimizer(codes, scales, placement)
 
-    def store(self, name: str, value: Any, place: Place) -> Entry:
-        shard, form = place.shard, self.format
+    def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
+        shard, block_format = placement.shard, self.format
         if not isinstance(value, Quantized):  # made before the optimizer was patched
-            value = self.load(name, {name: value}, place)
-        if form.bits == 8:
-            codes = shard.distribute(place.trim(value.codes))
+            value = self.load(name, {name: value}, placement)
+        if block_format.bits == 8:
+            codes = shard.distribute(placement.trim(value.codes))
         elif _pairs_are_local(shard):
             (length,) = self._codes_shape(shard)
-            codes = shard.vector(value.codes[: len(shard.piece(length))], length)
+            codes = shard.distribute_vector(value.codes[: len(shard.vector_range(length))], length)
         else:
             unpacked = shard.distribute(quantization.unpack(value.codes, shard.shape))
-            codes = shard.scatter(quantization.pack(whole(unpacked)))
-        scales = value.scales[: form.count(prod(shard.shape))]
+            codes = shard.shard_vector(quantization.pack(full_tensor(unpacked)))
+        scales = value.scales[: block_format.count(prod(shard.shape))]
         return {
             self._codes_key(name): codes,
-            name + SCALES: scales_format.store_scales(scales, shard, form.block_size),
-            LAYOUT: scales_format.store_layout(shard.layout, place.device),
+            name + SCALES: scales_format.store_scales(scales, shard, block_format.block_size),
+            LAYOUT: scales_format.store_layout(shard.layout, placement.device),
         }
 
-    def check(self, name: str, entry: Entry, place: Place) -> None:
-        shard, value, keys = place.shard, entry.get(name), stored_under(name, entry)
+    def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:
+        shard, value, keys = placement.shard, entry.get(name), keys_of_field(name, entry)
         if isinstance(value, Quantized) and keys == [name]:
             return self._check_native(name, value, shard)
         if keys == [name]:
@@ -80,38 +80,40 @@ class Blocks(Field):
         check_shape(wanted[0], entry[wanted[0]], self._codes_shape(shard))
         return check_shape(wanted[1], entry[wanted[1]], (length,))
 
-    def load(self, name: str, entry: Entry, place: Place) -> Quantized:
-        shard, form, value = place.shard, self.format, entry.get(name)
+    def load(self, name: str, entry: Entry, placement: StatePlacement) -> Quantized:
+        shard, block_format, value = placement.shard, self.format, entry.get(name)
         if isinstance(value, Tensor):
-            values = shard.take(value).to(place.device)
+            values = shard.local_part(value).to(placement.device)
             return self._for_optimizer(
-                *quantization.quantize(values, form, self.scale_dtype), place
+                *quantization.quantize(values, block_format, self.scale_dtype), placement
             )
 
-        codes, saved = self._read(name, entry, place)
+        codes, saved = self._read(name, entry, placement)
         if shard.box not in saved.boxes:
             codes = self._unpack(codes, shard)
-            blocks = quantization.reblock(codes, shard.box, saved, form, self.scale_dtype)
-            return self._for_optimizer(*blocks, place)
+            blocks = quantization.reblock(codes, shard.box, saved, block_format, self.scale_dtype)
+            return self._for_optimizer(*blocks, placement)
         scales = saved.scales[saved.boxes.index(shard.box)]
-        scales = scales.to(place.device, self.scale_dtype, copy=True)
-        if place.length == prod(shard.shape):
-            return Quantized(codes, scales, form)
-        return self._for_optimizer(self._unpack(codes, shard), scales, place)
+        scales = scales.to(placement.device, self.scale_dtype, copy=True)
+        if placement.length == prod(shard.shape):
+            return Quantized(codes, scales, block_format)
+        return self._for_optimizer(self._unpack(codes, shard), scales, placement)
 
     @classmethod
-    def dequantize(cls, value: Quantized, place: Place) -> Tensor:
-        field, shard = cls(value.format, value.codes.dtype, torch.float32), place.shard
+    def dequantize(cls, value: Quantized, placement: StatePlacement) -> Tensor:
+        field, shard = cls(value.format, value.codes.dtype, torch.float32), placement.shard
         field._check_native("state", value, shard)
-        codes, saved = field._read("", {"": value}, place)
+        codes, saved = field._read("", {"": value}, placement)
         values = quantization.dequantize(
             field._unpack(codes, shard), shard.box, saved, value.format
         )
         return shard.distribute(values)
 
-    def _read(self, name: str, entry: Entry, place: Place) -> tuple[Tensor, SavedScales]:
+    def _read(
+        self, name: str, entry: Entry, placement: StatePlacement
+    ) -> tuple[Tensor, SavedScales]:
         """This shard's codes, which may be packed, and the scales that they were made with."""
-        shard, value = place.shard, entry.get(name)
+        shard, value = placement.shard, entry.get(name)
         if value is None:
             codes = entry[self._codes_key(name)]
             layout = scales_format.load_layout(entry[LAYOUT], shard.layout.shape)
@@ -119,7 +121,7 @@ class Blocks(Field):
                 entry[name + SCALES], layout, shard, self.format.block_size
             )
         elif self._is_shard(value, shard):
-            return value.codes.to(place.device, self.code_dtype), SavedScales(
+            return value.codes.to(placement.device, self.code_dtype), SavedScales(
                 [shard.box], [value.scales]
             )
         else:
@@ -127,21 +129,23 @@ class Blocks(Field):
             if isinstance(saved, Tensor):
                 saved = SavedScales(Layout(shard.layout.shape).boxes, [saved])
         if self.format.bits == 8:
-            codes = shard.take(codes)
+            codes = shard.local_part(codes)
         elif _pairs_are_local(shard):
-            codes = shard.own_piece(codes)
+            codes = shard.local_vector(codes)
         else:
             codes = quantization.pack(
-                shard.cut(quantization.unpack(whole(codes), shard.layout.shape))
+                shard.local_view(quantization.unpack(full_tensor(codes), shard.layout.shape))
             )
-        return codes.to(place.device, self.code_dtype), saved
+        return codes.to(placement.device, self.code_dtype), saved
 
-    def _for_optimizer(self, codes: Tensor, scales: Tensor, place: Place) -> Quantized:
+    def _for_optimizer(self, codes: Tensor, scales: Tensor, placement: StatePlacement) -> Quantized:
         """Pad, and pack 4-bit codes."""
-        form = self.format
-        codes = place.pad(codes, form.encode(torch.zeros(1)).item())
-        scales = pad(scales, (0, form.count(codes.numel()) - len(scales)))
-        return Quantized(quantization.pack(codes) if form.bits == 4 else codes, scales, form)
+        block_format = self.format
+        codes = placement.pad(codes, block_format.encode(torch.zeros(1)).item())
+        scales = pad(scales, (0, block_format.count(codes.numel()) - len(scales)))
+        return Quantized(
+            quantization.pack(codes) if block_format.bits == 4 else codes, scales, block_format
+        )
 
     def _unpack(self, codes: Tensor, shard: Shard) -> Tensor:
         return quantization.unpack(codes, shard.shape) if self.format.bits == 4 else codes
@@ -157,7 +161,7 @@ class Blocks(Field):
             check_shape(f"{name}'s scales", value.scales, (self.format.count(elements),))
 
     def _is_shard(self, value: Quantized, shard: Shard) -> bool:
-        elements = local(value.codes).numel() * 8 // self.format.bits
+        elements = local_tensor(value.codes).numel() * 8 // self.format.bits
         is_plain = isinstance(value.scales, Tensor) and not isinstance(value.codes, DTensor)
         return is_plain and elements == prod(shard.shape)
 
@@ -171,4 +175,4 @@ class Blocks(Field):
 
 def _pairs_are_local(shard: Shard) -> bool:
     """4-bit codes are stored as the whole tensor's, so no pair may straddle two shards."""
-    return not shard.layout.cuts or shard.layout.is_flat(2)
+    return not shard.layout.splits or shard.layout.matches_flat_chunks(2)

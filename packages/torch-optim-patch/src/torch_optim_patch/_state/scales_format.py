@@ -13,8 +13,8 @@ from math import prod
 import torch
 
 from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._sharding.layout import Cut, Layout, ceil_div, volume
-from torch_optim_patch._sharding.shard import Shard, local, whole
+from torch_optim_patch._sharding.layout import Layout, Split, box_numel, ceil_div
+from torch_optim_patch._sharding.shard import Shard, full_tensor, local_tensor
 from torch_optim_patch._state.quantization import SavedScales
 
 SCALES, LAYOUT = "::sharded::scales", "sharded::layout"
@@ -24,19 +24,19 @@ With keys of its own, the stored form is refused by an unpatched optimizer and n
 """
 
 VERSION = 1
-MAX_CUTS = 5
+MAX_SPLITS = 5
 MAX_SHARDS = 4096
 
 
 def store_layout(layout: Layout, device: torch.device) -> torch.Tensor:
     """The version, then three numbers for each cut. Flattened state dicts accept only numbers."""
-    if len(layout.cuts) > MAX_CUTS:
+    if len(layout.splits) > MAX_SPLITS:
         raise OptimizerStateError(
-            f"a parameter is cut by {len(layout.cuts)} mesh dimensions, and at most {MAX_CUTS} "
+            f"a parameter is cut by {len(layout.splits)} mesh dimensions, and at most {MAX_SPLITS} "
             "can be saved. Flatten some of the mesh's dimensions."
         )
-    cuts = layout.cuts + (Cut(0, 0),) * (MAX_CUTS - len(layout.cuts))
-    return torch.tensor([VERSION, *(number for cut in cuts for number in cut)], device=device)
+    splits = layout.splits + (Split(0, 0),) * (MAX_SPLITS - len(layout.splits))
+    return torch.tensor([VERSION, *(number for split in splits for number in split)], device=device)
 
 
 def load_layout(record: torch.Tensor, shape: tuple[int, ...]) -> Layout:
@@ -47,16 +47,16 @@ def load_layout(record: torch.Tensor, shape: tuple[int, ...]) -> Layout:
             "Upgrade torch-optim-patch."
         )
     rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-    cuts = tuple(Cut(dim, parts, bool(late)) for dim, parts, late in rows if parts)
-    if not all(0 <= cut.dim < len(shape) and cut.parts > 0 for cut in cuts):
-        raise OptimizerStateError(f"its saved layout {cuts} does not fit its shape {shape}.")
-    return Layout(shape, cuts)
+    splits = tuple(Split(dim, parts, bool(strided)) for dim, parts, strided in rows if parts)
+    if not all(0 <= split.dim < len(shape) and split.parts > 0 for split in splits):
+        raise OptimizerStateError(f"its saved layout {splits} does not fit its shape {shape}.")
+    return Layout(shape, splits)
 
 
 def store_scales(scales: torch.Tensor, shard: Shard, block_size: int) -> torch.Tensor:
     """Put this shard's scales in the stored vector. A collective only if they must be packed."""
-    length, slots, packed = _plan(shard.layout, block_size)
-    mine = shard.piece(length)
+    length, slots, packed = _plan_slots(shard.layout, block_size)
+    mine = shard.vector_range(length)
     if packed:
         term = scales.new_zeros(length, dtype=torch.float32)
         term[slots[shard.index]] = scales
@@ -64,39 +64,39 @@ def store_scales(scales: torch.Tensor, shard: Shard, block_size: int) -> torch.T
     else:
         piece = scales.new_zeros(len(mine))
         piece[: len(scales)] = scales
-    return shard.vector(piece, length)
+    return shard.distribute_vector(piece, length)
 
 
 def stored_length(layout: Layout, block_size: int) -> int:
-    return _plan(layout, block_size)[0]
+    return _plan_slots(layout, block_size)[0]
 
 
 def load_scales(stored: torch.Tensor, saved: Layout, shard: Shard, block_size: int) -> SavedScales:
     """Give the scales that this shard needs. A collective unless its own piece holds them."""
-    length, slots, packed = _plan(saved, block_size)
+    length, slots, packed = _plan_slots(saved, block_size)
     if stored.shape != (length,):
         raise OptimizerStateError(f"it has {stored.numel()} stored scales, and needs {length}.")
     if hasattr(stored, "to_local") and saved == shard.layout and not packed:
         mine = slots[shard.index]
-        return SavedScales([shard.box], [local(stored)[: mine.stop - mine.start]])
-    stored = whole(stored)
+        return SavedScales([shard.box], [local_tensor(stored)[: mine.stop - mine.start]])
+    stored = full_tensor(stored)
     return SavedScales(saved.boxes, [stored[slot] for slot in slots])
 
 
 @cache
-def _plan(layout: Layout, block_size: int) -> tuple[int, tuple[slice, ...], bool]:
+def _plan_slots(layout: Layout, block_size: int) -> tuple[int, tuple[slice, ...], bool]:
     """The stored vector's length, each shard's slots in it, and whether they are packed."""
     elements = prod(layout.shape)
     blocks = ceil_div(elements, block_size)
     # Each shard can add one short block. The quarter lets most uneven shards use their own piece.
     length = blocks + max(blocks // 4, min(elements, MAX_SHARDS))
-    counts = [ceil_div(volume(box), block_size) for box in layout.boxes]
+    counts = [ceil_div(box_numel(box), block_size) for box in layout.boxes]
     if sum(counts) > length:
         raise OptimizerStateError(
             f"a {layout.shape} parameter is cut into more than {MAX_SHARDS} shards, too many to "
             "save its scales. Use HSDP."
         )
-    pieces = [piece for (piece,) in layout.flat(length).boxes]
+    pieces = [piece for (piece,) in layout.for_vector(length).boxes]
     packed = any(count > len(piece) for count, piece in zip(counts, pieces, strict=True))
     starts = list(accumulate(counts[:-1], initial=0)) if packed else [p.start for p in pieces]
     slots = tuple(slice(start, start + count) for start, count in zip(starts, counts, strict=True))

@@ -13,12 +13,12 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-Form = Literal["sharded", "async", "flattened", "full", "full everywhere"]
+CheckpointForm = Literal["sharded", "async", "flattened", "full", "full everywhere"]
 
 _FULL_FILE = "full.pt"
 
 
-def save(model: Any, optimizer: Any, folder: Path, form: Form = "sharded") -> None:
+def save(model: Any, optimizer: Any, folder: Path, form: CheckpointForm = "sharded") -> None:
     state = _state(model, optimizer, form)
     if form == "async":
         future: Any = dcp.async_save(state, checkpoint_id=folder)
@@ -31,7 +31,7 @@ def save(model: Any, optimizer: Any, folder: Path, form: Form = "sharded") -> No
 
 
 def load(
-    model: Any, optimizer: Any, folder: Path, form: Form = "sharded", planner: Any = None
+    model: Any, optimizer: Any, folder: Path, form: CheckpointForm = "sharded", planner: Any = None
 ) -> None:
     if not form.startswith("full"):
         state = _state(model, optimizer, form)
@@ -46,12 +46,12 @@ def load(
     set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
 
 
-def _state(model: Any, optimizer: Any, form: Form) -> dict[str, Any]:
+def _state(model: Any, optimizer: Any, form: CheckpointForm) -> dict[str, Any]:
     weights, state = get_state_dict(model, optimizer, options=_options(form))
     return {"model": weights, "optimizer": state}
 
 
-def _options(form: Form) -> StateDictOptions:
+def _options(form: CheckpointForm) -> StateDictOptions:
     return StateDictOptions(
         full_state_dict=form.startswith("full"), flatten_optimizer_state_dict=form == "flattened"
     )

@@ -12,7 +12,7 @@ from torch_optim_patch import _private
 from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
 from torch_optim_patch._patch import patch
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.shard import local
+from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._trial.names import resolve
 
 
@@ -27,7 +27,7 @@ def flashoptim_on_cpu(
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """Makes the optimizer `MODULE:CLASS` on a rank."""
 
     name: str
@@ -61,9 +61,9 @@ class ShardLocalMomentum(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for param in group["params"]:
-                state, gradient = self.state[param], local(param.grad)
-                state["momentum"] = 0.9 * local(state.get("momentum", 0)) + gradient
-                local(param).sub_(state["momentum"], alpha=group["lr"])
+                state, gradient = self.state[param], local_tensor(param.grad)
+                state["momentum"] = 0.9 * local_tensor(state.get("momentum", 0)) + gradient
+                local_tensor(param).sub_(state["momentum"], alpha=group["lr"])
 
     def state_dict(self) -> dict[str, Any]:
         result = super().state_dict()

@@ -10,15 +10,15 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torch_optim_patch._sharding.shard import whole
-from torch_optim_patch._trial.checkpoints import Form, load, save
+from torch_optim_patch._sharding.shard import full_tensor
+from torch_optim_patch._trial.checkpoints import CheckpointForm, load, save
 
 STEPS_BEFORE, STEPS = 3, 5
 
 Weights = list[list[float]]
 
 
-class Probe(nn.Module):
+class FixedGradientModel(nn.Module):
     """Its loss is `sum(p * g)`, so its gradient is `g`, which depends on the step alone."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, seed: int) -> None:
@@ -55,18 +55,20 @@ class Trial:
 
     def run_unsharded(self) -> tuple[Weights, Weights]:
         """Gives the first weights and the last."""
-        model = Probe(self.shapes, self.dtype, seed=0).to(self.device)
+        model = FixedGradientModel(self.shapes, self.dtype, seed=0).to(self.device)
         optimizer = self.make_optimizer(list(model.parameters()))
         return self.train(model, optimizer, range(0)), self.train(model, optimizer, range(STEPS))
 
-    def train_and_save(self, folder: Path, form: Form = "sharded") -> tuple[Weights, Weights]:
+    def train_and_save(
+        self, folder: Path, form: CheckpointForm = "sharded"
+    ) -> tuple[Weights, Weights]:
         """Train without a break, saving on the way. Gives the weights at the save and the end."""
         model, optimizer = self.build(seed=0)
         saved = self.train(model, optimizer, range(STEPS_BEFORE))
         save(model, optimizer, folder, form)
         return saved, self.finish(model, optimizer)
 
-    def resume(self, folder: Path, form: Form = "sharded") -> Weights:
+    def resume(self, folder: Path, form: CheckpointForm = "sharded") -> Weights:
         """Load the checkpoint into another model and finish the run. Gives the last weights."""
         model, optimizer = self.build(seed=1)
         self.train(model, optimizer, range(0))
@@ -74,7 +76,7 @@ class Trial:
         return self.finish(model, optimizer)
 
     def build(self, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
-        model = Probe(self.shapes, self.dtype, seed)
+        model = FixedGradientModel(self.shapes, self.dtype, seed)
         mesh = init_device_mesh(self.device, (dist.get_world_size(),))
         # In float32, FSDP asks gloo for an average, which torch 2.7 does not compute.
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
@@ -86,7 +88,7 @@ class Trial:
             model(step).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return [whole(param).flatten().tolist() for param in model.parameters()]
+        return [full_tensor(param).flatten().tolist() for param in model.parameters()]
 
     def finish(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Weights:
         return self.train(model, optimizer, range(STEPS_BEFORE, STEPS))

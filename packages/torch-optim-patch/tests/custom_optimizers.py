@@ -8,7 +8,7 @@ import torch
 from torch_optim_patch import Adapter, BlockFormat, Quantized, register_adapter
 
 
-class Stranger(torch.optim.Optimizer):
+class CustomOptimizer(torch.optim.Optimizer):
     def __init__(self, params, lr=0.01):
         super().__init__(params, {"lr": lr})
 
@@ -32,23 +32,23 @@ class Stranger(torch.optim.Optimizer):
         return state["momentum"].mul_(0.9).add_(p.grad)
 
 
-class Lion(Stranger):
+class Lion(CustomOptimizer):
     def direction(self, p, state, group):
         return super().direction(p, state, group).sign()
 
 
-class AssignsData(Stranger):
+class AssignsData(CustomOptimizer):
     def update(self, p, state, group):
         p.data = p.data - group["lr"] * self.direction(p, state, group)
 
 
-class PlainState(Stranger):
+class PlainState(CustomOptimizer):
     def direction(self, p, state, group):
         state["momentum"] = 0.9 * state.get("momentum", torch.zeros(p.shape)) + p.grad
         return state["momentum"]
 
 
-class CountsEverywhere(Stranger):
+class CountsEverywhere(CustomOptimizer):
     """Its counters are in every place that torch's checkpoint calls do not look."""
 
     def __init__(self, params, lr=0.01):
@@ -66,7 +66,7 @@ class CountsEverywhere(Stranger):
         return super().direction(p, state, group) / counts
 
 
-class Nested(Stranger):
+class Nested(CustomOptimizer):
     """Its state is in containers, one key appears late, and one is float64."""
 
     def direction(self, p, state, group):
@@ -81,13 +81,13 @@ class Nested(Stranger):
         return fast + slow.to(p.dtype) + state.get("anchor", 0)
 
 
-class Lamb(Stranger):
+class Lamb(CustomOptimizer):
     def direction(self, p, state, group):
         update = super().direction(p, state, group)
         return update * (p.norm().item() / update.norm().item())
 
 
-class ClipsRarely(Stranger):
+class ClipsRarely(CustomOptimizer):
     """Takes the norm of all gradients, and acts on it only when it is large."""
 
     def begin(self):
@@ -97,13 +97,13 @@ class ClipsRarely(Stranger):
                 grad.mul_(100 / norm)
 
 
-class NormsWhenLarge(Stranger):
+class NormsWhenLarge(CustomOptimizer):
     def direction(self, p, state, group):
         update = super().direction(p, state, group)
         return update / update.std() if p.numel() > 5000 else update
 
 
-class NormsMuchLater(Stranger):
+class NormsMuchLater(CustomOptimizer):
     def direction(self, p, state, group):
         update, state["step"] = super().direction(p, state, group), state.get("step", 0) + 1
         return update / update.abs().sum().item() if state["step"] > 30 else update
@@ -117,7 +117,7 @@ class NormalizedAdam(torch.optim.Adam):
         super().step(closure)
 
 
-class KeepsLists(Stranger):
+class KeepsLists(CustomOptimizer):
     def __init__(self, params, lr=0.01):
         super().__init__(params, lr)
         self.params = list(self.param_groups[0]["params"])
@@ -129,22 +129,22 @@ class KeepsLists(Stranger):
             p.sub_(momentum.mul_(0.9).add_(p.grad), alpha=0.01)
 
 
-class NoisyAssignsData(Stranger):
+class NoisyAssignsData(CustomOptimizer):
     def update(self, p, state, group):
         p.data = p.data - group["lr"] * p.grad + 0 * torch.randn_like(p)
 
 
-class Noisy(Stranger):
+class Noisy(CustomOptimizer):
     def update(self, p, state, group):
         p.data -= group["lr"] * p.grad + 0 * torch.randn_like(p)
 
 
-class Dithers(Stranger):
+class Dithers(CustomOptimizer):
     def begin(self):
         random.random(), np.random.random(), torch.rand(())
 
 
-class AssignsDataMuchLater(Stranger):
+class AssignsDataMuchLater(CustomOptimizer):
     def update(self, p, state, group):
         state["step"] = state.get("step", 0) + 1
         if state["step"] > 14:
@@ -181,7 +181,7 @@ class DecaysUnused(Lamb):
             p.mul_(0.9)
 
 
-class Masked(Stranger):
+class Masked(CustomOptimizer):
     """Nothing moves without the state that its constructor made."""
 
     def __init__(self, params, lr=0.01):
@@ -232,7 +232,7 @@ class NestsItsStateDict(Wrapper):
         return {"base": super().state_dict()}
 
 
-class Int8Momentum(Stranger):
+class Int8Momentum(CustomOptimizer):
     """Quantizes whatever tensor it is given, in blocks of 64."""
 
     def direction(self, p, state, group):
