@@ -24,18 +24,30 @@ from tensor_registry._transfer.target import (
 
 
 def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
-    """Make `target`'s tensors and floats equal to `source`'s, in place, and verify them by digest.
+    """Make the tensors and floats of `target` equal to those of `source`, in place.
 
-    The target keeps its addresses, strides and aliases. Integers, flags and strings are left alone.
+    Every tensor is verified by digest. The target keeps its addresses, strides and aliases.
+    Integers, booleans and strings are not copied.
 
     Args:
-        source: The model to read.
-        target: A model of the same structure.
-        exclude: Paths to leave alone, as for `scan`.
+        source: The model to read. It may be a module or any other object.
+        target: A model with the same structure. Its strides and devices may differ.
+        exclude: Patterns for the paths to leave unchanged, as for `scan`.
 
     Raises:
-        RegistryError: With the paths that cannot be made equal. Nothing has then changed, unless
-            the message says that the target is incomplete.
+        RegistryError: Some paths cannot be made equal, and `problems` lists them. The target is
+            unchanged, unless the message says that it is incomplete.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        source, target = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        source.scale, target.scale = torch.ones(1), torch.zeros(1)  # not in state_dict
+        tensor_registry.copy(source, target)
+        print(target.scale)  # tensor([1.])
+        ```
     """
     exclusion = Exclusion(exclude)
     source_state, target_side = find_state(source, exclusion), Target(target, exclusion)
@@ -64,7 +76,7 @@ def copy(source: object, target: object, *, exclude: Patterns = ()) -> None:
 
 
 def _shared_floats(source: State, assigned: Mapping[str, Node]) -> dict[str, str]:
-    """The floats that cannot be assigned without changing the source."""
+    """Return the target's floats that cannot be assigned without also changing the source."""
     if not assigned:
         return {}
     holders = {id(edges.holder) for _, edges in source.references}

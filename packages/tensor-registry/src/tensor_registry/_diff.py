@@ -33,16 +33,37 @@ _CHUNK_ELEMENTS = 1 << 17
 
 @dataclass(frozen=True)
 class Difference:
-    """How one path differs. The figures are None unless both sides have values of one shape."""
+    """How the two sides of a `diff` differ at one path.
+
+    The tensor statistics are None unless both sides have values of the same shape. A manifest has
+    no values.
+
+    Attributes:
+        kind: `"structure"` for presence, shape, dtype or sharing; `"values"` for a tensor's
+            values; `"float"` for a Python or NumPy float; or `"scalar"` for an integer, a boolean
+            or a string, which no copy changes.
+        a: A description of the first side, such as its digest, its shape or its value.
+        b: A description of the second side.
+        largest: The largest absolute difference. It is NaN if only one side has a NaN somewhere.
+        relative: The norm of the difference, divided by the larger of the two sides' norms.
+        changed: The number of elements that differ.
+        elements: The total number of elements.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        found = tensor_registry.diff([torch.tensor([1.0, 2.0])], [torch.tensor([1.0, 2.5])])["[0]"]
+        print(found.kind, found.changed, found.largest)  # values 1 0.5
+        ```
+    """
 
     kind: Literal["structure", "values", "float", "scalar"]
-    """A scalar is an integer, a flag or a string, which no copy changes."""
     a: str
     b: str
     largest: float | None = None
-    """The largest absolute difference. It is NaN where only one side has a NaN."""
     relative: float | None = None
-    """The norm of the difference, over the larger of the two sides' norms."""
     changed: int | None = None
     elements: int | None = None
 
@@ -56,18 +77,40 @@ class Difference:
 
 
 class _Side(NamedTuple):
+    """One side of a comparison. `values` yields a tensor's chunks, and is None for a manifest."""
+
     manifest: Manifest
     values: Callable[[str], Iterator[torch.Tensor]] | None = None
 
 
 def diff(a: object, b: object, *, exclude: Patterns = ()) -> dict[str, Difference]:
-    """The paths at which `a` and `b` differ. It is empty when they are equal, bit for bit.
+    """Compare two models, files or manifests bit for bit.
 
-    Each side is a model, a `Registry`, a `Manifest`, or the path of a safetensors file, a folder of
-    them, their index or a manifest. Strides, devices and ties between tensors are not compared.
+    Strides, devices and ties between tensors are not compared. If one side is an ordinary
+    checkpoint, only tensors are compared, and the other side may be a state dict.
+
+    Args:
+        a: A model, a `Registry`, a `Manifest` or a path. A path names a safetensors file, a
+            folder of shards, their index, or a manifest's JSON.
+        b: The other side, of any of the same kinds.
+        exclude: Patterns for the paths to ignore, as for `scan`.
+
+    Returns:
+        The difference at each path that has one. It is empty if the two sides are equal.
 
     Raises:
-        RegistryError: A file is damaged, or some state cannot be read.
+        RegistryError: A file is missing or damaged, some state cannot be read, or a manifest
+            lacks a digest.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        a, b = {"w": torch.tensor([3.0, 4.0])}, {"w": torch.tensor([3.0, 3.0])}
+        found = tensor_registry.diff(a, b)
+        print(found["['w']"])  # 1 of 2 elements differ, by up to 1 (0.2 of the norm)
+        ```
     """
     exclusion = Exclusion(exclude)
     with ExitStack() as stack:
@@ -94,7 +137,7 @@ def _open_if_path(side: Any, stack: ExitStack) -> object:
 
 
 def _as_attributes_if_state_dict(other: object, side: Any) -> object:
-    """Beside an ordinary checkpoint, a state dict's paths are its keys, without brackets."""
+    """Beside an ordinary checkpoint, make a state dict's paths its keys, without brackets."""
     manifest = other.manifest if type(other) is Checkpoint else other
     is_ordinary = type(manifest) is Manifest and not manifest.is_complete
     if is_ordinary and safe_isinstance(side, dict) and all(type(key) is str for key in side):
@@ -147,7 +190,7 @@ def _tensor_differences(a: _Side, b: _Side) -> Iterator[tuple[str, Difference]]:
 
 
 def _omitted_ties(ordinary: Manifest, manifest: Manifest) -> Iterator[str]:
-    """The paths that an ordinary checkpoint leaves out because it has them under another name."""
+    """Yield the paths that an ordinary checkpoint omits because it has them under another name."""
     kept = {first_path(manifest, path) for path in ordinary.tensors if path in manifest.tensors}
     for path in manifest.tensors.keys() - ordinary.tensors.keys():
         if first_path(manifest, path) in kept:
@@ -155,10 +198,12 @@ def _omitted_ties(ordinary: Manifest, manifest: Manifest) -> Iterator[str]:
 
 
 def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
+    """Add the statistics to a difference, if both sides have values."""
     if a.values is None or b.values is None:
         return found
     changed = elements = 0
-    largest, norms, has_figures = torch.zeros((), device="cpu"), [0.0, 0.0, 0.0], True
+    gap_norm = left_norm = right_norm = 0.0
+    largest, has_figures = torch.zeros((), device="cpu"), True
     values = a.values(first_path(a.manifest, path)), b.values(first_path(b.manifest, path))
     for left, right in zip(*values, strict=True):
         elements += left.numel()
@@ -167,18 +212,25 @@ def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
         except (RuntimeError, NotImplementedError):  # a packed dtype, which torch cannot convert
             if left.dtype != right.dtype:
                 return found
-            changed, has_figures = changed + int(_bits_differ(left, right).sum()), False
+            changed += int(_bits_differ(left, right).sum())
+            has_figures = False
             continue
         is_same = (x == y) | (x.isnan() & y.isnan())
         differs = _bits_differ(left, right) if left.dtype == right.dtype else ~is_same
         changed += int(differs.sum())
         gap = (x - y).abs().masked_fill(is_same, 0)
         largest = torch.maximum(largest, gap.max())
-        finite = (side.abs().nan_to_num(0, 0, 0) for side in (x, y))
-        norms = [math.hypot(n, float(t.norm())) for n, t in zip(norms, (gap, *finite), strict=True)]
+        gap_norm = math.hypot(gap_norm, float(gap.norm()))
+        left_norm = math.hypot(left_norm, _finite_norm(x))
+        right_norm = math.hypot(right_norm, _finite_norm(y))
     if has_figures:
-        found = replace(found, largest=float(largest), relative=norms[0] / (max(norms[1:]) or 1))
+        relative = gap_norm / (max(left_norm, right_norm) or 1)
+        found = replace(found, largest=float(largest), relative=relative)
     return replace(found, changed=changed, elements=elements)
+
+
+def _finite_norm(chunk: torch.Tensor) -> float:
+    return float(chunk.abs().nan_to_num(nan=0, posinf=0, neginf=0).norm())
 
 
 def _widen(chunk: torch.Tensor) -> torch.Tensor:
@@ -194,16 +246,16 @@ def _number_differences(a: Manifest, b: Manifest) -> Iterator[tuple[str, Differe
     left, right = a.scalars | parse_floats(a), b.scalars | parse_floats(b)
     for path in left | right:
         x, y = left.get(path), right.get(path)
-        shown = ["nothing" if value is None else repr(value) for value in (x, y)]
+        x_text, y_text = ("nothing" if value is None else repr(value) for value in (x, y))
         if path in a.floats or path in b.floats:
             if x is None or y is None or isinstance(x, str) or isinstance(y, str):
-                yield path, Difference("float", shown[0], shown[1])
+                yield path, Difference("float", x_text, y_text)
             elif not is_same_number(x, y):
-                gap = math.hypot((z := complex(x) - complex(y)).real, z.imag)
-                yield path, Difference("float", shown[0], shown[1], gap)
-        elif shown[0] != shown[1]:
-            is_unknown = (x is None and not a.has_all_scalars) or (
-                y is None and not b.has_all_scalars
-            )
-            if not is_unknown:
-                yield path, Difference("scalar", shown[0], shown[1])
+                gap = complex(x) - complex(y)
+                largest = math.hypot(gap.real, gap.imag)  # `abs` would raise on overflow
+                yield path, Difference("float", x_text, y_text, largest)
+        elif x_text != y_text:
+            omitted_from_a = x is None and not a.has_all_scalars
+            omitted_from_b = y is None and not b.has_all_scalars
+            if not (omitted_from_a or omitted_from_b):
+                yield path, Difference("scalar", x_text, y_text)

@@ -11,17 +11,34 @@ from tensor_registry._tensors.parts import decompose, is_dtensor
 
 
 def digest(tensor: torch.Tensor) -> str:
-    """The CRC-64/NVME of the values in row-major order, as 16 hex digits.
+    """Compute the CRC-64/NVME of a tensor's values in row-major order.
 
-    Strides and device make no difference, and neither shape nor dtype is included. It detects
-    accidents, not tampering.
+    Strides and device make no difference, and neither shape nor dtype is included. A digest
+    detects accidental corruption, not tampering.
 
-    A DTensor gives the whole tensor's digest. Every rank of its mesh must make the call, and they
-    exchange 16 bytes each.
+    For a DTensor, the result is the digest of the full tensor. Every rank of its mesh must make
+    the call, and the ranks exchange only 16 bytes each.
+
+    Args:
+        tensor: A dense tensor, or a DTensor with dense shards. For a sparse or quantized tensor,
+            use `scan(tensor).digests()`.
+
+    Returns:
+        The digest, as 16 hex digits.
 
     Raises:
-        RegistryError: The tensor has no data, is made of several tensors, or is a DTensor whose
-            replicas disagree.
+        RegistryError: The argument is not a tensor, has no data, or is made of several tensors.
+            For a DTensor, also if it is partial, its replicas disagree, a shard has an unexpected
+            shape, or this rank is outside its mesh.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        tensor = torch.tensor(list(b"123456789"), dtype=torch.uint8)
+        print(tensor_registry.digest(tensor))  # ae8b14860a799888
+        ```
     """
     if not safe_isinstance(tensor, torch.Tensor):
         raise RegistryError(f"digest takes a tensor, not {type(tensor).__name__}. Use scan().")

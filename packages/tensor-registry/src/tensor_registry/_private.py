@@ -22,10 +22,10 @@ def _torch(name: str) -> Any:
 
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-"""The dicts in which a module keeps what is registered on it."""
+"""The dicts in which a module keeps its registered parameters, buffers and submodules."""
 
 PER_PROCESS_NAME = re.compile(r"^(__composable_api_[a-z]+_key)_.*")
-"""The attributes in which FSDP2 keeps its state. After the group comes a random suffix."""
+"""The attributes that hold FSDP2's state. A random suffix follows the captured group."""
 
 _FSDP_SCRATCH = {
     "FSDPParam": (
@@ -40,13 +40,15 @@ _FSDP_SCRATCH = {
     ),
     "FSDPState": ("_comm_ctx",),
 }
-"""FSDP2's gradients, its buffers for collectives, and its second names for the parameters. They
-appear at the first forward pass, some in an order that differs between runs."""
+"""FSDP2's gradients, buffers for collectives, and second references to the parameters.
+
+They appear at the first forward pass, some in an order that differs between runs.
+"""
 
 OPERATOR_TYPES = (_torch("_ops.OperatorBase"), _torch("_ops.OpOverloadPacket"))
 
 SCRIPT_OBJECT = getattr(torch._C, "ScriptObject", None)
-"""The base of objects whose state lives in C++, in releases that have them."""
+"""The base class of objects whose state lives in C++, or None if this torch has none."""
 
 _no_function_overrides = _torch("_C.DisableTorchFunctionSubclass")
 _no_dispatch_overrides = _torch("_C._DisableTorchDispatch")
@@ -60,25 +62,28 @@ def without_overrides() -> Iterator[None]:
 
 
 def gpus_in_use() -> list[torch.device]:
-    """Those with a context in this process. Waiting for another would take memory on it."""
+    """Return the GPUs with a context in this process. Waiting for another would use its memory."""
     indices = filter(_torch("_C._cuda_hasPrimaryContext"), range(torch.cuda.device_count()))
     return [torch.device("cuda", index) for index in indices]
 
 
 def scratch_attributes(cls: type) -> tuple[str, ...]:
-    """The attributes in which a class of torch's keeps what is not the model's state."""
+    """Return the attributes of a torch class that do not hold the model's state."""
     module = vars(cls).get("__module__")
     is_fsdp = type(module) is str and module.startswith("torch.distributed.fsdp.")
     return _FSDP_SCRATCH.get(cls.__name__, ()) if is_fsdp else ()
 
 
 def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    # The public accessors refuse a tensor that is not coalesced.
+    # The public accessors raise for a tensor that is not coalesced.
     return {"indices": tensor._indices(), "values": tensor._values()}
 
 
 def shard_dim_and_blocks(placement: Any) -> tuple[int, int]:
-    """The dimension that a placement cuts, and in how many blocks, each of which it cuts alike."""
+    """Return the dimension that a placement shards, and its number of interleaved blocks.
+
+    A strided shard first splits the dimension into blocks, and then shards each block.
+    """
     name = type(placement).__name__
     if name not in ("Shard", "_StridedShard"):
         raise RegistryError(
@@ -89,12 +94,12 @@ def shard_dim_and_blocks(placement: Any) -> tuple[int, int]:
 
 
 def script_state(script_object: Any) -> Any:
-    """A copy of a C++ object's state, such as packed weights, or None if it offers none."""
+    """Return a copy of a C++ object's state, such as packed weights, or None if it offers none."""
     return script_object._get_method("__getstate__")() if _offers_state(script_object) else None
 
 
 def is_opaque(obj: object) -> bool:
-    """True for a TorchScript module, and for any C++ object that `script_state` cannot read."""
+    """Return whether this is a TorchScript module, or another C++ object with unreadable state."""
     is_script = SCRIPT_OBJECT is not None and safe_isinstance(obj, SCRIPT_OBJECT)
     return is_script and not _offers_state(obj)
 

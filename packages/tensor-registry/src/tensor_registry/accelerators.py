@@ -1,4 +1,4 @@
-"""Backends, which tell `tensor_registry.tensor_utils` which tensors count."""
+"""Backends, which select the tensors that `tensor_registry.tensor_utils` works on."""
 
 from typing import Protocol
 
@@ -8,20 +8,77 @@ __all__ = ["AcceleratorBackend", "CpuAcceleratorBackend", "CudaAcceleratorBacken
 
 
 class AcceleratorBackend(Protocol):
-    """Any object with this method is a backend."""
+    """The interface of a backend. Any object with an `is_accel_tensor` method is one.
 
-    def is_accel_tensor(self, tensor: torch.Tensor) -> bool: ...
+    Example:
+        ```python
+        import torch
+        from tensor_registry.tensor_utils import collect_module_tensors
+
+
+        class MatricesOnly:
+            def is_accel_tensor(self, tensor):
+                return tensor.ndim == 2
+
+
+        print(list(collect_module_tensors(torch.nn.Linear(2, 2), MatricesOnly())))  # ['weight']
+        ```
+    """
+
+    def is_accel_tensor(self, tensor: torch.Tensor) -> bool:
+        """Decide whether a tensor belongs to this backend.
+
+        Args:
+            tensor: A tensor of the model.
+
+        Returns:
+            True to include the tensor, or False to ignore it.
+        """
 
 
 class CudaAcceleratorBackend:
-    """Takes CUDA tensors and ignores the rest. It is the default."""
+    """Selects CUDA tensors and ignores the rest. It is the default backend.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.accelerators import CudaAcceleratorBackend
+
+        print(CudaAcceleratorBackend().is_accel_tensor(torch.ones(1)))  # False
+        ```
+    """
 
     def is_accel_tensor(self, tensor: torch.Tensor) -> bool:
+        """Decide whether a tensor belongs to this backend.
+
+        Args:
+            tensor: A tensor of the model.
+
+        Returns:
+            Whether the tensor is on a CUDA device.
+        """
         return tensor.is_cuda
 
 
 class CpuAcceleratorBackend:
-    """Takes CPU tensors and ignores the rest."""
+    """Selects CPU tensors and ignores the rest.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.accelerators import CpuAcceleratorBackend
+
+        print(CpuAcceleratorBackend().is_accel_tensor(torch.ones(1)))  # True
+        ```
+    """
 
     def is_accel_tensor(self, tensor: torch.Tensor) -> bool:
+        """Decide whether a tensor belongs to this backend.
+
+        Args:
+            tensor: A tensor of the model.
+
+        Returns:
+            Whether the tensor is on the CPU.
+        """
         return tensor.is_cpu

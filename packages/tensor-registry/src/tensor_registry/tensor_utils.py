@@ -1,7 +1,7 @@
-"""modelexpress's `tensor_utils`, over this package's walk and digest.
+"""The interface of modelexpress's `tensor_utils`, built on this package's walk and digest.
 
-These functions register hidden tensors so that other tools can see them. `tensor_registry.scan`
-and `tensor_registry.copy` need none of that.
+These functions register hidden tensors so that other tools can see them. `tensor_registry.scan` and
+`tensor_registry.copy` do not need that.
 """
 
 from collections.abc import Iterator
@@ -35,9 +35,10 @@ _MAX_DEPTH = 20
 def _find_hidden_accel_tensors(
     obj: object, visited: set[int], accelerator_backend: AcceleratorBackend
 ) -> list[tuple[str, torch.Tensor]]:
-    """The backend's non-empty tensors within 20 references of `obj`, each once, with their paths.
+    """Return the backend's non-empty tensors within 20 references of `obj`, with their paths.
 
-    Objects whose ids are in `visited` are passed over, and those that are entered are added.
+    Each tensor is listed once. Objects whose ids are in `visited` are skipped, and the ids of the
+    objects that are entered are added to it.
     """
     return list(_find(obj, visited, accelerator_backend, _MAX_DEPTH))
 
@@ -45,9 +46,32 @@ def _find_hidden_accel_tensors(
 def adopt_hidden_tensors(
     model: nn.Module, accelerator_backend: AcceleratorBackend | None = None
 ) -> int:
-    """Register the tensors that `model` holds elsewhere as non-persistent buffers; count them.
+    """Register a model's hidden tensors as non-persistent buffers.
 
-    A buffer aliases the live tensor only until the model is moved or cast, so adopt last.
+    A hidden tensor is one that is neither a parameter nor a buffer, and is within 20 references
+    of a module. Its buffer aliases it only until the model is moved or cast, so adopt last.
+
+    Args:
+        model: The module to change, with its submodules.
+        accelerator_backend: Selects the tensors. The default selects CUDA tensors.
+
+    Returns:
+        The number of buffers that were registered.
+
+    Raises:
+        RegistryError: A handler from `register_handler` raised.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.accelerators import CpuAcceleratorBackend
+        from tensor_registry.tensor_utils import adopt_hidden_tensors
+
+        model = torch.nn.Linear(2, 2)
+        model.quant = {"scale": torch.ones(1)}
+        print(adopt_hidden_tensors(model, CpuAcceleratorBackend()))  # 1
+        print(list(dict(model.named_buffers())))  # ['_mx_quant_scale_t']
+        ```
     """
     backend = _or_default(accelerator_backend)
     modules = list(model.modules())
@@ -73,7 +97,30 @@ def capture_tensor_attrs(
     *,
     accelerator_backend: AcceleratorBackend | None = None,
 ) -> Iterator[None]:
-    """While active, a backend tensor assigned to any module becomes a non-persistent buffer."""
+    """Within a `with` block, register tensors assigned to any module as non-persistent buffers.
+
+    This replaces `torch.nn.Module.__setattr__` for all threads until the block ends. A name that
+    is already registered, or that the module's class defines, keeps its usual meaning.
+
+    Args:
+        backend: Selects the tensors. The default selects CUDA tensors.
+        accelerator_backend: Another name for `backend`.
+
+    Yields:
+        None.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.accelerators import CpuAcceleratorBackend
+        from tensor_registry.tensor_utils import capture_tensor_attrs
+
+        model = torch.nn.Linear(2, 2)
+        with capture_tensor_attrs(CpuAcceleratorBackend()):
+            model.scale = torch.ones(1)
+        print(list(dict(model.named_buffers())))  # ['scale']
+        ```
+    """
     chosen = _or_default(backend, accelerator_backend)
     original = nn.Module.__setattr__
 
@@ -101,10 +148,29 @@ def collect_module_tensors(
     *,
     accelerator_backend: AcceleratorBackend | None = None,
 ) -> dict[str, torch.Tensor]:
-    """The backend's parameters and buffers by name, each as contiguous memory and each once.
+    """List a model's parameters and buffers as contiguous memory, with tied ones listed once.
 
-    A non-contiguous tensor gives its whole storage, as `NAME.__storage`. One that is made of
-    others, such as a torchao weight, gives those, as `NAME.PART`.
+    Args:
+        model: The module to read.
+        backend: Selects the tensors. The default selects CUDA tensors.
+        accelerator_backend: Another name for `backend`.
+
+    Returns:
+        Detached tensors by name. A non-contiguous tensor appears as its whole storage, under
+        `NAME.__storage`. A composite tensor, such as a torchao weight, appears as its parts,
+        under `NAME.PART`.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.accelerators import CpuAcceleratorBackend
+        from tensor_registry.tensor_utils import collect_module_tensors
+
+        model = torch.nn.Linear(2, 2, bias=False)
+        model.register_buffer("table", torch.ones(2, 3).T)
+        tensors = collect_module_tensors(model, CpuAcceleratorBackend())
+        print(list(tensors))  # ['weight', 'table.__storage']
+        ```
     """
     chosen = _or_default(backend, accelerator_backend)
     collected, spans = {}, set()
@@ -115,7 +181,10 @@ def collect_module_tensors(
             name = f"{owner}.{part}" if part else owner
             if not tensor.is_contiguous():
                 name, tensor = f"{name}.__storage", storage_view(tensor)
-            span = View.of(tensor)[:3] if _is_addressable(tensor) else name
+            span: object = name
+            if _is_addressable(tensor):
+                view = View.of(tensor)
+                span = view.address, view.end
             if span not in spans:
                 spans.add(span)
                 collected[name] = tensor.detach()
@@ -123,14 +192,51 @@ def collect_module_tensors(
 
 
 def storage_view(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat uint8 view of the whole storage, which may hold more than the tensor."""
+    """View a tensor's whole storage as bytes.
+
+    Args:
+        tensor: A dense tensor.
+
+    Returns:
+        A flat uint8 tensor that shares the storage, which may hold more than `tensor` does.
+
+    Raises:
+        RegistryError: The tensor is made of other tensors, as a sparse or torchao one is.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.tensor_utils import storage_view
+
+        print(storage_view(torch.ones(4, 6)[0]).shape)  # torch.Size([96])
+        ```
+    """
     if decompose(tensor).tensors.keys() != {""}:
         raise RegistryError("this tensor is made of others, and has no storage. Use scan(tensor).")
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def safe_checksum(tensor: torch.Tensor) -> str:
-    """8 hex digits: the two halves of the tensor's CRC-64, folded together."""
+    """Compute a short checksum of a tensor's values, for any shape, strides or dtype.
+
+    Args:
+        tensor: Any tensor. The parts of a composite tensor are read in order.
+
+    Returns:
+        8 hex digits: the XOR of the two halves of the CRC-64. The values differ from
+        modelexpress's.
+
+    Raises:
+        RegistryError: The tensor is on the meta device, or its storage was freed.
+
+    Example:
+        ```python
+        import torch
+        from tensor_registry.tensor_utils import safe_checksum
+
+        print(safe_checksum(torch.tensor(list(b"123456789"), dtype=torch.uint8)))  # a4f28c0e
+        ```
+    """
     value = 0
     for part in _dense_parts(tensor).values():
         require_data(part)
@@ -147,7 +253,7 @@ def _is_bare_tensor(value: object) -> bool:
 
 
 def _may_name_a_buffer(module: nn.Module, name: str) -> bool:
-    """A name that is registered, or that the class defines, keeps its usual meaning."""
+    """Return False for a name that is registered or that the module's class defines."""
     if "." in name or hasattr(type(module), name):
         return False
     return name in vars(module) or not hasattr(module, name)
@@ -162,7 +268,7 @@ def _find(
             and id(node.value) not in visited
             and not node.readonly_reason
         ):
-            # The walk marks what it enters. It must stay out of a tensor that is made of others.
+            # The walk marks only what it enters, and it must not enter a wrapper subclass.
             if node.depth == max_depth or not decompose(node.value).tensors:
                 visited.add(id(node.value))
             if backend.is_accel_tensor(node.value) and node.value.numel():
@@ -170,7 +276,7 @@ def _find(
 
 
 def _flat_path(node: Node) -> str:
-    """As modelexpress spells it, so that both give a tensor the same name: `config_scale_t`."""
+    """Format a path as modelexpress does, so that both name a tensor alike: `config_scale_t`."""
     steps = ["t"]
     while node.parent is not None:
         steps.append(str(node.key) if type(node.key) is str else node.step.strip(".[]"))
@@ -187,14 +293,14 @@ def _is_addressable(tensor: torch.Tensor) -> bool:
 
 
 class _Registered:
-    """The tensors that a transfer already carries."""
+    """The tensors that are already parameters or buffers, and so need no adoption."""
 
     def __init__(self) -> None:
         self._known: set[object] = set()
         self._reach: dict[tuple[str, int], int] = {}
 
     def add(self, tensor: torch.Tensor) -> bool:
-        """Note a tensor. False if it was known, or is the front of one that was."""
+        """Record a tensor. Return False if it is known, or is a prefix of a known tensor."""
         dense = decompose(tensor).tensors.get("")
         view = View.of(dense) if dense is not None and _is_addressable(dense) else None
         if (view or id(tensor)) in self._known:
@@ -202,8 +308,8 @@ class _Registered:
         self._known.add(view or id(tensor))
         if dense is None or view is None:
             return True
-        if view.end <= self._reach.get(view[:2], 0):
+        if view.end <= self._reach.get(view.address, 0):
             return False
         if extent(dense) == dense.nbytes and not view.may_self_overlap():  # it has no gaps
-            self._reach[view[:2]] = view.end
+            self._reach[view.address] = view.end
         return True

@@ -22,13 +22,13 @@ from tensor_registry._tensors.chunks import (
 T = TypeVar("T")
 
 SPAN_BYTES = 16 << 20
-"""A thread's unit of work."""
+"""The number of bytes that a thread takes at a time."""
 
 _MAX_THREADS = 8  # about as many as it takes to fill the memory bus
 
 
 class Span(NamedTuple):
-    """A part of the bytes of `name`, and how to take its CRC."""
+    """A run of the bytes of the tensor `name`, and a function that computes the run's CRC."""
 
     name: str
     size: int
@@ -40,7 +40,7 @@ def to_hex(value: int) -> str:
 
 
 def tensor_crc(tensor: torch.Tensor, value: int = 0) -> int:
-    """Continue the CRC `value` over a dense tensor."""
+    """Continue the CRC `value` over a dense tensor's values."""
     streams.wait_for([tensor])
     if gpu.handles(tensor):
         return int(combine_crc64nvme(value, *gpu.crcs([tensor]), tensor.nbytes))
@@ -60,7 +60,7 @@ def buffers_crc(buffers: Iterable[bytes | memoryview], value: int = 0) -> int:
 
 
 def transfer_with_crc(buffers: Iterable[memoryview], move: Callable[[memoryview], object]) -> int:
-    """Have `move` fill or send each buffer, and give the CRC of what they then hold."""
+    """Call `move` to fill or send each buffer, and return the CRC of the buffers' contents."""
     value = 0
     for buffer in buffers:
         move(buffer)
@@ -69,7 +69,7 @@ def transfer_with_crc(buffers: Iterable[memoryview], move: Callable[[memoryview]
 
 
 def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """The digest of each dense tensor, taken on its GPU or on several threads."""
+    """Return the digest of each dense tensor, computed on its GPU or on several threads."""
     streams.wait_for(tensors.values())
     on_gpus = {name: tensor for name, tensor in tensors.items() if gpu.handles(tensor)}
     spans = [
@@ -83,7 +83,7 @@ def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def span_digests(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
-    """The digest of each name, from its spans in order, taken on several threads."""
+    """Return each name's digest, computing the CRCs of its spans on several threads."""
     work = list(batches(spans, lambda span: span.size, SPAN_BYTES // 2))
     threads = min(len(work), _MAX_THREADS, _available_cores())
     if threads < 2:
@@ -93,6 +93,7 @@ def span_digests(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
 
 
 def combine(names: Iterable[str], spans: Iterable[Span], values: Iterable[int]) -> dict[str, str]:
+    """Return each name's digest, given the CRC of each of its spans in order."""
     joined = dict.fromkeys(names, 0)
     for span, value in zip(spans, values, strict=True):
         joined[span.name] = combine_crc64nvme(joined[span.name], value, span.size)
@@ -106,7 +107,7 @@ def crcs(spans: Sequence[Span]) -> list[int]:
 def batches(
     items: Sequence[T], size_of: Callable[[T], int], min_bytes: int
 ) -> Iterator[Sequence[T]]:
-    """Consecutive items, as few at a time as make up `least` bytes."""
+    """Yield consecutive items, in the smallest batches that reach `min_bytes`."""
     start = size = 0
     for stop, item in enumerate(items, 1):
         size += size_of(item)

@@ -1,7 +1,7 @@
-"""The CRC of a whole DTensor, from its shards where they lie.
+"""The CRC of a full DTensor, computed from its shards without gathering them.
 
-Without its initial and final inversions a CRC is linear. So each rank takes that of a tensor that
-is zero outside its shard, stepping over the zeros in logarithmic time, and the results are XORed.
+The raw CRC is linear. Each rank therefore computes the raw CRC of a tensor that is zero outside its
+shard, skipping the zeros in logarithmic time, and the ranks' results are XORed.
 """
 
 import math
@@ -28,11 +28,11 @@ _ERRORS = {
 }
 
 Indices = list[range]
-"""Those of one dimension that a rank holds, in order."""
+"""The indices of one dimension that a rank holds, in order."""
 
 
 def full_tensor_crc(tensor: Any, as_dense: Callable[[torch.Tensor], torch.Tensor]) -> int:
-    """A collective over the tensor's mesh. When one rank raises, all do."""
+    """Return the full tensor's CRC. This is a collective: if one rank raises, all of them do."""
     if tensor.device_mesh.get_coordinate() is None:
         raise RegistryError("this rank is not in the DTensor's mesh, so it cannot digest it.")
     if any(placement.is_partial() for placement in tensor.placements):
@@ -55,6 +55,7 @@ def full_tensor_crc(tensor: Any, as_dense: Callable[[torch.Tensor], torch.Tensor
 
 
 def _combine(value: int, status: int, tensor: Any) -> tuple[int, int]:
+    """XOR the shards' CRCs over the mesh, and return the total with the worst rank's status."""
     mesh = tensor.device_mesh
     for axis, placement in enumerate(tensor.placements):
         contribution = torch.from_numpy(np.array([value, status], np.uint64).view(np.int64))
@@ -87,8 +88,8 @@ def _local_indices(tensor: Any) -> list[Indices]:
 
 
 def _take_chunk(indices: Indices, index: int, count: int) -> Indices:
-    """As `torch.chunk` cuts: the last chunks may be short or empty."""
-    size = -(-sum(map(len, indices)) // count)
+    """Return chunk `index` of `count`. As in `torch.chunk`, the last may be short or empty."""
+    size = (sum(map(len, indices)) + count - 1) // count
     start, taken = index * size, []
     for run in indices:
         taken.append(run[max(start, 0) : max(start + size, 0)])
@@ -97,8 +98,9 @@ def _take_chunk(indices: Indices, index: int, count: int) -> Indices:
 
 
 def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> int:
+    """Return the raw CRC of a tensor of `shape` that is zero outside this rank's shard."""
     expected = [sum(map(len, indices)) for indices in local]
-    if shard.numel() == 0 == math.prod(expected):
+    if shard.numel() == 0 and math.prod(expected) == 0:
         return 0
     if list(shard.shape) != expected:
         raise RegistryError(
@@ -107,7 +109,7 @@ def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> 
         )
     width = shard.element_size()
     (_, stop), *others = islice(_runs(shape, local), 2)
-    if not others:  # as with FSDP's rows, which a GPU can then digest where they lie
+    if not others:  # one run, such as FSDP's rows, which a GPU can digest in place
         return skip(tensor_crc(shard, START) ^ START, (math.prod(shape) - stop) * width)
     streams.wait_for([shard])
     buffers, buffer = read_chunks(shard), memoryview(b"")
@@ -123,7 +125,7 @@ def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> 
 
 
 def _runs(shape: tuple[int, ...], local: list[Indices], base: int = 0) -> Iterator[tuple[int, int]]:
-    """The stretches of the flattened whole that a rank holds."""
+    """Yield the start and stop of each run of the flattened full tensor that a rank holds."""
     if not shape:
         yield base, base + 1
         return

@@ -1,4 +1,4 @@
-"""CRCs of tensors on a GPU, which shortens them, so that only a few bytes reach the host."""
+"""CRCs of CUDA tensors. A kernel shortens each tensor, so that few bytes reach the host."""
 
 import logging
 import threading
@@ -22,16 +22,18 @@ from tensor_registry._tensors.chunks import (
 Shorten = Callable[[torch.Tensor], torch.Tensor]
 
 SHORT_BYTES = 256 << 10
-"""Copying so few takes no longer than launching the kernel."""
+"""The size at which shortening stops. Copying this much takes no longer than a kernel launch."""
 
 SPAN_BYTES = 2 << 30
-"""The most for one launch, whose indices have 32 bits."""
+"""The most bytes for one launch, since the kernel's indices have 32 bits."""
 
 SCRATCH_BYTES = 64 << 20
-"""The most that is copied at a time, on the device, of values that the kernel cannot read."""
+"""The size of the temporary device copy of values that are strided or misaligned."""
 
 SAMPLE_BYTES = 32 * SHORT_BYTES + 12_347
-"""For the check: two passes, several programs, a partial block, and a partial word."""
+"""The self-check's size: two passes, several programs, a partial block and a partial word."""
+
+_WORD_BYTES = 4  # the kernel loads 32-bit words
 
 logger = logging.getLogger("tensor_registry")
 _check_lock = threading.Lock()
@@ -42,7 +44,7 @@ def handles(tensor: torch.Tensor) -> bool:
 
 
 def crcs(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """The CRC of each dense tensor. The caller has waited for their devices."""
+    """Return the CRC of each dense tensor. The caller must have synchronized their devices."""
     with suppress(torch.OutOfMemoryError):
         return _crcs(tensors, _messages)
     return _crcs(tensors, _staged)
@@ -52,7 +54,10 @@ def _crcs(
     tensors: Sequence[torch.Tensor],
     messages: Callable[[torch.Tensor], Iterator[tuple[int, torch.Tensor]]],
 ) -> list[int]:
-    """`messages` gives runs of a tensor's bytes: their size, and a stand-in with the same CRC."""
+    """Combine the CRCs of each tensor's runs of bytes.
+
+    For each run, `messages` yields its size and a small tensor that has the same raw CRC.
+    """
     runs = []
 
     def all_messages() -> Iterator[torch.Tensor]:
@@ -88,11 +93,12 @@ def _messages(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
-    return not (tensor.data_ptr() % 4 or tensor.storage_offset() * tensor.element_size() % 4)
+    offset = tensor.storage_offset() * tensor.element_size()
+    return tensor.data_ptr() % _WORD_BYTES == 0 and offset % _WORD_BYTES == 0
 
 
 def kernel_for(device: torch.device) -> Shorten | None:
-    """The kernel, if it gives the CPU's value on this device."""
+    """Return the kernel, or None if it does not reproduce the CPU's value on this device."""
     with _check_lock:
         return _checked_kernel(device)
 
@@ -109,8 +115,8 @@ def _checked_kernel(device: torch.device) -> Shorten | None:
             return shorten
         cause = "its value is not the CPU's"
     except torch.OutOfMemoryError:
-        raise  # and try again at the next digest
-    except Exception as error:  # Triton's, its compilers' and its driver's have no common base
+        raise  # nothing is cached, so the next digest tries again
+    except Exception as error:  # Triton, its compilers and its driver share no base class
         cause = f"{type(error).__name__}: {error}"
     logger.warning(
         "tensor-registry cannot use its Triton kernel on %s (%s). Digests go through the host, "

@@ -18,13 +18,13 @@ import triton.language as tl
 
 _MIN_WIDTH = 165
 _MAX_WIDTH = _MIN_WIDTH << 9  # enough columns to keep every multiprocessor's loads in flight
-_SHRINKAGE = 16  # of one pass: more would leave it too few columns, and less would need more passes
+_SHRINKAGE = 16  # per pass: more would leave too few columns, and less would need more passes
 
 LANES = 128
 ROWS = tl.constexpr(64)
 
 
-# One compiled form serves every call, so a check of one call speaks for the others.
+# Every call uses the same compiled kernel, so checking one call covers the others.
 @triton.jit(do_not_specialize=["words", "out", "count", "width"])
 def fold(words, out, count, width, LANES: tl.constexpr):
     """Divide `count` words, with zeros in front to make whole blocks, and store the remainder."""
@@ -41,7 +41,7 @@ def fold(words, out, count, width, LANES: tl.constexpr):
             quotient = _append(quotient, _carry(quotient) ^ tl.load(words + index, index >= 0, 0))
             index += width
         blocks -= 1
-    # The last 64 rows are the remainder, once they are rid of what they took from each other.
+    # The last 64 rows are the remainder, once their carries into each other are undone.
     earlier = zeros
     for row in tl.static_range(ROWS):
         tl.store(out + (column + row * width), _carry(earlier) ^ quotient[row])
@@ -50,7 +50,7 @@ def fold(words, out, count, width, LANES: tl.constexpr):
 
 @triton.jit
 def _carry(r):
-    """What the latest 64 rows add to the next. The indices are the polynomial's exponents."""
+    """Return what the latest 64 rows add to the next. Indices are the polynomial's exponents."""
     low = r[0] ^ r[1] ^ r[9] ^ r[10] ^ r[11] ^ r[18] ^ r[19] ^ r[21] ^ r[24] ^ r[28]
     return low ^ r[31] ^ r[32] ^ r[41] ^ r[46] ^ r[47] ^ r[48] ^ r[51] ^ r[57] ^ r[58] ^ r[62]
 
@@ -61,9 +61,10 @@ def _append(rows, row):
 
 
 def shorten(data: torch.Tensor, limit: int) -> torch.Tensor:
-    """At most `limit` bytes whose CRC, without its inversions, is that of `data`.
+    """Return at most `limit` bytes that have the same raw CRC as `data`.
 
-    `data` is a vector of at most 2 GiB that starts at a whole word. `limit` is 42,243 or more.
+    `data` is a word-aligned vector of at most 2 GiB. `limit` must be at least 42,243, which is 64
+    of the narrowest rows and three odd bytes.
     """
     word_bytes = len(data) // 4 * 4
     words, rest = data[:word_bytes].view(torch.int32), data[word_bytes:]

@@ -1,4 +1,4 @@
-"""Opens what users keep on disk: a saved model, an ordinary checkpoint, or a manifest."""
+"""Opens the files that users keep: a saved model, an ordinary checkpoint, or a manifest."""
 
 import os
 import re
@@ -36,11 +36,12 @@ def to_path(location: Location) -> Path:
 
 
 def stored_tensors(manifest: Manifest) -> dict[str, TensorInfo]:
-    """By key, the tensors that a saved model's file has bytes for."""
+    """Return the tensors whose bytes a saved model's file holds, by safetensors key."""
     return {key_of(path): info for path, info in unique_tensors(manifest).items()}
 
 
 def key_of(path: str) -> str:
+    """Return a path's safetensors key, which must not be the reserved name of the metadata."""
     return f"{path}~0" if path == safetensors.METADATA else path
 
 
@@ -78,7 +79,7 @@ class Checkpoint:
         return self._reader_of[key].cursor(key)
 
     def verified(self) -> Manifest:
-        """Read every byte, and give the manifest with digests. Refuses stored ones that differ."""
+        """Read every byte and return the manifest with digests. Raise if stored ones differ."""
         found = {key: value for reader in self.readers for key, value in reader.digests().items()}
         if not self.manifest.is_complete:
             return with_digests(self.manifest, found)
@@ -92,13 +93,15 @@ class Checkpoint:
 
 
 def _embedded_manifest(reader: Reader) -> Manifest:
+    """Return the manifest that `save` put in a file, after checking it against the header."""
     text = reader.metadata.get(_MANIFEST, "")
     if _text_digest(text) != reader.metadata.get(_MANIFEST_DIGEST):
         raise reader.damaged("has a corrupt manifest")
     manifest = _parse_manifest(text, reader.path)
-    expected = safetensors.plan_slots(stored_tensors(manifest))
-    layouts = [{k: (s.dtype, s.shape) for k, s in x.items()} for x in (expected, reader.slots)]
-    if wrong := [key for key in expected | reader.slots if len({x.get(key) for x in layouts}) > 1]:
+    planned = safetensors.plan_slots(stored_tensors(manifest))
+    expected = {key: (slot.dtype, slot.shape) for key, slot in planned.items()}
+    actual = {key: (slot.dtype, slot.shape) for key, slot in reader.slots.items()}
+    if wrong := [key for key in expected | actual if expected.get(key) != actual.get(key)]:
         raise reader.damaged("is corrupt", dict.fromkeys(wrong, "is not as its manifest says"))
     return manifest
 
@@ -112,7 +115,7 @@ def _parse_manifest(text: str | bytes, path: Path) -> Manifest:
 
 @contextmanager
 def open_checkpoint(location: Location) -> Iterator[Checkpoint | Manifest]:
-    """Takes a safetensors file, a folder of them, their index, or a manifest's JSON."""
+    """Open a safetensors file, a folder of shards, their index, or a manifest's JSON."""
     path = to_path(location)
     with as_registry_error("read", path):
         files = _contents(path) if path.is_dir() else [path]
@@ -138,6 +141,7 @@ def open_checkpoint(location: Location) -> Iterator[Checkpoint | Manifest]:
 
 
 def _contents(folder: Path) -> list[Path]:
+    """Return a folder's index if it has one, or else its safetensors files."""
     indexes = sorted(folder.glob(_INDEX))
     files = indexes or sorted(folder.glob("[!.]*.safetensors"))
     if len(indexes) > 1:
@@ -150,7 +154,7 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def _missing_shards(names: set[str]) -> list[str]:
-    """With no index, as after a download that was cut short, the names still give the count."""
+    """Find missing shards by their numbered names, since a partial download may have no index."""
     series = {(m[1], m[2], int(m[3])) for m in map(_SHARD.fullmatch, names) if m}
     missing = []
     for start, end, count in sorted(series):
@@ -161,7 +165,7 @@ def _missing_shards(names: set[str]) -> list[str]:
 
 
 def _json_text(path: Path) -> bytes | None:
-    """The whole of a JSON file, or None for any other."""
+    """Return the contents of a JSON file, or None for any other kind of file."""
     with open_file(path) as file:
         start = file.read(4096)
         # A safetensors file starts with a length, whose high bytes are zero.

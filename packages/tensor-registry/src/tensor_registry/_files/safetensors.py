@@ -1,6 +1,6 @@
 """The safetensors container: an 8-byte length, a JSON header, then each tensor's bytes.
 
-The reference library reads and writes whole tensors, and we must stream them.
+The reference library reads and writes only whole tensors, whereas this module streams them.
 """
 
 import math
@@ -20,7 +20,7 @@ from tensor_registry._metadata.manifest import Count, Shape, TensorInfo
 from tensor_registry._metadata.snapshot import row_major_strides
 from tensor_registry._tensors.chunks import CHUNK_BYTES
 
-HEADER_LIMIT = 100_000_000  # the reference library's
+HEADER_LIMIT = 100_000_000  # the same limit as in the reference library
 METADATA = "__metadata__"
 
 _WRITTEN = {
@@ -34,7 +34,7 @@ _WRITTEN = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-"""The codes that every reader in use knows. A tensor of another dtype is stored as its bytes."""
+"""The dtype codes that every reader knows. A tensor of another dtype is stored as bytes."""
 
 _READ = _WRITTEN | {
     "C64": "complex64",
@@ -47,6 +47,8 @@ _CODES = {dtype: code for code, dtype in _WRITTEN.items()}
 
 
 class Slot(msgspec.Struct, frozen=True, gc=False):
+    """One tensor's entry in the header."""
+
     dtype: str
     shape: Shape
     data_offsets: tuple[Count, Count]
@@ -59,19 +61,21 @@ class Slot(msgspec.Struct, frozen=True, gc=False):
         if self.dtype not in _READ:
             raise RegistryError(f"torch has no dtype for safetensors' {self.dtype[:20]!r}.")
         shape = self.shape
-        if self.dtype == "F4" and shape:  # torch counts pairs
+        if self.dtype == "F4" and shape:  # one torch element holds two 4-bit values
             shape = (*shape[:-1], shape[-1] // 2)
         return TensorInfo(_READ[self.dtype], shape, row_major_strides(shape))
 
 
 def plan_slots(tensors: Mapping[str, TensorInfo]) -> dict[str, Slot]:
-    """Slots in the order of the file. The widest dtypes come first, so that all are aligned."""
+    """Return the slots in file order. The widest dtypes come first, so that all are aligned."""
     slots, start = {}, 0
     for name, info in sorted(tensors.items(), key=lambda item: -item[1].torch_dtype.itemsize):
         code, shape = _CODES.get(info.dtype, "U8"), info.shape
         if info.dtype not in _CODES:
             shape = (*shape, info.torch_dtype.itemsize)
-        slots[name] = Slot(code, shape, (start, start := start + info.nbytes))
+        stop = start + info.nbytes
+        slots[name] = Slot(code, shape, (start, stop))
+        start = stop
     return slots
 
 
@@ -137,13 +141,12 @@ class Reader:
             buffer, offset = buffer[count:], offset + count
 
     def digests(self) -> dict[str, str]:
-        """Of the bytes in the file, by name."""
-        spans = [
-            crc.Span(name, size, partial(self._crc, name, skip, size))
-            for name, slot in self.slots.items()
-            for skip in range(0, slot.nbytes, crc.SPAN_BYTES)
-            for size in [min(crc.SPAN_BYTES, slot.nbytes - skip)]
-        ]
+        """Return the digest of each tensor's bytes in the file, by name."""
+        spans = []
+        for name, slot in self.slots.items():
+            for skip in range(0, slot.nbytes, crc.SPAN_BYTES):
+                size = min(crc.SPAN_BYTES, slot.nbytes - skip)
+                spans.append(crc.Span(name, size, partial(self._crc, name, skip, size)))
         return crc.span_digests(self.slots, spans)
 
     def _crc(self, name: str, skip: int, size: int) -> int:
@@ -153,6 +156,8 @@ class Reader:
 
 
 class Cursor:
+    """Reads a file sequentially from an offset of its own."""
+
     def __init__(self, reader: Reader, offset: int) -> None:
         self._reader, self._offset = reader, offset
 
@@ -177,6 +182,7 @@ def as_registry_error(verb: str, path: Path) -> Iterator[None]:
 
 
 def _looks_like(start: bytes) -> str:
+    """Return a hint about a file that is commonly mistaken for safetensors, or ""."""
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
         return " (it looks like torch.save's pickle, which is never read)"
     return " (it looks like a Git LFS pointer)" if start.startswith(b"version h") else ""

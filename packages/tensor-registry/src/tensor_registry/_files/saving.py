@@ -28,12 +28,28 @@ from tensor_registry._transfer.target import OPAQUE, Target, incomplete_on_error
 
 
 def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
-    """Write all of `model`'s state to one safetensors file, with its manifest inside.
+    """Write all of a model's state to one safetensors file, with its manifest inside.
 
-    The file appears whole or not at all. If `save` raises, what was at `path` is still there.
+    The write is atomic. If `save` raises, any earlier file at `path` is still there.
+
+    Args:
+        model: A module, or any other object.
+        path: The file to write. Its folder must exist.
+        exclude: Patterns for the paths to leave out, as for `scan`.
 
     Raises:
-        RegistryError: The file cannot be written, or the model changed while it was saved.
+        RegistryError: The file cannot be written, some state cannot be read, or the model
+            changed while it was being saved.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        model = torch.nn.Linear(2, 2)
+        tensor_registry.save(model, "model.safetensors")
+        print(tensor_registry.diff(model, "model.safetensors"))  # {}
+        ```
     """
     path = to_path(path)
     snapshot = Snapshot(model, Exclusion(exclude), SCALARS)
@@ -58,11 +74,30 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
 
 
 def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
-    """Make `model` equal to the one that `save` wrote, in place, as `copy` would.
+    """Make a model equal to the one that `save` wrote, in place, with the guarantees of `copy`.
+
+    Every digest in the file is checked before the model is changed.
+
+    Args:
+        model: A model with the same structure as the saved one.
+        path: A file that `save` wrote.
+        exclude: Patterns for the paths to leave unchanged, as for `scan`. They must cover
+            whatever `save` excluded.
 
     Raises:
-        RegistryError: The file is damaged or foreign, or does not fit the model. Nothing has then
-            changed, unless the message says that the target is incomplete.
+        RegistryError: The file is missing, damaged or not from `save`, or does not fit the
+            model. The model is unchanged, unless the message says that it is incomplete.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        tensor_registry.save({"scale": torch.ones(2)}, "model.safetensors")
+        model = {"scale": torch.zeros(2)}
+        tensor_registry.load(model, "model.safetensors")
+        print(model)  # {'scale': tensor([1., 1.])}
+        ```
     """
     path = to_path(path)
     with safetensors.open_file(path) as file:
@@ -90,7 +125,8 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
 
 @contextmanager
 def _atomic_write(path: Path) -> Iterator[BinaryIO]:
-    path = Path(os.path.realpath(path))  # a link stays a link
+    """Yield a temporary file, which replaces `path` if the block succeeds."""
+    path = Path(os.path.realpath(path))  # replace a symbolic link's target, and not the link
     if path.exists() and not path.is_file():
         raise RegistryError(f"{path} is not a file. Name one, such as model.safetensors.")
     temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")

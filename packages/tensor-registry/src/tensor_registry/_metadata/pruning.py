@@ -1,4 +1,4 @@
-"""Applies `exclude` to a manifest, as a scan of its model would have."""
+"""Applies `exclude` to a manifest, with the same result as passing it to the scan."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -12,7 +12,11 @@ T = TypeVar("T")
 
 
 def apply_exclusion(manifest: Manifest, exclusion: Exclusion) -> Manifest:
-    """`first_path` still gives each tensor's path in `manifest`, which may have been left out."""
+    """Return the manifest without the excluded objects.
+
+    In the result, `first_path` still returns a tensor's path in the original manifest, even if that
+    path was excluded. A receiver needs that path to ask the source for the values.
+    """
     if not exclusion:
         return manifest
     routes = _Routes(manifest.aliases, exclusion)
@@ -39,7 +43,7 @@ def apply_exclusion(manifest: Manifest, exclusion: Exclusion) -> Manifest:
 
 
 def relink_aliases(manifest: Manifest) -> Manifest:
-    """Makes what `without` gives stand alone: each alias names a path that is still there."""
+    """Make the result of `apply_exclusion` self-contained: each alias names a remaining path."""
     firsts: dict[str, str] = {}
     tensors = {}
     for path, info in manifest.tensors.items():
@@ -49,7 +53,11 @@ def relink_aliases(manifest: Manifest) -> Manifest:
 
 
 class _Routes:
-    """An excluded object is gone by every route. What it held stays, if another route is open."""
+    """Maps original paths to those that remain after an exclusion.
+
+    An excluded object is removed by every route. An object that it held stays if another route
+    leads to that object, and takes that route's path.
+    """
 
     def __init__(self, aliases: Mapping[str, str], exclusion: Exclusion) -> None:
         self._exclusion = exclusion
@@ -65,13 +73,14 @@ class _Routes:
                 self._moved[first] = route
 
     def find(self, path: str) -> str | None:
-        """The path that a scan with the exclusion would give, if any."""
-        for holder in _prefixes(path) if self._excluded or self._moved else ():
-            if holder in self._excluded:
-                return None
-            if holder in self._moved:
-                path = self._moved[holder] + path[len(holder) :]
-                break
+        """Return the path that a scan with the exclusion would produce, or None if excluded."""
+        if self._excluded or self._moved:
+            for prefix in _prefixes(path):
+                if prefix in self._excluded:
+                    return None
+                if prefix in self._moved:
+                    path = self._moved[prefix] + path[len(prefix) :]
+                    break
         return None if self._exclusion.matches_within(path) else path
 
     def kept(self, table: Mapping[str, T]) -> dict[str, T]:
@@ -79,7 +88,7 @@ class _Routes:
 
 
 def _prefixes(path: str) -> Iterator[str]:
-    """The path itself and those on the way to it, the nearest first."""
+    """Yield the path itself and then its ancestors, the nearest first."""
     yield path
     for step in reversed(list(STEP_START.finditer(path))):
         yield path[: step.start()]

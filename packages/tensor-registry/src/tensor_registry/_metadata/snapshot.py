@@ -1,4 +1,4 @@
-"""A live model as the source of a copy: its manifest, and the tensors behind it."""
+"""Builds manifests from scans, and holds a live model as the source of a copy."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -25,19 +25,19 @@ INTEGERS = (int, np.integer)
 SCALARS = (*INTEGERS, np.bool_, str, bytes)
 
 _SCALAR_CHARACTERS = 4 << 20
-"""A model may hold a tokenizer or a data set. A manifest takes the nearest scalars that fit."""
+"""The budget for scalars and their paths, since a model may hold a tokenizer or a data set."""
 
 _MAX_TEXT_BYTES = 200
 
 
 class Snapshot:
-    """The structure and the numbers are fixed. The tensors are live, and may still change."""
+    """A model's structure and numbers at one moment. Its tensors are live, and may still change."""
 
     def __init__(self, model: object, exclusion: Exclusion, scalars: tuple[type, ...]) -> None:
         self._model = model
         self.state = find_state(model, exclusion)
         self.manifest = build_manifest(self.state, scalars)
-        # Detached, so that `parameter.data = other` frees no memory under a reader.
+        # Detaching keeps the memory alive for a reader, even after `parameter.data = other`.
         self.tensors = {
             path: self.state.entries[path].tensor.detach() for path in unique_tensors(self.manifest)
         }
@@ -53,7 +53,7 @@ class Snapshot:
         return Snapshot(self._model, self.state.exclusion, ())
 
     def changes(self, later: "Snapshot") -> dict[str, str]:
-        """What has changed since, apart from the tensors' values."""
+        """Return the paths that differ in a later snapshot, ignoring the tensors' values."""
         old, new = self.manifest, later.manifest
         paths = [path for path, *_ in structure_mismatches(old, new)]
         paths += self.tensors.keys() ^ later.tensors.keys()
@@ -66,18 +66,20 @@ class Snapshot:
 
 
 def manifest_with_digests(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Manifest:
-    """The manifest, with the digests of its tensors as they are now."""
+    """Return the manifest with the current digests of its tensors."""
     return with_digests(manifest, crc.digests({p: tensors[p] for p in unique_tensors(manifest)}))
 
 
 def build_manifest(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
-    """A manifest with no digests, and with the scalars of the given kinds."""
+    """Return a manifest without digests. It has the nearest scalars of the given types that fit."""
     found, room = {}, _SCALAR_CHARACTERS
-    for path, node in state.scalars(scalars) if scalars else ():
-        value = _to_json_scalar(node.value)
-        if (room := room - len(path) - len(str(value))) < 0:
-            break
-        found[path] = value
+    if scalars:
+        for path, node in state.scalars(scalars):
+            value = _to_json_scalar(node.value)
+            room -= len(path) + len(str(value))
+            if room < 0:
+                break
+            found[path] = value
     return Manifest(
         tensors=dict(_tensor_infos(state)),
         forms=state.forms,
@@ -129,7 +131,7 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _to_json_scalar(value: Any) -> bool | int | str:
-    """As JSON holds it, without running a subclass's code. Long text is cut short."""
+    """Convert a scalar for JSON, without running a subclass's code. Long text is truncated."""
     if issubclass(type(value), np.generic):
         value = value.item()
     if type(value) is bool:

@@ -1,4 +1,4 @@
-"""`broadcast`: one rank's model to the others, on `torch.distributed`."""
+"""`broadcast`: copies one rank's model to the others, over `torch.distributed`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -27,27 +27,43 @@ from tensor_registry._transfer.receiver import Receiver
 from tensor_registry._transfer.target import Target, incomplete_on_error
 
 _BUCKET_BYTES = 16 << 20
+_LARGE_CHUNK_BYTES = _BUCKET_BYTES // 8
+_NO_RANK = 2**62  # larger than any rank
 
 _Bucket = list[tuple[int, int, torch.Tensor | None]]
-"""Each piece's offset and size, and this rank's tensor for it, unless it does not want one."""
+"""Each chunk's offset, size and tensor. The tensor is None if this rank does not need it."""
 
 
 def broadcast(
     model: object, src: int = 0, group: dist.ProcessGroup | None = None, *, exclude: Patterns = ()
 ) -> None:
-    """Make `model` on every rank equal to the one on rank `src`, in place, as `copy` would.
+    """Make every rank's model equal to that of rank `src`, in place, with the guarantees of `copy`.
 
-    Every rank of the group must make the call. When one raises, all do.
+    Every rank of the group must make the call. If one rank's model does not fit, all ranks raise.
 
     Args:
-        model: A model of the same structure on each rank.
+        model: A model with the same structure on each rank.
         src: The source's global rank, as in `torch.distributed.broadcast`.
-        group: By default, the whole world.
-        exclude: Paths to leave alone, as for `scan`.
+        group: The process group. The default is all ranks.
+        exclude: Patterns for the paths to leave unchanged, as for `scan`.
 
     Raises:
-        RegistryError: No rank's model has then changed, unless the message says that the target
-            is incomplete.
+        RegistryError: There is no process group, `src` or this rank is outside the group, a
+            model does not fit, the source changed, or a collective failed. No rank's model has
+            changed, unless the message says that the target is incomplete.
+
+    Example:
+        ```python
+        import torch
+        import torch.distributed as dist
+        import tensor_registry
+
+        dist.init_process_group("gloo")  # under torchrun
+        model = {"scale": torch.tensor(dist.get_rank() + 1.0)}
+        tensor_registry.broadcast(model, src=0)
+        print(model)  # {'scale': tensor(1.)}
+        dist.destroy_process_group()
+        ```
     """
     collectives = _Collectives(src, group)
     if dist.get_rank() == src:
@@ -62,7 +78,7 @@ def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None
         manifest = snapshot.manifest_with_digests()
     collectives.broadcast_bytes(manifest.to_json().encode())
     with collectives.sharing_errors():
-        pass  # the other ranks may refuse it
+        pass  # the other ranks check the manifest here, and may raise
     with incomplete_on_error("Broadcast again to repair it."):
         collectives.broadcast_buckets(_buckets(manifest, snapshot.tensors), is_source=True)
         with collectives.sharing_errors():
@@ -96,7 +112,7 @@ def _receive(model: object, exclude: Patterns, collectives: "_Collectives") -> N
 
 
 def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterator[_Bucket]:
-    """The same on every rank, whatever its strides and whichever tensors it wants."""
+    """Yield buckets, whose boundaries are the same on every rank whatever its strides."""
     bucket: _Bucket = []
     used = 0
     for path, info in unique_tensors(manifest).items():
@@ -106,8 +122,8 @@ def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterato
         )
         for chunk in iter_chunks(full, _BUCKET_BYTES // width):
             size = chunk.numel() * width
-            # A large piece goes alone, so that it need not be copied.
-            room = _BUCKET_BYTES if size > _BUCKET_BYTES // 8 else size + -size % ALIGNMENT
+            # A large chunk gets a bucket of its own, so that it can be sent in place.
+            room = _BUCKET_BYTES if size > _LARGE_CHUNK_BYTES else size + -size % ALIGNMENT
             if used + room > _BUCKET_BYTES:
                 yield bucket
                 bucket, used = [], 0
@@ -118,7 +134,7 @@ def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterato
 
 
 class _Collectives:
-    """The collectives of a broadcast. Nothing that they carry is a pickle."""
+    """The collectives of one broadcast. None of them sends a pickle."""
 
     def __init__(self, src: int, group: dist.ProcessGroup | None) -> None:
         if not dist.is_initialized():
@@ -141,7 +157,7 @@ class _Collectives:
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If the block raises on any rank, every rank raises the first one's error."""
+        """If the block raises on any rank, raise the lowest such rank's error on every rank."""
         failure, report = None, b""
         try:
             yield
@@ -149,7 +165,7 @@ class _Collectives:
             failure = error
             known = error if isinstance(error, RegistryError) else RegistryError(f"{error!r}.")
             report = msgspec.json.encode(Refusal(known.summary, known.problems))
-        first = torch.tensor([dist.get_rank() if report else 2**62], device=self._device)
+        first = torch.tensor([dist.get_rank() if report else _NO_RANK], device=self._device)
         with _failures():
             dist.all_reduce(first, dist.ReduceOp.MIN, self._group)
         if (rank := int(first)) in self._members:
@@ -170,28 +186,26 @@ class _Collectives:
         staging = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device=self._device)
         for bucket in buckets:
             offset, size, last = bucket[-1]
-            buffer, slots = staging[: offset + size], []
-            if (
-                not offset
-                and last is not None
-                and last.device == self._device
-                and is_row_major(last)
-            ):
-                buffer = as_bytes(last)
+            is_alone = offset == 0
+            if is_alone and last is not None and last.device == self._device and is_row_major(last):
+                buffer, slots = as_bytes(last), []
                 if not is_source:
                     bump_version(last)
             else:
+                buffer = staging[: offset + size]
                 slots = [
                     (staging[start : start + length].view(chunk.dtype).view(chunk.shape), chunk)
                     for start, length, chunk in bucket
                     if chunk is not None
                 ]
-            for slot, chunk in slots if is_source else ():
-                copy_bits(slot, chunk)
+            if is_source:
+                for slot, chunk in slots:
+                    copy_bits(slot, chunk)
             with _failures(), torch.inference_mode():
                 dist.broadcast(buffer, self._src, self._group)
-            for slot, chunk in () if is_source else slots:
-                copy_bits(chunk, slot)
+            if not is_source:
+                for slot, chunk in slots:
+                    copy_bits(chunk, slot)
 
 
 @contextmanager

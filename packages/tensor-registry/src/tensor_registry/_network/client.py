@@ -28,17 +28,23 @@ from tensor_registry._transfer.target import Target, incomplete_on_error
 T = TypeVar("T")
 
 _DIGEST_BATCH_BYTES = 4 << 30
-"""Few enough that the server answers long before any timeout."""
+"""The bytes to digest per request. The server then answers long before any timeout."""
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """What a `pull` did. Tied tensors count once."""
+    """The statistics that `pull` returns. Tied tensors count once.
+
+    Attributes:
+        tensors: The number of tensors that were transferred.
+        bytes: The size of those tensors.
+        skipped: The number of tensors that already matched, and were not transferred.
+        seconds: The duration of the whole call.
+    """
 
     tensors: int
     bytes: int
     skipped: int
-    """The tensors that matched already."""
     seconds: float
 
 
@@ -54,23 +60,41 @@ def pull(
     transport: Literal["tcp", "nixl"] = "tcp",
     timeout: float = 60.0,
 ) -> Transfer:
-    """Make `model` equal to the one that is served at `address`, in place, as `copy` would.
+    """Make a model equal to the one served at `address`, in place, with the guarantees of `copy`.
+
+    If the call returns, the model holds the state that the source had at a single moment.
 
     Args:
-        model: A model of the same structure.
-        address: The server's `address`.
+        model: A model with the same structure as the served one.
+        address: The server's `address`, as `HOST:PORT`.
         token: The server's token, if it has one.
-        ssl: A client-side context, if the server has TLS.
-        exclude: Paths to leave alone, as for `scan`.
-        skip_matching: Compare digests first, and move only the tensors that differ.
-        progress: Whether to draw a bar, or a function of the bytes done and their total. By default
-            there is a bar when standard error is a terminal.
-        transport: "nixl" reads the source's memory directly, and needs NIXL on both sides.
-        timeout: The seconds for which the server may stall, or hold the pull off.
+        ssl: A client-side context, if the server uses TLS.
+        exclude: Patterns for the paths to leave unchanged, as for `scan`.
+        skip_matching: Whether to compare digests first, and transfer only the tensors that differ.
+        progress: Whether to draw a progress bar, or a function that takes the bytes done and the
+            total. By default there is a bar if standard error is a terminal.
+        transport: `"tcp"`, or `"nixl"` to read the source's memory directly. The latter needs
+            NIXL on both sides.
+        timeout: The seconds for which the server may stall, or delay the pull during an update.
+
+    Returns:
+        How much was transferred, and how long that took.
 
     Raises:
-        RegistryError: Nothing has then changed, unless the message says that the target is
-            incomplete. Another pull repairs that.
+        RegistryError: An argument is invalid, the connection or the login failed, the model does
+            not fit, or the source changed. The model is unchanged, unless the message says that
+            it is incomplete. Another pull repairs an incomplete model.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        source, replica = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        with tensor_registry.serve(source) as server:  # usually in another process
+            transfer = tensor_registry.pull(replica, server.address)
+        print(transfer.tensors, transfer.bytes)  # 2 24
+        ```
     """
     started = time.perf_counter()
     wire.check_settings(token, ssl, timeout)
@@ -80,7 +104,7 @@ def pull(
     with _connected(address, ssl, timeout) as channel:
         agent = nixl.agent("client", is_local=_is_local(channel)) if transport == "nixl" else None
         _log_in(channel, token)
-        target = Target(model, exclusion)  # while the server scans its own
+        target = Target(model, exclusion)  # the server scans its own model meanwhile
         source = _Source(channel)
         receiver = Receiver(target, source.manifest, source.digests, skip_matching=skip_matching)
         destinations = receiver.destinations
@@ -98,7 +122,7 @@ def pull(
             arrived |= source.stream(
                 {p: t for p, t in destinations.items() if p not in arrived}, advance
             )
-            # Equal digests from a second reading show that the source stood still meanwhile.
+            # Equal digests from a second reading show that the source did not change.
             channel.send(wire.Rescan())
             channel.expect(wire.Alive)
             expected = source.digests(receiver.origins)
@@ -159,7 +183,7 @@ def _log_in(channel: wire.Channel, token: str | None) -> None:
 
 
 class _Source:
-    """The served model, by path."""
+    """The client's view of the served model. It turns paths into the protocol's indices."""
 
     def __init__(self, channel: wire.Channel) -> None:
         self._channel = channel
@@ -189,7 +213,7 @@ class _Source:
     def stream(
         self, destinations: Mapping[str, torch.Tensor], advance: Callable[[int], None]
     ) -> dict[str, str]:
-        """Fill the places, and give the digests of what arrived."""
+        """Fill the destinations over TCP, and return the digests of the bytes that arrived."""
 
         def receive(buffer: memoryview) -> None:
             self._channel.read_into(buffer)

@@ -1,4 +1,4 @@
-"""The part of a pull that NIXL carries."""
+"""The part of a pull that goes over NIXL."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from tensor_registry._network import nixl, wire
 from tensor_registry._tensors.chunks import as_bytes, bump_version
 
 _READ_BYTES = 4 << 20
+_PING_SECONDS = 0.1
 
 
 class _Move(NamedTuple):
@@ -30,7 +31,7 @@ def read_directly(
     destinations: Mapping[str, torch.Tensor],
     advance: Callable[[int], None],
 ) -> dict[str, str]:
-    """Fill the places that are packed on both sides, and give the digests of what arrived."""
+    """Fill the tensors that are row-major on both sides, and return the digests of what arrived."""
     metadata, regions = offer
     moves = [
         move
@@ -58,7 +59,7 @@ def read_directly(
         for batch, crcs in zip(batches, fetched, strict=True):
             values += crcs
             advance(sum(move.span.size for move in batch))
-            if time.monotonic() - last_ping > 0.1:  # the server sees nothing of these reads
+            if time.monotonic() - last_ping > _PING_SECONDS:  # the server cannot see the reads
                 channel.send(wire.Alive())
                 channel.expect(wire.Alive)
                 last_ping = time.monotonic()

@@ -1,12 +1,14 @@
-"""Lets pulls run together, and keeps them apart from updates."""
+"""A readers-writer lock that lets pulls run together, but never during an update."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_KEEP_ALIVE_SECONDS = 0.1
+
 
 class UpdateGate:
-    """An update goes before the pulls that arrive later, and after those that were waiting."""
+    """An update runs after the pulls that were waiting, and before any that arrive later."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -16,14 +18,20 @@ class UpdateGate:
 
     @contextmanager
     def pulling(self, cancel: Callable[[], None], keep_alive: Callable[[], None]) -> Iterator[None]:
-        """`cut` ends the pull early. `still_wanted` is called while it waits, and may raise."""
+        """Hold the gate for a pull, which `cancel` ends early.
+
+        `keep_alive` is called repeatedly while the pull waits, and may raise to give up.
+        """
         with self._changed:
-            (self._waiting if self._updates else self._pulls).add(cancel)
+            if self._updates:
+                self._waiting.add(cancel)
+            else:
+                self._pulls.add(cancel)
         try:
             while cancel not in self._pulls:
                 keep_alive()
                 with self._changed:
-                    self._changed.wait_for(lambda: cancel in self._pulls, 0.1)
+                    self._changed.wait_for(lambda: cancel in self._pulls, _KEEP_ALIVE_SECONDS)
             yield
         finally:
             with self._changed:
@@ -33,6 +41,7 @@ class UpdateGate:
 
     @contextmanager
     def updating(self, wait: float | None) -> Iterator[None]:
+        """Hold the gate for an update. Pulls still running after `wait` seconds are cancelled."""
         with self._changed:
             self._updates += 1
         try:

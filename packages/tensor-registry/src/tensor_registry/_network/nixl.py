@@ -18,20 +18,20 @@ from tensor_registry._tensors import streams
 from tensor_registry._tensors.chunks import is_row_major
 
 READERS = 2
-"""The threads that may read at once."""
+"""The number of threads that may read at once."""
 
 _start_lock = threading.Lock()
 
 
 def region(tensor: torch.Tensor) -> Region | None:
-    """Where NIXL can reach a tensor's values, if it can."""
+    """Return a tensor's address and CUDA device, or None if NIXL cannot read it in place."""
     if not (is_row_major(tensor) and tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
         return None
     return tensor.data_ptr(), tensor.device.index if tensor.is_cuda else None
 
 
 def agent(role: str, *, is_local: bool) -> "Agent":
-    """One for each role in a process, since it takes half a second to start."""
+    """Return this process's cached agent for a role. Starting one takes half a second."""
     with _start_lock:
         return _agent(role, is_local, os.getpid())
 
@@ -42,6 +42,8 @@ def _agent(role: str, is_local: bool, _process: int) -> "Agent":
 
 
 class Agent:
+    """A NIXL agent, with reference counts for the memory that is registered with it."""
+
     def __init__(self, role: str, is_local: bool) -> None:
         try:
             import nixl
@@ -49,7 +51,7 @@ class Agent:
             raise RegistryError(
                 f"NIXL cannot be imported ({error}). Install tensor-registry's nixl extra."
             ) from error
-        if "NIXL_LOG_LEVEL" not in os.environ:  # it would print each step on standard output
+        if "NIXL_LOG_LEVEL" not in os.environ:  # NIXL would log each step to standard output
             logging.getLogger("nixl").setLevel(logging.WARNING)
         # NIXL's own progress thread spins on a core, even when idle. `poll` does its work.
         modes = nixl.nixl_thread_sync_t
@@ -75,7 +77,7 @@ class Agent:
 
     @contextmanager
     def registering(self, tensors: Collection[torch.Tensor]) -> Iterator[None]:
-        """Register the tensors that have a region. Several pulls may expose the same one."""
+        """Register the tensors that have a region. Several pulls may register the same tensor."""
         streams.wait_for(tensors)  # NIXL knows nothing of streams
         with ExitStack() as stack:
             for tensor in tensors:
@@ -103,7 +105,7 @@ class Agent:
     def reading_from(
         self, metadata: bytes, timeout: float
     ) -> Iterator[Callable[[Sequence[tuple[Region, Region, int]]], None]]:
-        """Gives a function that makes (to, from, size) moves, all between the same two devices."""
+        """Yield a function that reads a list of (to, from, size), all between two devices."""
 
         def read(moves: Sequence[tuple[Region, Region, int]]) -> None:
             deadline = time.monotonic() + timeout
@@ -144,5 +146,5 @@ def _memory_type(device: int | None) -> str:
 def _failures() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # NIXL's have no common base
+    except Exception as error:  # NIXL's exceptions have no common base class
         raise RegistryError(f"NIXL failed ({type(error).__name__}: {error}).") from error

@@ -1,4 +1,4 @@
-"""How a transfer shows its progress."""
+"""Reports a transfer's progress, to a callback or as a bar."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +13,11 @@ def reporting(progress: Progress, total: int) -> Iterator[Callable[[int], None]]
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
     with ExitStack() as stack:
-        report = progress if callable(progress) else progress and stack.enter_context(_bar(total))
+        report: Callable[[int, int], object] | None = None
+        if callable(progress):
+            report = progress
+        elif progress:
+            report = stack.enter_context(_bar(total))
         done = 0
 
         def advance(size: int) -> None:
@@ -27,6 +31,7 @@ def reporting(progress: Progress, total: int) -> Iterator[Callable[[int], None]]
 
 @contextmanager
 def _bar(total: int) -> Iterator[Callable[[int, int], object]]:
+    """Draw a bar on standard error. It shows only byte counts, and no text from the source."""
     from rich import progress as rich  # slow to import, and rarely needed
     from rich.console import Console
 

@@ -23,9 +23,10 @@ from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._tensors.chunks import is_cpu_row_major, read_chunks
 
 _MAX_CLIENTS = 32
-"""Further ones wait in the listener's queue."""
+"""Further clients wait in the listener's queue."""
 
 _LOGIN_SECONDS = 10.0
+_INDEX_BYTES = 16  # the most that a request may spend on naming one tensor
 
 logger = logging.getLogger("tensor_registry")
 
@@ -40,18 +41,40 @@ def serve(
     exclude: Patterns = (),
     timeout: float = 60.0,
 ) -> "Server":
-    """Offer `model` to `pull`, from background threads, until the server is closed.
+    """Offer a live model to `pull`, from background threads, until the server is closed.
 
-    Each pull gets the model as it is then. Wrap updates in `server.updating()`.
+    Each pull gets the model's state at that time. Change the model only inside
+    `Server.updating`.
 
     Args:
         model: A module, or any other object.
-        host: Where to listen. Anything but loopback needs a token.
-        port: By default, a free one.
+        host: The interface to listen on. Any host other than loopback needs a token.
+        port: The port to listen on. The default is a free one.
         token: A shared secret. Both sides prove that they know it, and neither sends it.
         ssl: A server-side context, to encrypt the connection.
-        exclude: Paths to leave out, as for `scan`.
+        exclude: Patterns for the paths to leave out, as for `scan`.
         timeout: The seconds for which a client may stall before it is dropped.
+
+    Returns:
+        The running server, which is also a context manager.
+
+    Raises:
+        RegistryError: An argument is invalid, the address cannot be bound, or `host` is not
+            loopback and there is no token.
+
+    Example:
+        ```python
+        import secrets
+
+        import torch
+        import tensor_registry
+
+        model, replica = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        token = secrets.token_urlsafe()
+        with tensor_registry.serve(model, token=token) as server:
+            tensor_registry.pull(replica, server.address, token=token)
+        print(torch.equal(replica.weight, model.weight))  # True
+        ```
     """
     wire.check_settings(token, ssl, timeout)
     exclusion = Exclusion(exclude)
@@ -63,7 +86,8 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         if not 0 <= port < 65536:
             raise ValueError("a port is from 0 to 65535")
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda item: item[0] != socket.AF_INET)
+        ipv4 = [item for item in found if item[0] == socket.AF_INET]
+        family, *_, address = (ipv4 or found)[0]
         if token is None and not ipaddress.ip_address(address[0]).is_loopback:
             raise RegistryError(
                 f"serving on {host!r} would offer the model to the whole network. Pass token=, "
@@ -75,10 +99,10 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
 
 
 class Server:
-    """The result of `serve`. Leaving its `with` block closes it."""
+    """A running server, which `serve` creates. Leaving its `with` block closes it."""
 
     address: str
-    """`HOST:PORT`, for `pull`."""
+    """The `HOST:PORT` to pass to `pull`."""
 
     def __init__(
         self,
@@ -111,16 +135,32 @@ class Server:
         self.close()
 
     def updating(self, wait: float | None = None) -> AbstractContextManager[None]:
-        """Hold off pulls for the length of a `with` block, in which the model may change.
+        """Keep pulls out for the length of a `with` block, in which the model may change.
 
         Args:
-            wait: The seconds to give pulls that are under way, before they are cut off. By default
-                they finish.
+            wait: The seconds to wait for running pulls before they are cancelled. By default
+                they are allowed to finish.
+
+        Returns:
+            A context manager. Entering it waits until no pull is running.
+
+        Example:
+            ```python
+            import torch
+            import tensor_registry
+
+            model, replica = [torch.zeros(2)], [torch.zeros(2)]
+            with tensor_registry.serve(model) as server:
+                with server.updating():
+                    model[0] += 1
+                tensor_registry.pull(replica, server.address)
+            print(replica)  # [tensor([1., 1.])]
+            ```
         """
         return self._gate.updating(wait)
 
     def close(self) -> None:
-        """Stop listening, and cut off the pulls under way. Nothing reads the model afterwards."""
+        """Stop listening and cancel running pulls. The server never reads the model afterwards."""
         with self._changed:
             self._is_closed = True
             for connection in self._listener, *self._clients:
@@ -152,7 +192,7 @@ class Server:
     def _handle_client(self, raw: socket.socket, host: str) -> None:
         try:
             _tune(raw, is_local=ipaddress.ip_address(host).is_loopback)
-            # TLS takes over a socket, and `raw` must stay able to cut the connection.
+            # TLS takes over its socket, so it gets a duplicate and `raw` can still shut down.
             with raw.dup() as plain, self._secure(plain) as connection:
                 peer = f"the client at {host}"
                 self._log_in(wire.Channel(connection, peer, min(self._timeout, _LOGIN_SECONDS)))
@@ -208,7 +248,7 @@ def _shut_down(connection: socket.socket) -> None:
 
 
 class _Session(ExitStack):
-    """Answers one client's requests about one snapshot, until it hangs up."""
+    """Answers one client's requests about one snapshot, until the client is done."""
 
     def __init__(self, channel: wire.Channel, snapshot: Snapshot, is_local: bool) -> None:
         super().__init__()
@@ -223,7 +263,9 @@ class _Session(ExitStack):
         while True:
             if self._agent:
                 self._poll_until_request(self._agent)
-            match channel.receive(wire.Request, wire.GREETING_LIMIT + 16 * len(self._paths)):
+            match channel.receive(
+                wire.Request, wire.GREETING_LIMIT + _INDEX_BYTES * len(self._paths)
+            ):
                 case wire.AskDigests(tensors):
                     paths = self._paths_at(tensors)
                     digests = self._snapshot.digests(paths)
@@ -273,7 +315,7 @@ class _Session(ExitStack):
         return wire.Regions(self._agent.metadata(), list(map(nixl.region, tensors)))
 
     def _poll_until_request(self, agent: nixl.Agent) -> None:
-        """Let NIXL work until the client speaks again."""
+        """Drive NIXL's progress until the client sends its next request."""
         deadline = time.monotonic() + self._channel.timeout
         with selectors.DefaultSelector() as selector:
             selector.register(self._channel.connection, selectors.EVENT_READ)

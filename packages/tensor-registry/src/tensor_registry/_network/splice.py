@@ -1,6 +1,7 @@
-"""Sends memory to a socket without copying it, on Linux: the kernel is lent the pages instead.
+"""Zero-copy sends on Linux, which pass the kernel references to pages and not their contents.
 
-The bytes are read when they leave, so a later write shows as a wrong digest at the receiver.
+The kernel reads the bytes only as they leave, so a later write shows as a wrong digest at the
+receiver.
 """
 
 import ctypes
@@ -12,13 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ssl import SSLSocket
 
+_MAX_POLL_MILLISECONDS = 2**31 - 1
 _PIPE_BYTES = 1 << 20
 _MIN_SPLICE_BYTES = 64 << 10  # below this, a copy is quicker
 
 
 @contextmanager
 def sender(connection: socket.socket) -> Iterator[Callable[[memoryview], None]]:
-    """Yield a `sendall` for a socket with a timeout. What it is given must not be reused soon."""
+    """Yield a `sendall` for a socket with a timeout. The buffers sent must not be reused soon."""
     if sys.platform != "linux" or isinstance(connection, SSLSocket):
         yield connection.sendall
         return
@@ -35,13 +37,14 @@ def sender(connection: socket.socket) -> Iterator[Callable[[memoryview], None]]:
                 ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer)
             )
             if (queued := vmsplice(write_end, span, ctypes.c_size_t(1), 0)) <= 0:
-                break  # a sandbox forbids it, or these pages cannot be lent
+                break  # a sandbox forbids vmsplice, or these pages do not support it
             buffer = buffer[queued:]
             while queued:
                 try:
                     queued -= os.splice(read_end, connection.fileno(), queued)
                 except BlockingIOError:
-                    if not writable.poll(min((connection.gettimeout() or 0) * 1000, 2**31 - 1)):
+                    milliseconds = (connection.gettimeout() or 0) * 1000
+                    if not writable.poll(min(milliseconds, _MAX_POLL_MILLISECONDS)):
                         raise TimeoutError from None
         if buffer:
             connection.sendall(buffer)

@@ -16,7 +16,7 @@ from tensor_registry._metadata.manifest import Count, Digest
 PROTOCOL, VERSION = "tensor-registry", 1
 
 GREETING_LIMIT = 4096
-"""The most that a message may take before its sender has proved itself."""
+"""The largest message, in bytes, that is accepted before its sender has logged in."""
 
 MESSAGE_LIMIT = 64 << 20
 
@@ -46,7 +46,7 @@ class Welcome(Message):
 
 
 class Refusal(Message):
-    """May come from the server in place of any message."""
+    """An error, which the server may send in place of any other message."""
 
     summary: str
     problems: dict[str, str] = {}
@@ -57,7 +57,7 @@ class Wait(Message):
 
 
 class Offer(Message):
-    """Requests name its manifest's `distinct` tensors by position."""
+    """The source's manifest. Requests refer to its `unique_tensors` by index."""
 
     manifest: msgspec.Raw
 
@@ -71,7 +71,7 @@ class Digests(Message):
 
 
 class AskBytes(Message):
-    """Each tensor comes as raw bytes, then the 8 bytes of their CRC."""
+    """Requests tensors. Each is sent as raw bytes, followed by the 8 bytes of their CRC."""
 
     tensors: list[Count]
 
@@ -81,18 +81,18 @@ class AskRegions(Message):
 
 
 class Regions(Message):
-    """What NIXL needs to read the tensors. A tensor that is not packed has no region."""
+    """What NIXL needs to read the tensors. A tensor that is not row-major has no region."""
 
     agent: bytes
     regions: list[Region | None]
 
 
 class Rescan(Message):
-    """Later digests are to be of the model as it is now. Refused if its structure has changed."""
+    """Asks the server to scan again for later digests. It refuses if the structure has changed."""
 
 
 class Alive(Message):
-    """Answers a `Rescan`, and itself."""
+    """A ping, and the reply to a ping or to a `Rescan`."""
 
 
 class Done(Message):
@@ -105,7 +105,7 @@ M = TypeVar("M", bound=Message)
 
 
 def proof(token: str | None, role: str, server_nonce: bytes, client_nonce: bytes) -> bytes:
-    """Shows that one side knows the token, without revealing it."""
+    """Return an HMAC which shows that one side knows the token, without revealing the token."""
     if token is None:
         return b""
     return hmac.digest(token.encode(), role.encode() + server_nonce + client_nonce, "sha256")

@@ -1,8 +1,8 @@
-"""What one object refers to, found without running its code.
+"""Lists the references that one object holds, without running its code.
 
-Attributes are read through the interpreter's own descriptors and containers through their built-in
-base, so properties, `__getattr__` and overridden iterators never run. Whatever else an object holds
-is still known to the garbage collector.
+Attributes are read through the interpreter's own descriptors, and containers through their built-in
+base class, so properties, `__getattr__` and overridden iterators never run. The garbage collector
+reports any other references.
 """
 
 import enum
@@ -30,26 +30,36 @@ from tensor_registry._scan.handlers import handler_for
 
 
 class Edges(NamedTuple):
-    """References that are spelled, and reassigned, in one way."""
+    """A group of references from one object, all formatted and reassigned in the same way."""
 
     items: Iterable[tuple[Any, Any]]
-    """A snapshot of the keys and the objects."""
+    """A snapshot of the keys and the objects that they refer to."""
     format_step: Callable[[Any, int], str]
-    """From a key and its position to a step of a path."""
+    """Turns a key and its position into one step of a path."""
     holder: Any = None
     assign: Callable[[Any, Any, Any], None] | None = None
-    """Takes the holder, a key and a new value."""
+    """Replaces a reference, given the holder, a key and a new value. None if that is impossible."""
     readonly_reason: str | None = None
-    """Why nothing beyond these references may be written."""
+    """Set if nothing that is reached through these references may be written."""
     commit: Callable[[], object] | None = None
-    """For a handler's state: gives it back to the object, once it has been written."""
+    """Passes a handler's state back to its object, after a copy has written that state."""
 
 
 _PROCESS_WIDE = (
-    *(types.ModuleType, types.FrameType, types.CodeType, types.TracebackType),
-    *(logging.Filterer, logging.LoggerAdapter, logging.Manager),
-    *(threading.Thread, io.TextIOWrapper, enum.Enum, DeviceMesh, *_private.OPERATOR_TYPES),
+    types.ModuleType,
+    types.FrameType,
+    types.CodeType,
+    types.TracebackType,
+    logging.Filterer,
+    logging.LoggerAdapter,
+    logging.Manager,
+    threading.Thread,
+    io.TextIOWrapper,
+    enum.Enum,
+    DeviceMesh,
+    *_private.OPERATOR_TYPES,
 )
+"""The walk does not enter these, since they belong to the process and not to the model."""
 _DATA = (torch.Tensor, np.ndarray)
 _NATIVE_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
@@ -78,7 +88,7 @@ class EdgeReader:
         self.has_native_part = any(map(is_native, cls.__mro__[:-1])) and not issubclass(cls, _DATA)
 
     def edges(self, obj: Any, name: object, seen: Container[int]) -> list[Edges]:
-        """`name` is the key by which `obj` was reached, and `seen` has the ids reached so far."""
+        """List the edges of `obj`, which was reached by the key `name`. `seen` has visited ids."""
         if issubclass(self.cls, type):
             return [Edges(_class_state(obj), paths.attribute, obj, type.__setattr__)]
         if self.cls is types.FunctionType:
@@ -98,6 +108,7 @@ class EdgeReader:
         return found
 
     def handler_edges(self, obj: Any) -> list[Edges]:
+        """Call the user's handler, and return one edge to the state that it reads."""
         assert self.handler is not None
         read, write = self.handler
         state = [read(obj)]
@@ -116,9 +127,11 @@ class EdgeReader:
             items = dict.copy(namespace)
             for name in self.scratch:
                 items.pop(name, None)
-            for name in _private.MODULE_TABLES if self.is_module else ():
-                if safe_isinstance(items.get(name), dict) and (table := items.pop(name)):
-                    yield Edges(list(dict.items(table)), paths.attribute, table, dict.__setitem__)
+            if self.is_module:  # registered names come first, and are formatted as attributes
+                for name in _private.MODULE_TABLES:
+                    if safe_isinstance(items.get(name), dict) and (table := items.pop(name)):
+                        registered = list(dict.items(table))
+                        yield Edges(registered, paths.attribute, table, dict.__setitem__)
             yield Edges(items.items(), paths.attribute, namespace, dict.__setitem__)
         if self.slots:
             filled = []
@@ -134,7 +147,7 @@ class EdgeReader:
 
 
 def _class_state(cls: type) -> list[tuple[str, Any]]:
-    """A class made at run time may hold anything. Of a global one, only its own tensors count."""
+    """Return a class's attributes. For an importable class, return only its tensors and arrays."""
     state = {}
     for base in reversed(cls.__mro__):
         if not is_native(base):
@@ -149,7 +162,7 @@ def _function(function: types.FunctionType) -> list[Edges]:
     code = function.__code__
     captured = []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet assigned
+        with suppress(ValueError):  # the variable has not been assigned yet
             captured.append(Edges([(name, cell.cell_contents)], paths.variable, cell, _set_cell))
     positional = code.co_varnames[: code.co_argcount]
     defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
@@ -220,16 +233,16 @@ _CONTENTS: dict[Any, Callable[[Any, object], list[Edges]]] = {
 
 
 def _members(members: Any, seen: Container[int]) -> list[Edges]:
-    """A set has no order, so its members are named by what they look like."""
+    """List a set's members. A set has no order, so each member is named by its label."""
     base: Any = set if safe_isinstance(members, set) else frozenset
     labeled = [(paths.label(x), x) for x in list(base.__iter__(members)) if id(x) not in seen]
     counts = Counter(label for label, _ in labeled)
-    reason = "it is in one of several set members that look alike, so its twin is unknown"
+    reason = "it is in one of several set members that look alike, so it cannot be paired"
     return [
         Edges(
             [(label, member)],
             paths.member,
-            # Bare tensors may be paired in any order: the set comes out the same.
+            # Bare tensors may be paired in any order, since the resulting set is the same.
             readonly_reason=reason
             if counts[label] > 1 and not safe_isinstance(member, _DATA)
             else None,

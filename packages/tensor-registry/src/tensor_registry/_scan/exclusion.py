@@ -9,10 +9,11 @@ from tensor_registry._errors import RegistryError
 Patterns = str | Iterable[str]
 
 STEP_START = re.compile(r"[.\[{(]")
+_MATCHES_NOTHING = "(?!)"
 
 
 class Exclusion:
-    """In a pattern, `*` matches any text, and every other character stands for itself."""
+    """Compiled patterns, in which `*` matches any text and every other character is literal."""
 
     def __init__(self, exclude: Patterns = ()) -> None:
         is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
@@ -21,7 +22,8 @@ class Exclusion:
             raise RegistryError(
                 f"exclude takes a pattern such as 'layers.*.cache', or several, not {exclude!r}."
             )
-        regex = "|".join(re.escape(text).replace(r"\*", ".*") for text in self.patterns) or "(?!)"
+        alternatives = (re.escape(text).replace(r"\*", ".*") for text in self.patterns)
+        regex = "|".join(alternatives) or _MATCHES_NOTHING
         self._exactly = re.compile(regex)
         self._as_a_holder = re.compile(rf"(?:{regex}){STEP_START.pattern}")
 
@@ -29,12 +31,13 @@ class Exclusion:
         return bool(self.patterns)
 
     def matches(self, path: str) -> bool:
+        """Return whether a pattern matches exactly this path."""
         return self._exactly.fullmatch(path) is not None
 
     def matches_within(self, path: str) -> bool:
-        """Whether it names the path, or an object on the way to it."""
+        """Return whether a pattern matches this path or one of its ancestors."""
         return self.matches(path) or self._as_a_holder.match(path) is not None
 
     def matches_outermost(self, path: str) -> bool:
-        """Whether it names the path, and no object on the way to it."""
+        """Return whether a pattern matches this path and none of its ancestors."""
         return self.matches(path) and self._as_a_holder.match(path) is None

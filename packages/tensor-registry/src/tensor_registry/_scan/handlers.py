@@ -1,4 +1,4 @@
-"""Users' ways into types that the walk cannot read."""
+"""User-registered handlers for types whose state the walk cannot read."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,21 +13,38 @@ class Handler(NamedTuple):
     write: Callable[[Any, Any], object] | None
 
 
-_HANDLERS: dict[int, tuple[type, Handler]] = {}  # by id, since hashing runs a metaclass's code
+_HANDLERS: dict[int, tuple[type, Handler]] = {}  # keyed by id: hashing can run a metaclass's code
 
 
 def register_handler(
     cls: type[T], read: Callable[[T], object], write: Callable[[T, Any], object] | None = None
 ) -> None:
-    """Say where the state of `cls` and its subclasses is, in place of what a scan would find.
+    """Define how to read and write the state of a type that `scan` cannot see into.
 
-    For example, `register_handler(torch.Generator, Generator.get_state, Generator.set_state)`.
+    The handler replaces whatever a scan would otherwise find in instances of `cls` and its
+    subclasses. Register it in every process that scans such an object.
 
     Args:
-        cls: The type. A later registration replaces an earlier one.
-        read: Gives an object's state: a tensor, a container of tensors and floats, or None.
-        write: Takes the object and that state, after a copy has filled it in. Not needed when
-            `read` gives views of the object's own memory.
+        cls: The type. A later registration for the same type replaces an earlier one.
+        read: Returns an instance's state: a tensor, a container of tensors and floats, or None.
+        write: Takes the instance and that state, after a copy has filled the state in. Omit it
+            if `read` returns views of the instance's own memory.
+
+    Raises:
+        RegistryError: `cls` is not a class, or `read` or `write` is not callable.
+
+    Example:
+        ```python
+        import torch
+        import tensor_registry
+
+        tensor_registry.register_handler(
+            torch.Generator, torch.Generator.get_state, torch.Generator.set_state
+        )
+        source, target = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
+        tensor_registry.copy([source], [target])
+        print(target.initial_seed())  # 1
+        ```
     """
     if not (isinstance(cls, type) and callable(read) and (write is None or callable(write))):
         raise RegistryError(
@@ -38,6 +55,7 @@ def register_handler(
 
 
 def handler_for(cls: type) -> Handler | None:
+    """Return the handler of the class or of its nearest base that has one."""
     if not _HANDLERS:
         return None
     return next((_HANDLERS[id(base)][1] for base in cls.__mro__ if id(base) in _HANDLERS), None)

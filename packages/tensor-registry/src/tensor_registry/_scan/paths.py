@@ -1,4 +1,7 @@
-"""How the steps of a path are written. No step depends on an address or on the process."""
+"""Formats the steps of a path. No step depends on an address or on the process.
+
+Each formatter takes a key and its position in its container, and returns one step.
+"""
 
 import enum
 import types
@@ -14,16 +17,18 @@ _LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device
 
 
 def attribute(name: Any, _: int) -> str:
+    """Format an attribute, as `.weight`."""
     unstable = _private.PER_PROCESS_NAME.match(name) if type(name) is str else None
     return f".{unstable[1] if unstable else name}"
 
 
 def variable(name: Any, _: int) -> str:
-    """A function's captured variable, or a default argument."""
+    """Format a function's captured variable or default argument, as `.<scale>`."""
     return f".<{name}>"
 
 
 def item(key: Any, index: int) -> str:
+    """Format a container's item by its key, as `['cos']`, or else by its position, as `[#0]`."""
     return f"[{literal(key) or f'#{index}'}]"
 
 
@@ -32,29 +37,36 @@ def position(_: Any, index: int) -> str:
 
 
 def after(previous: Any, index: int) -> str:
-    """An item of a container that is opaque but for its order. Often it follows its key."""
+    """Format an item of a C container, of which only the order is known.
+
+    The previous item is often this item's key, so the step includes it: `[#1 after 10]`.
+    """
     formatted = None if previous is None else literal(previous)
     return f"[#{index} after {formatted}]" if formatted else f"[#{index}]"
 
 
 def key(index: int, _: int) -> str:
+    """Format an object that is itself a dict's key."""
     return f".keys[#{index}]"
 
 
 def member(label: str, _: int) -> str:
+    """Format a set's member, as `{torch.float32[8]}`."""
     return f"{{{label}}}"
 
 
 def referent(_: Any, __: int) -> str:
+    """Format the target of a weak reference."""
     return "()"
 
 
 def nothing(_: Any, __: int) -> str:
+    """Add no step, so that a handler's state has the path of its object."""
     return ""
 
 
 def label(obj: Any) -> str:
-    """What a set member looks like."""
+    """Describe a set's member by its dtype and shape, its value, or its type."""
     if safe_isinstance(obj, torch.Tensor):
         with _private.without_overrides():
             return f"{obj.dtype}{list(obj.shape)}"
@@ -62,7 +74,7 @@ def label(obj: Any) -> str:
 
 
 def literal(obj: Any) -> str | None:
-    """How a key is written in Python, if that is the same in every process."""
+    """Return a key as Python source, or None if that text could differ between processes."""
     if type(obj) in _LITERALS:
         return repr(obj)
     if safe_isinstance(obj, enum.Enum):

@@ -1,4 +1,4 @@
-"""Sorts what a walk finds into tensors, numbers and the rest."""
+"""Sorts the objects that a walk finds into tensors, floats and the rest."""
 
 import array
 import gc
@@ -25,9 +25,11 @@ _FLOATS = (float, complex, np.inexact)
 
 
 class Entry(NamedTuple):
+    """One dense tensor, and the node of the tensor or array that it is a part of."""
+
     tensor: torch.Tensor
     readonly_reason: str | None
-    """Why it cannot be written."""
+    """Set if the tensor cannot be written."""
     node: Node
 
 
@@ -42,16 +44,16 @@ class State:
     opaque: list[str] = field(default_factory=list)
     """Objects that are known to hide their state."""
     first: dict[int, Node] = field(default_factory=dict)
-    """By id, the reference through which each object was entered."""
+    """The node through which each object was first reached, keyed by the object's id."""
     repeats: list[Node] = field(default_factory=list)
     """The later references to those objects."""
     references: list[tuple[Node, Edges]] = field(default_factory=list)
-    """All that each entered object held."""
+    """The edges of every object that was entered."""
     exclusion: Exclusion = field(default_factory=Exclusion)
     excluded: list[Node] = field(default_factory=list)
 
     def aliases(self) -> dict[str, str]:
-        """From each later reference to a holder of tensors or floats, to its own path."""
+        """Map each later path of an object that holds tensors or floats to its first path."""
         holders: set[int] = set()
         for held in chain((entry.node for entry in self.entries.values()), self.floats.values()):
             node = held.parent
@@ -63,7 +65,7 @@ class State:
         return {node.path: self.first.get(id(node.value), node).path for node in repeats}
 
     def scalars(self, kinds: tuple[type, ...]) -> Iterator[tuple[str, Node]]:
-        """The integers, flags or strings, nearest first. They are many, and are found on demand."""
+        """Yield the scalars of the given types, nearest first. They are too many to store."""
         for parent, edges in self.references:
             for position, (key, value) in enumerate(edges.items):
                 if issubclass(type(value), kinds):
@@ -73,6 +75,7 @@ class State:
 
 
 def find_state(model: object, exclusion: Exclusion) -> State:
+    """Walk a model, leaving out what `exclusion` matches, and return its state."""
     references: list[tuple[Node, Edges]] = []
     matches: dict[int, Node] = {}
 
@@ -84,7 +87,7 @@ def find_state(model: object, exclusion: Exclusion) -> State:
         return True
 
     with _gc_paused():
-        if exclusion:  # learn what it matches, which may also be reached by an earlier route
+        if exclusion:  # a first walk finds the matches, which an earlier route may also reach
             deque(walk(model, skip=skip), maxlen=0)
         state = collect(walk(model, skip=skip if exclusion else None, references=references))
     state.references, state.exclusion = references, exclusion
@@ -94,7 +97,7 @@ def find_state(model: object, exclusion: Exclusion) -> State:
 
 @contextmanager
 def _gc_paused() -> Iterator[None]:
-    """A walk makes many objects and no garbage. Collections would double its time."""
+    """Pause garbage collection, which would double the time of a walk and free nothing."""
     if was_enabled := gc.isenabled():  # otherwise another thread's walk may be about to enable it
         gc.disable()
     try:
@@ -105,6 +108,7 @@ def _gc_paused() -> Iterator[None]:
 
 
 def collect(nodes: Iterable[Node]) -> State:
+    """Sort nodes into a `State`. A path that is already taken gets a suffix, such as `~2`."""
     state, uses = State(), Counter[str]()
 
     def unique(path: str) -> str:

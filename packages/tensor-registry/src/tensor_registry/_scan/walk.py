@@ -1,4 +1,4 @@
-"""A walk over everything that an object can reach."""
+"""Walks the graph of objects that can be reached from a root."""
 
 import math
 from collections import OrderedDict, deque
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tensor_registry._errors import RegistryError
 from tensor_registry._scan.edges import EdgeReader, Edges
 
-# By id, since hashing a class runs its metaclass's code.
+# These hold ids, since hashing a class can run its metaclass's code.
 _STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))
 _NUMBERS = frozenset(map(id, [float, complex]))
 _CONTAINERS = frozenset(map(id, [dict, OrderedDict, list, tuple, set]))
@@ -17,7 +17,7 @@ _MAX_CONSTANT_LENGTH = 16
 
 
 class Node(NamedTuple):
-    """An object and the reference by which it was reached. Paths are spelled only on demand."""
+    """An object and the reference by which it was reached. Its path is formatted on demand."""
 
     value: Any
     parent: "Node | None" = None
@@ -26,16 +26,15 @@ class Node(NamedTuple):
     position: int = 0
     depth: int = 0
     readonly_reason: str | None = None
-    """Why the object may not be written."""
+    """Set if the object may not be written."""
     is_handled: bool = False
-    """Whether the way to it leads through a user's handler."""
+    """Whether the object was reached through a user's handler."""
 
     def child(self, value: Any, edges: Edges, key: Any, position: int) -> "Node":
-        readonly_reason, is_handled = (
-            self.readonly_reason or edges.readonly_reason,
-            self.is_handled or bool(edges.commit),
-        )
-        return Node(value, self, edges, key, position, self.depth + 1, readonly_reason, is_handled)
+        reason = self.readonly_reason or edges.readonly_reason
+        is_handled = self.is_handled or bool(edges.commit)
+        # This runs for every reference, and keyword arguments would slow a scan down.
+        return Node(value, self, edges, key, position, self.depth + 1, reason, is_handled)
 
     @property
     def step(self) -> str:
@@ -51,7 +50,7 @@ class Node(NamedTuple):
 
     @contextmanager
     def reporting_errors(self, failure: str) -> Iterator[None]:
-        """Report what a user's handler raises, with this path."""
+        """Turn an exception from a user's handler into a `RegistryError` that names this path."""
         try:
             yield
         except Exception as error:
@@ -60,7 +59,10 @@ class Node(NamedTuple):
 
 
 def is_constant(value: Any) -> bool:
-    """Whether it is a short tuple such as Adam's betas, which is shared or not by chance."""
+    """Return whether this is a short tuple of numbers, such as Adam's betas.
+
+    Python shares such tuples or not by chance, so their identity says nothing about the model.
+    """
     if type(value) is not tuple or len(value) > _MAX_CONSTANT_LENGTH:
         return False
     kinds = {id(type(item)) for item in value}
@@ -75,13 +77,13 @@ def walk(
     skip: Callable[[Node], bool] | None = None,
     references: list[tuple[Node, Edges]] | None = None,
 ) -> Iterator[Node]:
-    """Yield a node for each reference, and enter each object once, unless its id is in `seen`.
+    """Yield a node for each reference, and enter each object whose id is not in `seen` once.
 
-    Modules are entered first, so that they keep their registered names, and sets last, since their
-    members have no names. Otherwise the nearest object comes first.
+    Modules are entered first, so that they keep their registered names. Sets are entered last,
+    since their members have no names. Other objects are entered breadth first, and a constant tuple
+    is entered at every reference to it.
 
-    Integers, flags and strings get no node. They are among the edges added to `references`.
-    A constant is entered at each reference.
+    Integers, booleans and strings get no node. They appear in the edges appended to `references`.
     """
     seen = set() if seen is None else seen
     readers: dict[int, EdgeReader] = {}
@@ -99,9 +101,12 @@ def walk(
         if reader.enters:
             seen.add(id(value))
             entered.append(value)
-            (modules if reader.is_module else sets if reader.is_set else others).append(
-                (node, reader)
-            )
+            if reader.is_module:
+                modules.append((node, reader))
+            elif reader.is_set:
+                sets.append((node, reader))
+            else:
+                others.append((node, reader))
 
     if id(root) not in seen:
         yield (start := Node(root))

@@ -1,4 +1,4 @@
-"""Reads and writes a dense tensor's values in row-major order, a bounded piece at a time."""
+"""Reads and writes a dense tensor's values in row-major order, one bounded chunk at a time."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +10,11 @@ from tensor_registry._tensors.parts import as_bits
 from tensor_registry._tensors.staging import Staging
 
 CHUNK_BYTES = 1 << 20
-"""Small enough that a piece is still in the cache when its CRC is taken."""
+"""Small enough that a chunk is still in the CPU cache when its CRC is computed."""
 
 
 def iter_chunks(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
-    """Consecutive views of at most `limit` elements. The cuts depend on the shape alone."""
+    """Yield consecutive views of at most `limit` elements. Boundaries depend only on the shape."""
     count = tensor.numel()
     if count <= max(limit, 1):
         if count:
@@ -28,41 +28,43 @@ def iter_chunks(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
 
 
 def is_row_major(tensor: torch.Tensor) -> bool:
-    """Whether the memory holds exactly the values, in row-major order."""
+    """Return whether the tensor's memory holds exactly its values, in row-major order."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or tensor.is_mkldnn)
 
 
 def is_cpu_row_major(tensor: torch.Tensor) -> bool:
-    """Whether `memory` can show the values."""
+    """Return whether `as_memoryview` can expose the tensor's values."""
     return tensor.is_cpu and is_row_major(tensor)
 
 
 def as_memoryview(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a plain tensor, which stays alive as long as they do."""
-    # Not `numpy()`, which would forbid the storage to be resized ever after.
+    """Return the bytes of a row-major CPU tensor. The view keeps the tensor alive."""
+    # `Tensor.numpy()` would permanently mark the storage as not resizable.
     array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A packed tensor's memory, on any device."""
+    """View a row-major tensor on any device as flat uint8."""
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def to_strided(tensor: torch.Tensor) -> torch.Tensor:
+    """Convert an mkldnn tensor to a strided copy, and return any other tensor unchanged."""
     return tensor.to_dense() if tensor.is_mkldnn else tensor
 
 
 def to_row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """The values in row-major order, on their own device. A copy, unless they are so already."""
+    """Return the values in row-major order on the same device, copying only if needed."""
     return as_bits(tensor).resolve_conj().resolve_neg().contiguous()
 
 
 def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """The bytes of the values, in order. A plain tensor's are its own memory.
+    """Yield the bytes of the values in order. The caller must have synchronized the device.
 
-    Any other's last until the next are asked for. The caller has waited for the device.
+    A row-major CPU tensor yields its own memory. Any other tensor yields staging buffers, each of
+    which is valid only until the next is requested.
     """
     if is_cpu_row_major(tensor):
         yield from split_buffer(as_memoryview(tensor))
@@ -73,7 +75,7 @@ def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 
 def copy_to_host(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
-    """The bytes of each tensor's values, while the next one's are on their way."""
+    """Yield the bytes of each small tensor's values, while the next tensor is being copied."""
     with Staging() as staging:
 
         def start(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
@@ -91,7 +93,10 @@ def copy_to_host(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
 
 
 def fill_chunks(destination: torch.Tensor) -> Iterator[memoryview]:
-    """Buffers for the bytes of new values, in order. They have landed once it is exhausted."""
+    """Yield buffers for the caller to fill with new values, in order.
+
+    The values have reached `destination` once the iterator is exhausted.
+    """
     if is_cpu_row_major(destination):
         bump_version(destination)
         yield from split_buffer(as_memoryview(destination))
@@ -105,7 +110,7 @@ def fill_chunks(destination: torch.Tensor) -> Iterator[memoryview]:
 
 @contextmanager
 def writable_view(destination: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A tensor that can be written in pieces. Its values are `place`'s when the block ends."""
+    """Yield a tensor to write in chunks. `destination` has its values after the block."""
     view = to_strided(destination.detach())
     yield view
     if destination.is_mkldnn:
@@ -117,23 +122,25 @@ def split_buffer(data: memoryview) -> Iterator[memoryview]:
 
 
 def bump_version(destination: torch.Tensor) -> None:
-    """Let autograd know of a write that went round it."""
+    """Tell autograd about a write that bypassed it."""
     if not destination.is_inference():
         torch.autograd.graph.increment_version(destination)
 
 
 def copy_bits(destination: torch.Tensor, value: torch.Tensor, non_blocking: bool = False) -> None:
-    """Copy the values bit for bit, touching only `place`'s own elements."""
+    """Copy values bit for bit, writing only the elements of `destination`."""
     value = to_strided(value)
     with torch.inference_mode() if destination.is_inference() else torch.no_grad():
         if destination.is_mkldnn:
             destination.copy_(value.to_mkldnn())
             return
+        # torch does not write to an expanded tensor, so write each repeated element once.
         for dim, stride in enumerate(destination.stride()):
             if stride == 0 and destination.shape[dim] > 1:
                 destination, value = destination.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
-        bits = as_bits(destination), as_bits(value)
-        destination, value = bits if bits[0].dtype == bits[1].dtype else (destination, value)
+        destination_bits, value_bits = as_bits(destination), as_bits(value)
+        if destination_bits.dtype == value_bits.dtype:
+            destination, value = destination_bits, value_bits
         if not _needs_temporaries(destination, value):
             destination.copy_(value, non_blocking)
             return
@@ -145,7 +152,7 @@ def copy_bits(destination: torch.Tensor, value: torch.Tensor, non_blocking: bool
 
 
 def _needs_temporaries(destination: torch.Tensor, value: torch.Tensor) -> bool:
-    """Between devices, torch first makes a contiguous copy of a whole strided tensor."""
+    """Return whether torch would make a full contiguous copy, as it does between devices."""
     return destination.device != value.device and not (
         is_row_major(destination) and is_row_major(value)
     )

@@ -1,4 +1,4 @@
-"""Where a dense tensor's elements lie."""
+"""Describes where a dense tensor's elements are in memory, and which tensors overlap."""
 
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -11,26 +11,28 @@ from tensor_registry._errors import RegistryError
 
 T = TypeVar("T")
 
-ALIGNMENT = 16  # of the widest element
-_SOLVER_STEPS = 10_000
+ALIGNMENT = 16  # the size of the widest element, a complex128
+_SOLVER_STEPS = 10_000  # the work that NumPy may spend on deciding one overlap
 
 
 class Layout(NamedTuple):
+    """How to read elements from a start address. Strides count elements."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     signs: tuple[bool, bool] = (False, False)
-    """Whether the values are read conjugated, and negated."""
+    """Whether the tensor's conjugate bit and negative bit are set."""
 
     @property
     def extent(self) -> int:
-        """The bytes from the first element to the end of the last."""
+        """The number of bytes from the first element to the end of the last."""
         steps = zip(self.shape, self.strides, strict=True)
         return (1 + sum((size - 1) * stride for size, stride in steps)) * self.dtype.itemsize
 
 
 class View(NamedTuple):
-    """Tensors with equal views are the same elements, read in the same way."""
+    """A tensor's place in memory. Tensors with equal views read the same elements alike."""
 
     device: str
     start: int
@@ -40,13 +42,19 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "View":
-        if tensor.is_mkldnn:  # it hides its memory, which only its own aliases can share
+        if tensor.is_mkldnn:  # mkldnn hides its address, so only identity shows sharing
             return cls(f"mkldnn {id(tensor)}", 0, 1, Layout(tensor.dtype, (), ()))
         start, signs = tensor.data_ptr(), (tensor.is_conj(), tensor.is_neg())
         layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), signs)
         return cls(str(tensor.device), start, start + extent(tensor), layout)
 
+    @property
+    def address(self) -> tuple[str, int]:
+        """The device and the first byte."""
+        return self.device, self.start
+
     def may_self_overlap(self) -> bool:
+        """Return whether two elements may share memory, as in an expanded tensor."""
         reach = 1
         for stride, size in sorted(zip(self.layout.strides, self.layout.shape, strict=True)):
             if size > 1 and stride < reach:
@@ -55,7 +63,7 @@ class View(NamedTuple):
         return False
 
     def may_overlap(self, other: "View") -> bool:
-        """Whether an element of each may share a byte. Interleaved columns do not."""
+        """Return whether the two views may share a byte. Interleaved columns do not."""
         if self.start == other.start:
             return True
         try:
@@ -64,7 +72,7 @@ class View(NamedTuple):
             return True
 
     def _as_fake_array(self) -> np.ndarray[Any, Any]:
-        """An array at these addresses, for NumPy to reason about. It must never be read."""
+        """Return an array at these addresses, for `np.shares_memory`. It must never be read."""
         width = self.layout.dtype.itemsize
         interface = {
             "data": (self.start, True),
@@ -77,12 +85,12 @@ class View(NamedTuple):
 
 
 def group_overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Iterator[list[T]]:
-    """Group the items whose stretches of memory meet, each group in the order of its addresses."""
+    """Group the items whose address ranges overlap. Each group is sorted by address."""
     group: list[T] = []
     reach = "", 0
-    for item in sorted(items, key=lambda item: view_of(item)[:2]):
+    for item in sorted(items, key=lambda item: view_of(item).address):
         view = view_of(item)
-        if group and view[:2] >= reach:
+        if group and view.address >= reach:
             yield group
             group = []
         group.append(item)
@@ -92,13 +100,14 @@ def group_overlapping(items: Iterable[T], view_of: Callable[[T], View]) -> Itera
 
 
 def extent(tensor: torch.Tensor) -> int:
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     return Layout(tensor.dtype, tensor.shape, tensor.stride()).extent
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    """False on the meta device, and for storage that was freed, as FSDP frees it."""
+    """Return False for a meta tensor, and for one whose storage was freed, as FSDP does."""
     if tensor.is_mkldnn or tensor.numel() == 0:
         return True
     needed = tensor.storage_offset() * tensor.element_size() + extent(tensor)

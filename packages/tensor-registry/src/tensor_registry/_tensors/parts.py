@@ -1,4 +1,4 @@
-"""Takes any kind of tensor or array apart, into dense tensors that view its memory."""
+"""Decomposes any kind of tensor or array into dense tensors that view its memory."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,16 +17,21 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Parts(NamedTuple):
+    """The dense tensors that make up one tensor or array."""
+
     tensors: Mapping[str, torch.Tensor]
-    """By name. A dense tensor is its own only part, with the name ""."""
+    """The parts by name. A dense tensor is its own only part, with the name ""."""
     form: str | None = None
-    """What a twin must share, beyond the shapes and dtypes of the parts."""
+    """What a source and a target must have in common, beyond the parts' shapes and dtypes."""
     readonly_reason: str | None = None
-    """Why the parts are copies, so that writing them would change nothing."""
+    """Set if the parts are copies, so that writing to them would not change the original."""
 
 
 def decompose(value: Any) -> Parts:
-    """A wrapper subclass has no parts: it keeps its tensors in attributes, which the walk finds."""
+    """Return the dense parts of a tensor, storage or array.
+
+    A wrapper subclass has no parts. It keeps its tensors in attributes, where the walk finds them.
+    """
     if not safe_isinstance(value, torch.Tensor):
         if safe_isinstance(value, torch.UntypedStorage):
             return Parts({"": torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)})
@@ -56,14 +61,14 @@ def describe_tensor(tensor: torch.Tensor) -> str:
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """View as integers where possible: they copy exactly, and in every kernel."""
+    """View a tensor as integers where possible, since every kernel copies those exactly."""
     if tensor.is_conj() or tensor.is_neg() or tensor.is_mkldnn:
         return tensor.detach()
     return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
 def _placements(tensor: Any) -> Iterator[str]:
-    """Which part this rank holds. Files store these words, so they are not torch's `repr`."""
+    """Describe this rank's shard. Files store these words, so they are not torch's `repr`."""
     mesh = tensor.device_mesh
     ranks = mesh.get_coordinate() or [None] * mesh.ndim
     for placement, rank, size in zip(tensor.placements, ranks, mesh.shape, strict=True):
@@ -73,7 +78,8 @@ def _placements(tensor: Any) -> Iterator[str]:
             yield f"Partial({placement.reduce_op}) {rank} of {size}"
         else:
             dim, blocks = _private.shard_dim_and_blocks(placement)
-            yield f"Shard({dim}) {rank} of {size}" + f" in {blocks} blocks" * (blocks > 1)
+            shard = f"Shard({dim}) {rank} of {size}"
+            yield f"{shard} in {blocks} blocks" if blocks > 1 else shard
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
@@ -96,7 +102,9 @@ def _tensor_parts(tensor: torch.Tensor) -> Parts:
         return Parts({"": tensor})
     tensor, form = tensor.detach(), f"{layout} of {describe_tensor(tensor)}"
     if layout == torch.sparse_coo:
-        return Parts(_private.coo_parts(tensor), form + ", coalesced" * tensor.is_coalesced())
+        if tensor.is_coalesced():
+            form += ", coalesced"
+        return Parts(_private.coo_parts(tensor), form)
     if layout in _COMPRESSED_ROWS:
         indices = {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices()}
     else:
@@ -105,7 +113,7 @@ def _tensor_parts(tensor: torch.Tensor) -> Parts:
 
 
 def _quantized_parts(tensor: torch.Tensor) -> Parts:
-    streams.wait_for([tensor])  # its parts are copies
+    streams.wait_for([tensor])  # the parts are copied below, so pending writes must finish
     form = f"quantized {describe_tensor(tensor)}"
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         scales = torch.tensor(tensor.q_scale(), dtype=torch.float64)
@@ -119,7 +127,7 @@ def _quantized_parts(tensor: torch.Tensor) -> Parts:
 
 def _array_parts(array: np.ndarray[Any, Any]) -> Parts:
     if array.dtype.hasobject or array.dtype.kind in "SUT":
-        return Parts({})  # the walk enters objects, and strings are not copied
+        return Parts({})  # the walk enters object arrays, and strings are not copied
     if array.flags.writeable:
         try:
             return Parts({"": torch.from_numpy(array)})

@@ -1,4 +1,4 @@
-"""Moves values through two host buffers, so that a GPU copies one while the host uses the other."""
+"""Double buffering on the host: a GPU copies one buffer while the host uses the other."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ class _Buffer:
 
 
 class Staging:
-    """The buffers take turns. No copy is still under way once its `with` block has ended."""
+    """Two alternating host buffers. Every copy has finished once the `with` block ends."""
 
     def __init__(self) -> None:
         self._current, self._other = _Buffer(), _Buffer()
@@ -29,7 +29,7 @@ class Staging:
         self._current.wait()
 
     def take(self, like: torch.Tensor) -> torch.Tensor:
-        """The other buffer, once it is free, with a tensor's shape and dtype."""
+        """Switch buffers, wait for the new one to be free, and return it shaped as `like`."""
         self._current, self._other = self._other, self._current
         self._current.wait()
         if len(self._current.data) < like.nbytes:
@@ -44,7 +44,7 @@ class Staging:
         destination: torch.Tensor,
         value: torch.Tensor,
     ) -> Callable[[], None]:
-        """Start a copy to or from the buffer that was last taken. Gives what waits for it."""
+        """Start a copy to or from the buffer last taken, and return a function that waits."""
         device = value.device if destination.is_cpu else destination.device
         self._current.wait = streams.start(partial(copy, destination, value), device)
         return self._current.wait

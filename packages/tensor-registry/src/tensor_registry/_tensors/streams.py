@@ -1,7 +1,7 @@
-"""All waiting for devices and their streams.
+"""Synchronizes devices and their streams. No other module waits for a device.
 
-A tensor does not record which stream wrote it last, and each thread has a current stream of its
-own. So an operation first waits for the whole device, and may then use any thread's stream.
+A tensor does not record which stream last wrote it, and each thread has its own current stream. An
+operation therefore synchronizes the whole device first, and may then use any thread's stream.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ def wait_for(tensors: Iterable[torch.Tensor]) -> None:
             devices.add(tensor.device)
         elif not has_pinned and torch.cuda.is_initialized() and not tensor.is_mkldnn:
             has_pinned = tensor.is_pinned()
-    if has_pinned:  # any GPU may still be copying to it, as after `to("cpu", non_blocking=True)`
+    if has_pinned:  # any GPU may still be copying into it, after `to("cpu", non_blocking=True)`
         devices.update(_private.gpus_in_use())
     for device in devices:
         if device.type == "cuda":
@@ -29,7 +29,7 @@ def wait_for(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def start(copy: Callable[[bool], object], device: torch.device) -> Callable[[], None]:
-    """Call `copy(non_blocking)`, between the host and `device`. Gives what waits for its end."""
+    """Call `copy(non_blocking)` between the host and `device`, and return a function that waits."""
     if device.type != "cuda":
         copy(False)
         return lambda: None

@@ -1,4 +1,4 @@
-"""Finds, before any write, the target tensors whose shared memory cannot hold their new values."""
+"""Finds, before any write, target tensors whose shared memory cannot hold their new values."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -11,15 +11,20 @@ from tensor_registry._tensors.memory import ALIGNMENT, View, group_overlapping
 
 
 class Assignment(NamedTuple):
-    """After a copy, the elements at `place` must equal those now at `origin`."""
+    """After a copy, the elements at `destination` must equal those that are now at `origin`."""
 
     path: str
     destination: View
     origin: View
 
+    @property
+    def views(self) -> tuple[View, View]:
+        """The destination and the origin. Two paths with the same views make the same write."""
+        return self.destination, self.origin
+
 
 def clashes(group: list[Assignment]) -> Iterator[tuple[Assignment, Assignment]]:
-    """The claims of one group that put elements from two origins in one place."""
+    """Yield the pairs in one overlapping group that write different elements to the same place."""
     if len({_displacement(assignment) for assignment in group}) == 1 and all(
         map(_keeps_layout, group)
     ):
@@ -29,29 +34,29 @@ def clashes(group: list[Assignment]) -> Iterator[tuple[Assignment, Assignment]]:
 
 
 def _split_by_column(group: list[Assignment]) -> Iterable[list[Assignment]]:
-    """Columns of one matrix all span it. Fold its rows together, and most no longer meet."""
-    widths = [assignment.destination.layout.dtype.itemsize for assignment in group]
-    pitches = {
-        max(c.destination.layout.strides, default=0) * w for c, w in zip(group, widths, strict=True)
-    }
+    """Split a group of one matrix's columns, so that they need not be compared in pairs.
+
+    Every column's address range spans the whole matrix. With all rows folded onto the first,
+    most ranges no longer overlap.
+    """
+    layouts = [assignment.destination.layout for assignment in group]
+    pitches = {max(layout.strides, default=0) * layout.dtype.itemsize for layout in layouts}
     if len(pitches) > 1 or not (pitch := pitches.pop()):
         return [group]
 
     def first_row(assignment: Assignment) -> View:
-        layout, start = (
-            assignment.destination.layout,
-            (assignment.destination.start - group[0].destination.start) % pitch,
-        )
+        layout = assignment.destination.layout
+        start = (assignment.destination.start - group[0].destination.start) % pitch
         strides = tuple(
-            stride * (stride * layout.dtype.itemsize < pitch) for stride in layout.strides
+            stride if stride * layout.dtype.itemsize < pitch else 0 for stride in layout.strides
         )
         return View("", start, start + layout._replace(strides=strides).extent, layout)
 
     if any(first_row(assignment).end > pitch for assignment in group):
         return [group]
     return (
-        sorted(c, key=lambda assignment: assignment.destination.start)
-        for c in group_overlapping(group, first_row)
+        sorted(column, key=lambda assignment: assignment.destination.start)
+        for column in group_overlapping(group, first_row)
     )
 
 
@@ -68,7 +73,7 @@ def _pairwise_clashes(assignments: list[Assignment]) -> Iterator[tuple[Assignmen
                 map(_keeps_layout, (assignment, other))
             )
             if (
-                assignment[1:] != other[1:]
+                assignment.views != other.views
                 and not is_mirrored
                 and assignment.destination.may_overlap(other.destination)
             ):
@@ -85,12 +90,12 @@ def _keeps_layout(assignment: Assignment) -> bool:
 
 
 def conflicts(pairs: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[str]:
-    """The paths that a copy would leave wrong. Each pair is a target tensor and its source."""
+    """Yield the paths that a copy would leave wrong. Each pair is a target and its source."""
     assignments = []
     for path, (target, source) in pairs.items():
         origin = View.of(source)
         assignments.append((Assignment(path, View.of(target), origin), target))
-        # The source claims its own memory, in case the target shares it.
+        # The source must keep its own values, in case the target shares its memory.
         assignments.append((Assignment(path, origin, origin), source))
     for group in group_overlapping(assignments, lambda item: item[0].destination):
         if any(clashes([assignment for assignment, _ in group])):
@@ -100,7 +105,7 @@ def conflicts(pairs: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> Iterato
 
 
 def _dry_run_succeeds(writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """The values may happen to agree. Make the writes in scratch memory, and see."""
+    """Make clashing writes in scratch memory, and return whether their values happen to agree."""
     if writes[0][0].is_mkldnn:
         return len({tensor_crc(value) for _, value in writes}) == 1
     base = writes[0][0].data_ptr() // ALIGNMENT * ALIGNMENT

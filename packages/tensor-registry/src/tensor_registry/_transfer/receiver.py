@@ -1,4 +1,4 @@
-"""A target whose source is elsewhere: in a file, behind a socket, or on another rank."""
+"""A target whose source is remote: in a file, behind a socket, or on another rank."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -12,11 +12,14 @@ from tensor_registry._transfer.aliasing import Assignment, clashes
 from tensor_registry._transfer.target import SHARED, WRONG_DIGEST, Target, raise_if_any
 
 Digests = Callable[[Collection[str]], Mapping[str, str]]
-"""From first paths of the source to their digests."""
+"""Takes first paths in the source, and returns their digests."""
 
 
 class Receiver:
-    """Refuses a source that cannot be copied exactly. Otherwise fill `places`, then `finish`."""
+    """Plans a copy from a manifest. The caller fills `destinations`, and then calls `finish`.
+
+    The constructor raises, before any write, if the source cannot be copied exactly.
+    """
 
     def __init__(
         self, target: Target, source: Manifest, get_digests: Digests, *, skip_matching: bool = False
@@ -50,7 +53,7 @@ class Receiver:
             for origin, holders in self._holders.items()
             if (stale := [path for path in holders.values() if path not in matching])
         }
-        """By first path in the source, the tensor that its values go into."""
+        """The tensor that receives each source tensor's values, by first path in the source."""
         self.skipped = len(self._holders) - len(self.destinations)
         self._matched = matching
 
@@ -60,7 +63,7 @@ class Receiver:
         return self._holders.keys()
 
     def finish(self, expected: Mapping[str, str], arrived: Mapping[str, str]) -> None:
-        """Verify the whole target. `arrived` has the digests of the bytes as they were put in."""
+        """Verify the whole target. `arrived` has the digests of the bytes as they were received."""
         known = {}
         for origin, holders in self._holders.items():
             destination = self.destinations.get(origin)
@@ -70,9 +73,8 @@ class Receiver:
                     known[path] = self._matched[path]
                 elif tensor is destination and is_cpu_row_major(tensor) and origin in arrived:
                     known[path] = arrived[origin]
-                elif (
-                    destination is not None and tensor is not destination
-                ):  # tied in the source only
+                elif destination is not None and tensor is not destination:
+                    # The two are tied only in the source, so their values arrived once.
                     copy_bits(tensor, destination)
         # Read back whatever was staged, or may have been overwritten through another path.
         paths = [path for holders in self._holders.values() for path in holders.values()]
@@ -90,7 +92,7 @@ class Receiver:
         return {path: digests[origin] for path, origin in origins.items()}
 
     def _matching(self, paths: Collection[str], get_digests: Digests) -> dict[str, str]:
-        """The digests of those that equal the source's already."""
+        """Return the digests of the target's tensors that already equal the source's."""
         source_digests = self._source_digests(paths, get_digests)
         target_digests = crc.digests({path: self._tensors[path] for path in paths})
         return {
@@ -98,6 +100,7 @@ class Receiver:
         }
 
     def _conflicts(self, get_digests: Digests) -> dict[str, str]:
+        """Return the paths whose shared memory cannot hold the source's values."""
         assignments = [
             Assignment(path, view, self._origin(path)) for path, view in self._views.items()
         ]
@@ -105,10 +108,10 @@ class Receiver:
             assignments.append(Assignment(path, View.of(tensor), View.of(tensor)))
         pairs: list[tuple[Assignment, Assignment]] = []
         for group in group_overlapping(assignments, lambda assignment: assignment.destination):
-            if len({assignment[1:] for assignment in group}) > 1:
+            if len({assignment.views for assignment in group}) > 1:
                 self._shared.update(assignment.path for assignment in group)
             pairs += clashes(group)
-        # Tensors that are tied in the target alone are fine if the source's are equal.
+        # Tensors that are tied only in the target are allowed if their source values are equal.
         ties = {
             (a.path, b.path)
             for a, b in pairs
@@ -125,10 +128,10 @@ class Receiver:
         }
 
     def _origin(self, path: str) -> View:
-        """Where the source keeps a tensor, as far as its manifest tells."""
+        """Return where the source keeps a tensor, as far as its manifest says."""
         info = self._source.tensors[path]
         block, start = info.overlap or (repr(first_path(self._source, path)), 0)
-        # A manifest has no signs. Should they differ, the read-back in `finish` notices.
+        # A manifest has no conjugate or negative bits. If those differ, `finish` detects it.
         signs = self._views[path].layout.signs
         layout = Layout(info.torch_dtype, info.shape, info.strides, signs)
         return View(f"source {block}", start, start + layout.extent, layout)

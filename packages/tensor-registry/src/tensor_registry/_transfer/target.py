@@ -1,4 +1,4 @@
-"""What every way of copying does to its target, apart from moving the tensors' bytes."""
+"""The target of a copy: its structure checks, its floats and its handlers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ WRONG_DIGEST = "its digest is not the source's"
 
 
 def raise_if_any(problems: Mapping[str, str], remedy: str | None = None) -> None:
+    """Raise an error that lists the problems and says that the target was not changed."""
     if problems:
         raise RegistryError(
             "the target cannot be made equal to the source, and was not changed. "
@@ -32,7 +33,7 @@ def raise_if_any(problems: Mapping[str, str], remedy: str | None = None) -> None
 
 
 def _wrapper_remedy(source: Manifest, target: Manifest) -> str | None:
-    """The remedy where one side is inside a wrapper, such as DDP's or torch.compile's."""
+    """Return advice if only one side is inside a wrapper, such as DDP's or torch.compile's."""
     for side, outer, inner in ("source", source, target), ("target", target, source):
         first, wrapped = (next(iter(manifest.tensors), "") for manifest in (inner, outer))
         if first and wrapped.endswith(f".{first}"):
@@ -44,7 +45,7 @@ def _wrapper_remedy(source: Manifest, target: Manifest) -> str | None:
 
 @contextmanager
 def incomplete_on_error(remedy: str) -> Iterator[None]:
-    """Whatever goes wrong in here leaves the target incomplete, and says so."""
+    """Add to any exception from the block that the target is now incomplete."""
     try:
         yield
     except RegistryError as error:
@@ -56,6 +57,8 @@ def incomplete_on_error(remedy: str) -> Iterator[None]:
 
 
 class Target:
+    """A scanned model that is about to be written. Call `match`, write tensors, then `commit`."""
+
     def __init__(self, model: object, exclusion: Exclusion) -> None:
         self._model = model
         self.state = find_state(model, exclusion)
@@ -66,7 +69,7 @@ class Target:
     def match(
         self, source: Manifest, floats: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
     ) -> dict[str, Node]:
-        """Refuse a source of another structure. Gives the floats that `settle` will assign."""
+        """Raise if the source has another structure. Return the floats that `commit` assigns."""
         problems = {
             path: f"{there} in the source, {here} in the target"
             for path, there, here in structure_mismatches(source, self.manifest)
@@ -80,6 +83,7 @@ class Target:
     def _plan_floats(
         self, source: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
     ) -> Iterator[tuple[str, str]]:
+        """Record the floats to assign, and yield the path and cause of each that cannot be."""
         target = self.state.floats
         paths = {**source, **target}
         if source.keys() != target.keys():  # one side may have written 1 where the other has 0.5
@@ -107,49 +111,48 @@ class Target:
                 self._floats[path] = old, new
 
     def excluded(self) -> dict[str, torch.Tensor]:
-        """The tensors that must keep their values."""
+        """Return the excluded tensors, which must keep their values."""
         if not self.state.excluded:
             return {}
         first = self.state.first
         seen = {key for key, node in first.items() if not safe_isinstance(node.value, ARRAYS)}
 
         def is_borrowed(node: Node) -> bool:
-            """An optimizer only refers to the model's parameters, where a tied layer owns them."""
+            """Return whether this only refers to an included parameter, as an optimizer does."""
             is_included = id(node.value) in first and safe_isinstance(node.value, torch.Tensor)
             is_owned = node.parent is None or safe_isinstance(node.parent.value, torch.nn.Module)
             return is_included and not is_owned and isinstance(node.value, torch.nn.Parameter)
 
-        return {
-            f"{root.path}.{path}".rstrip(".") + " (excluded)": tensor
-            for root in self.state.excluded
-            for found in [collect(walk(root.value, seen, skip=is_borrowed))]
-            for path, (tensor, *_) in found.entries.items()
-            if tensor.numel() and has_data(tensor)
-        }
+        tensors = {}
+        for root in self.state.excluded:
+            found = collect(walk(root.value, seen, skip=is_borrowed))
+            for path, entry in found.entries.items():
+                if entry.tensor.numel() and has_data(entry.tensor):
+                    tensors[f"{root.path}.{path}".rstrip(".") + " (excluded)"] = entry.tensor
+        return tensors
 
     def commit(self) -> None:
-        """Once the tensors are right: assign the floats, and hand back what handlers gave out."""
+        """Assign the floats and call the handlers' `write`. The tensors must already be right."""
         for node, value in self._floats.values():
             assert node.edges is not None
             assert node.edges.assign is not None
             node.edges.assign(node.edges.holder, node.key, value)
-        handled = [(node, e.commit) for node, e in self.state.references if e.commit]
+        handled = [(node, edges.commit) for node, edges in self.state.references if edges.commit]
         if not handled:
             return
-        wanted = _handler_state(
-            self.state, {path: value for path, (_, value) in self._floats.items()}
-        )
-        for node, commit in reversed(handled):  # inner objects first
+        assigned = {path: value for path, (_, value) in self._floats.items()}
+        expected = _handler_state(self.state, assigned)
+        for node, write_back in reversed(handled):  # inner objects come first
             with node.reporting_errors("its handler could not write it"):
-                commit()
-        got = _handler_state(find_state(self._model, self.state.exclusion), {})
-        if wrong := [path for path in wanted if got.get(path) != wanted[path]]:
+                write_back()
+        actual = _handler_state(find_state(self._model, self.state.exclusion), {})
+        if wrong := [path for path in expected if actual.get(path) != expected[path]]:
             cause = "its handler gave a copy, and did not write it back. Register one with write="
-            raise RegistryError("some state did not land.", dict.fromkeys(wrong, cause))
+            raise RegistryError("some state was not written.", dict.fromkeys(wrong, cause))
 
 
 def _handler_state(state: State, assigned: Mapping[str, Any]) -> dict[str, str]:
-    """The digests and floats of what handlers gave out."""
+    """Return the digests and floats of the state that handlers have read."""
     tensors = {
         path: tensor
         for path, (tensor, _, node) in state.entries.items()
