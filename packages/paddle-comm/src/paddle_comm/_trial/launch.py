@@ -4,9 +4,12 @@ import json
 import multiprocessing
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
+
+_EXIT_SECONDS = 2  # before a rank that has finished its work is killed
 
 
 class RankError(RuntimeError):
@@ -16,7 +19,7 @@ class RankError(RuntimeError):
 def launch(
     world_size: int, join: Callable[[int], None], work: Callable[[], Any], preload: list[str]
 ) -> list[Any]:
-    """On each rank, call `join(rank)` and then `work()`. Gives their JSON results, by rank."""
+    """On each rank, call `join(rank)` and then `work()`. Return their JSON results, by rank."""
     # Ranks that fork from one warm parent start in a fraction of the time of spawned ones.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(preload)
@@ -32,6 +35,12 @@ def launch(
         while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
             pipe: Any = wait(waiting)[0]
             results[pipes[pipe]] = _receive(pipe, pipes[pipe])
+        # Ranks that exit by themselves flush their output, and that of any profiler.
+        for pipe in pipes:
+            with suppress(ConnectionError):
+                pipe.send_bytes(b"exit")
+        for process in processes:
+            process.join(_EXIT_SECONDS)
     finally:
         for process in processes:
             process.kill()
