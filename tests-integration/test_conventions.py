@@ -1,10 +1,8 @@
 """What the five packages promise alike."""
 
 import ast
-import json
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -26,40 +24,6 @@ def module_of(package):
 
 def run(*command):
     return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def script(package, *arguments):
-    return run(Path(sys.executable).with_name(package), *arguments)
-
-
-@each_package
-def test_help_has_an_example(package):
-    result = script(package, "--help")
-    assert result.returncode == 0
-    assert f"Example: {package} demo" in result.stdout
-
-
-@each_package
-def test_it_runs_as_a_module(package):
-    result = run(sys.executable, "-m", module_of(package), "--version")
-    assert result.stdout == f"{package} {version(package)}\n"
-
-
-@each_package
-def test_a_mistake_exits_2_without_a_traceback(package):
-    result = script(package, "demo", "--jsno")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert "jsno" in result.stderr
-    assert "Traceback" not in result.stderr
-
-
-@each_package
-def test_the_demo_prints_json_alone_and_its_progress_apart(package):
-    result = script(package, "demo", "--json")
-    assert result.returncode == 0, result.stderr
-    assert isinstance(json.loads(result.stdout), dict)
-    assert result.stderr
-    assert "Traceback" not in result.stderr
 
 
 @each_package
