@@ -1,6 +1,7 @@
 """Every check and job of the workspace. `scripts/nox --list` describes them."""
 
 import ctypes
+import fcntl
 import os
 import shutil
 import sys
@@ -14,9 +15,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "types", "tests", "sanitizers", "integration", "docs"]
+# Sessions with `allow_parallel` run side by side, one for each core. The long ones start first.
+nox.options.parallel = "auto"
+nox.options.sessions = ["lint", "integration", "tests", "types", "sanitizers", "docs"]
 if shutil.which("nvcc"):
     nox.options.sessions.append("cuda_build")
+
+ROOT = Path(__file__).parent.resolve()
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+VENV = ROOT / ".venv"
+NATIVE_SOURCES = "*.cpp", "*.cu", "*.h"
 
 ARCHITECTURES = "80", "90"
 PADDLE_INDEX = os.environ.get("PADDLE_INDEX") or "https://www.paddlepaddle.org.cn/packages/stable"
@@ -43,9 +51,6 @@ GPU_SUITES = {
 # The tests of what the lowest torch lacks: an optimizer, and float4.
 TOO_NEW = {"torch-optim-patch": "Muon", "tensor-registry": "a_packed_dtype"}
 
-# For the suites that mostly use one core. The others' ranks already fill the machine.
-TWO_WORKERS = ["--numprocesses=2", "--dist=worksteal"]
-
 # One environment for each package and framework, so that a stray import fails.
 per_package = nox.parametrize(
     ("package", "extra"),
@@ -60,9 +65,12 @@ per_package = nox.parametrize(
 )
 
 
-def sync(session: nox.Session, *selection: str) -> None:
-    """Make the session's environment hold the selection and nothing else."""
-    environment = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+def sync(session: nox.Session, *selection: str, into: Path | None = None) -> None:
+    """Make an environment, by default the session's, hold the selection and nothing else."""
+    with (ROOT / "pyproject.toml").open() as settings:
+        fcntl.flock(settings, fcntl.LOCK_EX)  # parallel sessions would write uv.lock at once
+        session.run_install("uv", "lock", "--quiet")
+    environment = {"UV_PROJECT_ENVIRONMENT": str(into or session.virtualenv.location)}
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", *selection, env=environment)
 
 
@@ -73,19 +81,50 @@ def enter(session: nox.Session, package: str, extra: str | None, *groups: str) -
     session.chdir(Path("packages", package))
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
-    """Check style and formatting with ruff."""
+    """Check style and formatting, with ruff and clang-format."""
     sync(session, "--only-group=lint")
+    run_linters(session)
+
+
+def run_linters(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    folders = Path("packages/paddle-comm/csrc"), Path("packages/paddle-comm/tests")
+    sources = [path for folder in folders for name in NATIVE_SOURCES for path in folder.rglob(name)]
+    session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def types(session: nox.Session) -> None:
     """Check the source with strict mypy."""
     sync(session, "--group=types")
     session.run("mypy")
+
+
+@nox.session(venv_backend="none")
+def venv(session: nox.Session) -> None:
+    """Install every package and development tool into .venv, for an editor and for `quick`."""
+    groups = (f"--group={group}" for group in ("dev", "test", "trainers"))
+    sync(session, "--all-packages", *groups, "--inexact", into=VENV)
+
+
+@nox.session(venv_backend="none", requires=["venv"], allow_parallel=True)
+@nox.parametrize(
+    "part", [nox.param(part, id=part) for part in ["lint", "types", *PACKAGES, "integration"]]
+)
+def quick(session: nox.Session, part: str) -> None:
+    """Run lint, types, and the tests that are fast and offline."""
+    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    if part == "lint":
+        run_linters(session)
+    elif part == "types":
+        session.run("mypy")
+    else:
+        session.chdir(ROOT / "packages" / part if part in PACKAGES else ROOT)
+        selection = "-m", "not slow and not hub and not gpus"
+        session.run("pytest", "-q", *selection, *session.posargs, env={"HF_HUB_OFFLINE": "1"})
 
 
 def groups_for_tests(extra: str | None) -> list[str]:
@@ -94,16 +133,33 @@ def groups_for_tests(extra: str | None) -> list[str]:
 
 def run_tests(session: nox.Session, package: str, extra: str | None, *arguments: str) -> None:
     framework = [f"--framework={extra}"] if package == "step-timer" else []
-    workers = TWO_WORKERS if package in ("tensor-registry", "paddle-spmd", "step-timer") else []
-    session.run("pytest", *framework, *workers, *arguments, *session.posargs)
+    session.run("pytest", *framework, *arguments, *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @per_package
 def tests(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's tests. Arguments after `--` go to pytest."""
     enter(session, package, extra, *groups_for_tests(extra))
     run_tests(session, package, extra)
+
+
+@nox.session(venv_backend="none", requires=["venv"], allow_parallel=True)
+@nox.parametrize("package", [nox.param(package, id=package) for package in PACKAGES])
+def coverage(session: nox.Session, package: str) -> None:
+    """Report the lines that one package's tests run, in their ranks and commands too."""
+    output = ROOT / "build" / "coverage" / package
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    session.env["COVERAGE_FILE"] = str(output / "data")
+    session.env["COVERAGE_RCFILE"] = str(ROOT / "pyproject.toml")
+    session.chdir(ROOT / "packages" / package)
+    source = f"--source={Path('src').resolve()}"
+    session.run("coverage", "run", source, "-m", "pytest", "-q", *session.posargs)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "html", f"--directory={output}")
+    session.run("coverage", "report")
 
 
 @nox.session(python="3.13")
@@ -134,7 +190,7 @@ def oldest_torch(session: nox.Session) -> None:
     lowest(session, "torch-optim-patch", None)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @nox.parametrize(
     "kinds", [nox.param("thread", id="thread"), nox.param("address,undefined", id="address")]
 )
@@ -148,11 +204,11 @@ def sanitizers(session: nox.Session, kinds: str) -> None:
     session.run(f"{build}/stress", *session.posargs, external=True)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def integration(session: nox.Session) -> None:
     """Test the packages together. Arguments after `--` go to pytest."""
     sync(session, "--group=integration")
-    session.run("pytest", *TWO_WORKERS, *session.posargs)
+    session.run("pytest", *session.posargs)
 
 
 @nox.session
@@ -193,14 +249,14 @@ def workflows(session: nox.Session) -> None:
     session.run("zizmor", "--offline", "--strict-collection", ".github")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def docs(session: nox.Session) -> None:
     """Build the manual into build/site. A broken link or anchor fails it."""
     sync(session, "--only-group=docs")
     session.run("zensical", "build", "--strict", "--clean")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def cuda_build(session: nox.Session) -> None:
     """Compile the GPU kernels for sm_80 and sm_90. It needs no GPU."""
     sync(session, "--package=tensor-registry")
