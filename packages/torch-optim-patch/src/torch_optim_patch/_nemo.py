@@ -1,4 +1,4 @@
-"""NeMo's entry point, which patches flashoptim's class. It stores what `patch` does."""
+"""NeMo's entry point, which patches flashoptim's class. It saves the same format as `patch`."""
 
 from collections.abc import Mapping
 from functools import wraps
@@ -28,8 +28,28 @@ from torch_optim_patch._state.scales_format import SCALES as STORED_SCALES
 def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
     """Let a flashoptim optimizer save uneven shards, and load them at any world size.
 
-    This patches the optimizer's class, so call it once in each process, before saving or loading.
-    It does nothing for other optimizers, and nothing the second time.
+    This replaces NeMo's function of the same name. In new code, prefer `patch`, which also loads
+    the
+    sharded checkpoints that this function saves.
+
+    It patches the optimizer's class, so call it once in each process, before saving or loading. A
+    second call does nothing. The class's `load_state_dict` then raises `OptimizerStateError` for
+    state
+    that it cannot convert.
+
+    Args:
+        optimizer: A flashoptim optimizer. Any other object is left unchanged.
+
+    Example:
+        ```python
+        import torch
+        from torch_optim_patch import patch_flashoptim_uneven_shard_support
+
+        # In real use this is, say, flashoptim.FlashAdamW. Any other optimizer is safe to pass.
+        optimizer = torch.optim.AdamW(torch.nn.Linear(2, 2).parameters())
+        patch_flashoptim_uneven_shard_support(optimizer)
+        print(hasattr(optimizer, "_nemo_patched_uneven_shard"))  # False
+        ```
     """
     cls: Any = type(optimizer)
     current = getattr(cls, _private.FLASHOPTIM_SAVE_HOOK, None)
@@ -42,7 +62,7 @@ def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
     if not hasattr(cls, "quantized_state_spec"):
         return
 
-    # Not a pre-hook: that would cover one instance, and the save side covers the class.
+    # A pre-hook would cover only one instance, while the patched save covers the class.
     load_state_dict = cls.load_state_dict
 
     @wraps(load_state_dict)
@@ -50,8 +70,8 @@ def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
         return load_state_dict(self, _import_state_dict(self, state_dict))
 
     cls.load_state_dict = load_converted
-    # The adapter quantizes instead. flashoptim's way ignores a group's `quantize`, and corrupts the
-    # scales of float32 parameters when there is a bfloat16 one.
+    # `_import_state` quantizes instead. flashoptim's own method ignores a group's `quantize`, and
+    # corrupts the scales of float32 parameters when there is also a bfloat16 one.
     setattr(cls, _private.FLASHOPTIM_LOAD_QUANTIZER, lambda self, state_dict: None)
 
 
@@ -63,7 +83,7 @@ def _export_state(state: dict[str, Any], param: Any) -> None:
     for key, value in list(state.items()):
         if not isinstance(value, torch.Tensor) or hasattr(value, "to_local"):
             continue
-        # Go by the name first: the one scale of a one-element shard has the shard's shape.
+        # Check the key first, because the scale of a one-element shard has the shard's shape.
         if key.endswith(SCALES) and hasattr(param, "to_local"):
             shard = Shard.of(param)
             stored = scales_format.store_scales(as_scales(state.pop(key)), shard, BLOCK_SIZE)
@@ -104,7 +124,7 @@ def _import_state(
             codes, scales = _quantize(local_tensor(state.pop(moment)).to(param.device), spec)
         else:
             continue
-        # torch casts state to the parameter's dtype. flashoptim dodges that with this view.
+        # torch casts state to the parameter's dtype. flashoptim avoids that with this view.
         disguised = scales.view(torch.bfloat16) if param.dtype == torch.bfloat16 else scales
         state |= {moment + CODES: codes, moment + SCALES: disguised}
     return state
@@ -144,6 +164,7 @@ def _import_blocks(
     param: torch.Tensor,
     moment_format: BlockFormat,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return one moment's codes and scales for this rank's shard."""
     shard, codes = Shard.of(param), local_tensor(state[moment + CODES])
     native, stored = state.pop(moment + SCALES, None), state.pop(moment + STORED_SCALES, None)
     # DCP merges a full state dict into the optimizer's own, so both forms can be present. The

@@ -1,4 +1,7 @@
-"""Steps an optimizer on plain stand-ins for its DTensors: their shards, or their whole values."""
+"""Steps an optimizer on plain tensors, which are swapped in for its DTensor parameters.
+
+Each plain stand-in holds the local shard for a "local" step, or the full value for a "whole" step.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -19,19 +22,22 @@ from torch_optim_patch._state.fields import StatePlacement
 
 
 def state_placement(param: Tensor, adapter: Adapter) -> StatePlacement:
+    """Return how this rank's optimizer holds the state of `param`."""
     if not adapter.local_state:
-        return StatePlacement(Shard.of(param), param.device, None)
-    shard = Shard.of(
-        param if adapter.stepping != "whole" else torch.empty(param.shape, device="meta")
-    )
+        return StatePlacement(Shard.of(param), param.device, length=None)
+    if adapter.stepping == "whole":  # every rank holds the state of the full parameter
+        shard = Shard.of(torch.empty(param.shape, device="meta"))
+    else:
+        shard = Shard.of(param)
     return StatePlacement(shard, param.device, adapter.padded_length(param, prod(shard.shape)))
 
 
 class ParamSwapper:
-    """Between steps, the optimizer holds its real parameters again.
+    """Swaps the stand-ins in for each step. Between steps, the optimizer holds its real parameters.
 
     Args:
-        replicate: After a "whole" step, keep all of the state, and not just this rank's shard.
+        adapter: The optimizer's adapter, which chooses the kind of step.
+        replicate: After a "whole" step, keep the full state instead of this rank's shard.
     """
 
     def __init__(self, adapter: Adapter, *, replicate: bool = False) -> None:
@@ -45,12 +51,15 @@ class ParamSwapper:
         closure: Callable[[], Any] | None = None,
         prepare: Callable[[set[Tensor]], None] | None = None,
     ) -> Any:
-        """Run `step()`, or `step(closure)`. A collective.
+        """Run `step()`, or `step(closure)`, on the stand-ins. A collective.
 
         Args:
-            prepare: Is first given the parameters that have a gradient, or may yet get one.
+            step: The optimizer's own step.
+            closure: The user's closure, which is always evaluated on the real parameters.
+            prepare: Called before the step, with the parameters that have a gradient or may get one
+                from the closure.
         """
-        # The stand-ins last, since an optimizer may know them by identity.
+        # Stand-ins are reused between steps, since an optimizer may recognize them by identity.
         old = self._swaps
         self._swaps = {
             p: old.get(p) or _SwappedParam(p, self._adapter) for p in params_of(self._optimizer)
@@ -64,7 +73,7 @@ class ParamSwapper:
             prepare({p for p in self._swaps if p.grad is not None or (closure and p.requires_grad)})
 
         pairs: dict[Tensor, Tensor] = {swap.stand_in: swap.param for swap in swaps}
-        with self._adapter.around_step(pairs), _swapped(self._optimizer, pairs):
+        with self._adapter.around_step(pairs), _substituted(self._optimizer, pairs):
             if self._adapter.stepping == "whole":
                 _gather_attributes(self._optimizer)
             if self._adapter.separately:
@@ -81,11 +90,11 @@ class ParamSwapper:
 
     @contextmanager
     def _swapped_in(self, swaps: list["_SwappedParam"]) -> Iterator[None]:
-        state, gathers = self._optimizer.state, self._adapter.stepping == "whole"
+        state, is_gathered = self._optimizer.state, self._adapter.stepping == "whole"
         with torch.no_grad():
             for swap in swaps:
                 swap.swap_in()
-                map_tensors(full_tensor if gathers else local_tensor, state.get(swap.stand_in))
+                map_tensors(full_tensor if is_gathered else local_tensor, state.get(swap.stand_in))
         try:
             yield
             for swap in swaps:
@@ -95,14 +104,16 @@ class ParamSwapper:
                 for swap in swaps:
                     swap.release()
                     if not self._adapter.local_state:
-                        keep = swap.replicate if self._replicate else swap.shard
-                        map_tensors(keep, state.get(swap.stand_in))
+                        convert = swap.replicate if self._replicate else swap.shard
+                        map_tensors(convert, state.get(swap.stand_in))
 
 
 class _SwappedParam:
+    """A parameter and its plain stand-in, which holds memory only during a step."""
+
     def __init__(self, param: Any, adapter: Adapter) -> None:
         self.param, self._shard = param, Shard.of(param)
-        self._gathers = adapter.stepping == "whole"
+        self._is_gathered = adapter.stepping == "whole"
         self._placement = state_placement(param, adapter)
         self.stand_in = nn.Parameter(local_tensor(param).detach().new_empty(0), param.requires_grad)
         if hasattr(param, "grad_dtype"):
@@ -111,16 +122,19 @@ class _SwappedParam:
     def swap_in(self) -> None:
         vars(self.stand_in).update(vars(self.param))
         self.stand_in.requires_grad = self.param.requires_grad
-        self.stand_in.data = self._view(self.param.detach())
+        self.stand_in.data = self._for_step(self.param.detach())
         self.swap_in_gradient()
 
     def swap_in_gradient(self) -> None:
-        self.stand_in.grad = None if self.param.grad is None else self._view(self.param.grad)
+        self.stand_in.grad = None if self.param.grad is None else self._for_step(self.param.grad)
 
     @torch.no_grad()
     def write_back(self) -> None:
+        """Copy the stand-in's values into the parameter, unless the two share memory."""
         values, target = self.stand_in.data, local_tensor(self.param)
-        values = self._shard.local_view(values) if self._gathers else self._placement.trim(values)
+        values = (
+            self._shard.local_view(values) if self._is_gathered else self._placement.trim(values)
+        )
         if values.data_ptr() != target.data_ptr():
             target.copy_(values.reshape(target.shape))
         torch.autograd.graph.increment_version(self.param)
@@ -130,34 +144,37 @@ class _SwappedParam:
         self.stand_in.data = self.stand_in.new_empty(0)
 
     def shard(self, value: Tensor) -> Tensor:
+        """Keep only this rank's shard of a state tensor that has the parameter's shape."""
         return (
-            self._shard.distribute(self._shard.local_part(value)) if self._is_like(value) else value
+            self._shard.distribute(self._shard.local_part(value))
+            if self._is_full_sized(value)
+            else value
         )
 
     def replicate(self, value: Tensor) -> Tensor:
-        """As a DTensor, so that the optimizer's other methods can combine it with the parameter."""
+        """Wrap full state as a DTensor, so that other methods can combine it with the parameter."""
         mesh = self._shard.mesh
-        if not self._is_like(value) or value.device.type != mesh.device_type:
+        if not self._is_full_sized(value) or value.device.type != mesh.device_type:
             return value
         return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
 
-    def _is_like(self, value: Tensor) -> bool:
+    def _is_full_sized(self, value: Tensor) -> bool:
         is_plain = type(value) is Tensor and value.ndim > 0
         return self._shard.mesh is not None and is_plain and value.shape == self.param.shape
 
-    def _view(self, tensor: Tensor) -> Any:
+    def _for_step(self, tensor: Tensor) -> Any:
         return (
             full_tensor(tensor)
-            if self._gathers
+            if self._is_gathered
             else self._placement.pad(self._shard.local_part(tensor))
         )
 
 
 def _evaluate(closure: Callable[[], Any], optimizer: Any, swaps: list[_SwappedParam]) -> Any:
-    """For an optimizer that moves the weights between evaluations, as L-BFGS does."""
+    """Evaluate the closure at the stand-ins' current weights, which L-BFGS moves during a step."""
     for swap in swaps:
         swap.write_back()
-    with _swapped(optimizer, {swap.param: swap.stand_in for swap in swaps}):  # for `zero_grad`
+    with _substituted(optimizer, {swap.param: swap.stand_in for swap in swaps}):  # for `zero_grad`
         loss = closure()
     with torch.no_grad():
         for swap in swaps:
@@ -167,7 +184,7 @@ def _evaluate(closure: Callable[[], Any], optimizer: Any, swaps: list[_SwappedPa
 
 @torch.no_grad()
 def _gather_attributes(optimizer: Any) -> None:
-    """Make whole, for good, any DTensor that the optimizer keeps outside its state."""
+    """Permanently replace each DTensor that the optimizer keeps outside its state by its value."""
     for name, value in list(vars(optimizer).items()):
         if isinstance(value, Optimizer) and value.state is not optimizer.state:
             map_tensors(full_tensor, value.state)
@@ -176,7 +193,7 @@ def _gather_attributes(optimizer: Any) -> None:
 
 
 def _one_at_a_time(optimizer: Any, swaps: list[_SwappedParam]) -> Generator[_SwappedParam]:
-    """Leave only one parameter in the groups, for each that has a gradient."""
+    """Yield each parameter that has a gradient, while it is the only one in the groups."""
     groups = [group["params"] for group in optimizer.param_groups]
     members = [list(group) for group in groups]
     by_stand_in = {swap.stand_in: swap for swap in swaps}
@@ -195,7 +212,8 @@ def _one_at_a_time(optimizer: Any, swaps: list[_SwappedParam]) -> Generator[_Swa
 
 
 @contextmanager
-def _swapped(optimizer: Any, pairs: dict[Any, Any]) -> Iterator[None]:
+def _substituted(optimizer: Any, pairs: dict[Any, Any]) -> Iterator[None]:
+    """Replace each value of `pairs` by its key throughout the optimizer, and undo that at exit."""
     _substitute(optimizer, {id(real): stand_in for stand_in, real in pairs.items()}, set())
     try:
         yield
@@ -223,5 +241,8 @@ def _substitute(holder: Any, replacements: dict[int, Any], seen: set[int]) -> An
     else:
         members = [_substitute(item, replacements, seen) for item in holder]
         holder.clear()
-        (holder.extend if isinstance(holder, list) else holder.update)(members)
+        if isinstance(holder, list):
+            holder.extend(members)
+        else:
+            holder.update(members)
     return holder

@@ -1,4 +1,4 @@
-"""Puts the patched `step`, `state_dict` and `load_state_dict` on one optimizer."""
+"""Installs the patched `step`, `state_dict` and `load_state_dict` on one optimizer."""
 
 import warnings
 from collections import defaultdict
@@ -22,20 +22,51 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
 def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
-    """Make this optimizer step, save, resume and reshard correctly, through torch's own calls.
+    """Make an optimizer step, save, resume and reshard correctly under FSDP2.
 
-    Call it on every rank, after constructing the optimizer. It returns the same object, and a
-    second call does nothing, except that `gather=True` can still be turned on before any step.
+    Call it on every rank, after `fully_shard` and the optimizer's construction. Then use torch's
+    own
+    checkpoint calls as usual. Only this one object changes. A second call does nothing, except that
+    it can still turn on `gather` before the first step.
 
     Args:
-        gather: Step on whole tensors. That is right for any optimizer, but replicates its state.
+        optimizer: Any `torch.optim.Optimizer`, or the wrapper that Accelerate's `prepare` returns.
+        gather: Step on full tensors. That is correct for any optimizer, but replicates its state.
+
+    Returns:
+        The same optimizer.
 
     Raises:
-        OptimizerStateError: The optimizer could step wrongly on shards, and needs `gather=True`.
+        TypeError: `optimizer` is not a `torch.optim.Optimizer`.
+        OptimizerStateError: The optimizer could step wrongly on shards, and needs `gather=True` or
+            an adapter. It is also raised if the call comes too late, because the optimizer has
+            state in another layout or its `step` was replaced, and if both a wrapper and the
+            optimizer inside it would be patched.
+
+    Example:
+        ```python
+        import torch
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+        from torch.distributed.fsdp import fully_shard
+        from torch_optim_patch import patch
+
+        torch.distributed.init_process_group()
+        model = fully_shard(torch.nn.Linear(8, 5))
+        optimizer = patch(torch.optim.Adafactor(model.parameters()))
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+
+        state = get_optimizer_state_dict(model, optimizer)
+        dcp.save({"optimizer": state}, checkpoint_id="step-1")
+        print(sorted(state["state"]["weight"]))  # ['col_var', 'row_var', 'step']
+        ```
     """
     inner = unwrap(optimizer)
     owner = getattr(inner.state, "patch", None)
-    if any(map(patch_of, nested_optimizers(inner)[1:])) or (owner and owner.optimizer is not inner):
+    wraps_a_patched_optimizer = any(map(patch_of, nested_optimizers(inner)[1:]))
+    is_inside_a_patched_wrapper = owner is not None and owner.optimizer is not inner
+    if wraps_a_patched_optimizer or is_inside_a_patched_wrapper:
         raise OptimizerStateError("patch only the wrapper, and not also the optimizer inside it.")
     if (current := patch_of(inner)) is None:
         _Patch(inner, gather).install()
@@ -47,7 +78,7 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's wrapper. Any other wrapper may have a step of its own."""
+    """Remove Accelerate's wrapper. Any other wrapper stays, since it may have its own step."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     while type(optimizer).__module__ == "accelerate.optimizer":
@@ -56,10 +87,17 @@ def unwrap(optimizer: Any) -> Any:
 
 
 def patch_of(optimizer: Any) -> "_Patch | None":
+    """Return the patch that is installed on the optimizer, if any."""
     return getattr(vars(optimizer).get("state_dict"), "__self__", None)
 
 
 class _Patch:
+    """Holds the patched methods of one optimizer, and what they have learned about it.
+
+    torch must call `state_dict` and `load_state_dict` directly, because `_private.dcp_action` looks
+    a fixed number of frames up the stack. The same holds for the methods of `_PatchedState`.
+    """
+
     def __init__(self, optimizer: Any, gather: bool, cloner: OptimizerCloner | None = None) -> None:
         _private.require_known_dcp()
         self.optimizer, self.gather, self.has_stepped = optimizer, gather, False
@@ -71,9 +109,9 @@ class _Patch:
         self._temporary_options: list[tuple[dict[str, Any], str]] = []
 
     def install(self) -> None:
-        optimizer, earlier = self.optimizer, vars(self.optimizer).get("step")
-        has_scheduler = _private.is_schedulers_wrapper(earlier)
-        if earlier is not None and not has_scheduler and patch_of(optimizer) is None:
+        optimizer, earlier_step = self.optimizer, vars(self.optimizer).get("step")
+        has_scheduler = _private.is_schedulers_wrapper(earlier_step)
+        if earlier_step is not None and not has_scheduler and patch_of(optimizer) is None:
             raise OptimizerStateError(
                 "something has already replaced this optimizer's step. Call patch right after "
                 "constructing it."
@@ -81,10 +119,10 @@ class _Patch:
         self._stepper.plan()
         self._warn_if_unsavable()
 
-        # Hooks run once, and see the real parameters.
+        # The hooks wrap the entire step, so that they run once and see the real parameters.
         hooked = Optimizer.profile_hook_step(lambda _, *args, **kwargs: self._step(*args, **kwargs))
 
-        @wraps(earlier if has_scheduler else type(optimizer).step)
+        @wraps(earlier_step if has_scheduler else type(optimizer).step)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             if has_scheduler:
                 _private.tell_scheduler_of_step(optimizer)
@@ -110,7 +148,10 @@ class _Patch:
         self._wrap_state()
 
     def stored_keys(self, param: Tensor) -> dict[str, None]:
-        """torch takes from a flattened state dict only the keys that the optimizer already has."""
+        """Return the keys that a parameter's entry has in a checkpoint.
+
+        torch reads from a flattened state dict only the keys that `optimizer.state` already has.
+        """
         self._positions = self._positions or param_positions(self.optimizer)
         group_index, index = self._positions[param]
         schema, group = (
@@ -132,7 +173,7 @@ class _Patch:
         return result
 
     def _warn_if_unsavable(self) -> None:
-        """So that this is not found out at the first checkpoint."""
+        """Warn now if `state_dict` fails, so that the first checkpoint is no surprise."""
         if type(self.optimizer).state_dict is not Optimizer.state_dict:
             try:
                 global_state.unpatched_state_dict(self.adapter)
@@ -140,7 +181,7 @@ class _Patch:
                 warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
 
     def _clear_load_state(self) -> None:
-        """Undo what a load has left, also one that torch gave up half way."""
+        """Undo a load's temporary changes, also those of a load that torch abandoned."""
         self._template = self._positions = None
         while self._temporary_options:
             group, key = self._temporary_options.pop()
@@ -148,6 +189,7 @@ class _Patch:
         self._wrap_state()
 
     def _wrap_state(self) -> None:
+        """Make `optimizer.state` a `_PatchedState`, which a load or the user may have replaced."""
         old = self.optimizer.state
         if getattr(old, "patch", None) is not self:
             state = _PatchedState(dict, old)
@@ -157,12 +199,12 @@ class _Patch:
 
 
 class _PatchedState(defaultdict[Any, Any]):
-    """`optimizer.state`, which has other answers for torch's checkpoint functions alone."""
+    """`optimizer.state`, which behaves differently only for torch's checkpoint functions."""
 
     patch: _Patch
 
     def __bool__(self) -> bool:
-        # Finding it empty, they would take a hidden step, or give up if there are gradients.
+        # On an empty state, torch would take a hidden step, or give up if there are gradients.
         return len(self) > 0 or _private.dcp_action() is not None
 
     def __getitem__(self, key: Any) -> Any:

@@ -20,11 +20,11 @@ FLASHOPTIM_LOAD_QUANTIZER = "_pre_quantize_state_dict"
 """The method with which flashoptim quantizes the uncompressed moments of a state dict."""
 
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
-"""Slow to import. It is only preloaded, so a new name costs time and nothing else."""
+"""A slow import that every optimizer makes. It is only preloaded, so a rename only costs time."""
 
 
 HOOK_TABLES = "_optimizer_"
-"""How the names of an optimizer's tables of hooks start."""
+"""The prefix of the attributes in which an optimizer keeps its hooks."""
 
 BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
 """The key under which bitsandbytes' state dicts hold an entry's tensors."""
@@ -39,15 +39,17 @@ DCP_RECORDS = {
     "pathlib": {"Path", "PosixPath", "WindowsPath"},
     "pathlib._local": {"Path", "PosixPath", "WindowsPath"},
 }
-"""By module, the names in a checkpoint's pickled index."""
+"""The names that a checkpoint's pickled index may hold, by module."""
 
 _DCP = "torch.distributed.checkpoint.state_dict"
 
 
 def dcp_action() -> Literal["get", "set"] | None:
-    """What `torch.distributed.checkpoint.state_dict` is doing, if it is the caller's caller.
+    """Return what `torch.distributed.checkpoint.state_dict` is doing, if it called our caller.
 
-    It has no hooks. `test_stock_calls.py` fails if it stops being recognized.
+    That module has no hooks, so this inspects the stack at a fixed depth. Call it directly from the
+    method that torch calls, with no frame between. `test_stock_calls.py` fails if torch's calls
+    stop being recognized.
     """
     frame: Any = sys._getframe(2)
     if frame.f_globals.get("__name__") != _DCP:
@@ -60,9 +62,11 @@ def dcp_action() -> Literal["get", "set"] | None:
 
 
 def require_known_dcp() -> None:
+    """Raise unless torch has the private functions that `dcp_action` relies on."""
     from torch.distributed.checkpoint import state_dict
 
-    if not all(hasattr(state_dict, it) for it in ("_init_optim_state", "_load_optim_state_dict")):
+    required = "_init_optim_state", "_load_optim_state_dict"
+    if not all(hasattr(state_dict, name) for name in required):
         raise OptimizerStateError(
             f"torch {torch.__version__} loads optimizers in a way that this release does not "
             "know. Upgrade torch-optim-patch."
@@ -70,27 +74,28 @@ def require_known_dcp() -> None:
 
 
 def step_without_hooks(optimizer: Any) -> Callable[..., Any]:
-    """The class's `step`, which torch has wrapped to run the hooks."""
+    """Return the class's `step`, without the wrapper in which torch runs the hooks."""
     step = type(optimizer).step
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
 
 
 def is_schedulers_wrapper(step: object) -> bool:
+    """Return whether a learning rate scheduler installed this `step`."""
     return hasattr(step, "_wrapped_by_lr_sched")
 
 
 def tell_scheduler_of_step(optimizer: Any) -> None:
-    """All that a scheduler's wrapper of `step` does."""
+    """Record a step, which is all that a scheduler's wrapper of `step` does."""
     optimizer._opt_called = True
 
 
 def version_counter(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place."""
+    """Return how many times the tensor has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 class OpHook(TorchDispatchMode):
-    """Within this, `run(op, args, kwargs)` stands for each of ATen's ops."""
+    """A context in which `run(op, args, kwargs)` is called in place of each ATen op."""
 
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -101,7 +106,7 @@ class OpHook(TorchDispatchMode):
 
 
 def flashoptim_moment(state: dict[str, Any], name: str, spec: Any, **options: Any) -> Any:
-    """The object that flashoptim makes of the moment `name`, from its state dict's keys."""
+    """Build flashoptim's own object for the moment `name`, from a state dict's entry."""
     from flashoptim.optimizers import _MaybeQuantizedTensor
 
     return _MaybeQuantizedTensor.from_state_dict(
@@ -110,19 +115,21 @@ def flashoptim_moment(state: dict[str, Any], name: str, spec: Any, **options: An
 
 
 def flashoptim_compresses(optimizer: Any) -> bool:
+    """Return whether the optimizer's state dicts keep the moments quantized."""
     return bool(optimizer._compress_state_dict)
 
 
 def torchao_zeros(optimizer: Any, device: torch.device, signed: bool) -> Any:
-    """One block of the optimizer's quantized state."""
+    """Return one block of zeros, in the tensor subclass of the optimizer's quantized state."""
     block = torch.empty(optimizer.block_size, device=device)
     return optimizer._subclass_zeros(block, signed, optimizer.block_size)
 
 
 def split_factor(placement: object) -> int:
-    """How many ways a dimension was already cut when this placement cut it (`_StridedShard`).
+    """Return into how many parts a dimension was already split before this placement applied.
 
-    The caller checks the shard's shape against the answer, in case torch renames this.
+    Only `_StridedShard` has a factor above 1. The caller checks the shard's shape against the
+    result, in case torch renames the attribute.
     """
     return int(getattr(placement, "split_factor", 1))
 
@@ -145,7 +152,7 @@ def run_flashoptim_on_cpu() -> None:
 
 
 class _Overlay:
-    """An object with some attributes replaced."""
+    """A proxy for an object, with some attributes replaced."""
 
     def __init__(self, real: Any, **replaced: Any) -> None:
         vars(self).update(replaced, real=real)

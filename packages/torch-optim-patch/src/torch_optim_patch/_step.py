@@ -1,4 +1,4 @@
-"""Chooses how an optimizer steps, from its adapter or a rehearsal, and steps it so."""
+"""Chooses how to step an optimizer, from its adapter or from a dry run, and runs the step."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -18,17 +18,21 @@ from torch_optim_patch._probe.schema import Schemas
 from torch_optim_patch._sharding.groups import param_positions, params_of
 from torch_optim_patch._sharding.tree import unflatten_tree
 
-_STEPS = {"step", "_init_group"}
+_STEP_METHODS = {"step", "_init_group"}
 
 
 class Stepper:
+    """Steps one optimizer: on its DTensors, on local shards, or on gathered tensors."""
+
     def __init__(self, cloner: OptimizerCloner, gather: bool) -> None:
         self.optimizer = optimizer = cloner.optimizer
         self.cloner, self.gather = cloner, gather
         adapter, overridden = find_adapter(optimizer)
         if adapter is not None and adapter.local_state:
             _check_local_state(adapter, overridden, gather)
-        self._is_known = adapter is not None and (adapter.local_state or not overridden & _STEPS)
+        self._is_known = adapter is not None and (
+            adapter.local_state or not overridden & _STEP_METHODS
+        )
         self.adapter = adapter if adapter is not None and self._is_known else Adapter(optimizer)
         self._may_separate = self._is_known and "step" not in overridden
         if gather:
@@ -41,25 +45,22 @@ class Stepper:
     def step(self, *args: Any, **kwargs: Any) -> Any:
         self.plan()
         optimizer, adapter = self.optimizer, self.adapter
-        own = partial(_private.step_without_hooks(optimizer), optimizer)
+        own_step = partial(_private.step_without_hooks(optimizer), optimizer)
         if adapter.stepping == "distributed" or not self._is_sharded:
             if adapter.local_state:
                 _align_gradients(optimizer)
-            with (
-                dry_run.DTensorGuard(optimizer)
-                if self._is_sharded and not self._is_known
-                else nullcontext()
-            ):
-                return own(*args, **kwargs)
+            needs_guard = self._is_sharded and not self._is_known
+            with dry_run.DTensorGuard(optimizer) if needs_guard else nullcontext():
+                return own_step(*args, **kwargs)
 
-        closure, call = _without_closure(own, args, kwargs)
-        start = self._start_state if adapter.starts_at_zero else None
-        return self._swapper.step(call, closure, start)
+        closure, call = _split_closure(own_step, args, kwargs)
+        prepare = self._create_zero_state if adapter.starts_at_zero else None
+        return self._swapper.step(call, closure, prepare)
 
     def plan(self) -> None:
-        """Decide how to step, again whenever the parameters are others."""
+        """Decide how to step, unless the parameters are the same as at the last call."""
         params = params_of(self.optimizer)
-        if (key := [(id(it), it.requires_grad) for it in params]) == self._planned:
+        if (key := [(id(param), param.requires_grad) for param in params]) == self._planned:
             return
         self.cloner.record_new_groups()
         self.schemas.forget_parameters()
@@ -75,7 +76,7 @@ class Stepper:
                 adapter.separately = dry_run.steps_separately(self.cloner)
         self._planned = key
 
-    def _start_state(self, params: set[Tensor]) -> None:
+    def _create_zero_state(self, params: set[Tensor]) -> None:
         for param, (group_index, index) in param_positions(self.optimizer).items():
             if param in params and not self.optimizer.state.get(param):
                 schema, placement = (
@@ -91,13 +92,14 @@ class Stepper:
 
 
 def _check_local_state(adapter: Adapter, overridden: set[str], gather: bool) -> None:
+    """Raise if an adapter of local state cannot handle this subclass or its existing state."""
     optimizer = adapter.optimizer
     if "step" in overridden and not gather:
         raise needs_gather_error(optimizer, "has a step of its own")
-    if own := overridden & {"state_dict", "load_state_dict"}:
+    if methods := overridden & {"state_dict", "load_state_dict"}:
         raise OptimizerStateError(
-            f"{type(optimizer).__name__} has a {min(own)} of its own, which the patch "
-            "would pass over. Register an adapter for it."
+            f"{type(optimizer).__name__} has a {min(methods)} of its own, which the patch "
+            "would skip. Register an adapter for it."
         )
     is_sharded = any(isinstance(param, DTensor) for param in params_of(optimizer))
     if is_sharded and (gather or adapter.starts_at_zero) and any(optimizer.state.values()):
@@ -107,8 +109,8 @@ def _check_local_state(adapter: Adapter, overridden: set[str], gather: bool) -> 
         )
 
 
-def _without_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:
-    """The closure among a step's arguments, and the step with another or none in its place."""
+def _split_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Any]:
+    """Return the closure among a step's arguments, and the step with all the others bound."""
     if args and callable(args[0]):
         return args[0], lambda closure=None: step(closure, *args[1:], **kwargs)
     if kwargs.get("closure") is not None:
@@ -117,7 +119,10 @@ def _without_closure(step: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any
 
 
 def _align_gradients(optimizer: Any) -> None:
-    """An optimizer that takes the shards by itself would also take a partial sum for one."""
+    """Place each gradient like its parameter.
+
+    An optimizer that takes the local shards itself would mistake a partial sum for a shard.
+    """
     for param in params_of(optimizer):
         if isinstance(param.grad, DTensor) and param.grad.placements != param.placements:
             param.grad = param.grad.redistribute(placements=param.placements)

@@ -1,4 +1,7 @@
-"""Finds an optimizer's adapter. Libraries are known by name, so none is imported here."""
+"""Holds what is known about each optimizer library, and finds the adapter for an optimizer.
+
+Libraries are recognized by name, so none is imported here.
+"""
 
 from typing import Any
 
@@ -10,19 +13,19 @@ from torch_optim_patch._adapters.torchao import Torchao
 
 
 class TorchElementwise(Adapter):
-    """One of torch's own, whose state does not depend on the parameter's size."""
+    """An element-wise optimizer of torch's, whose state does not depend on a parameter's size."""
 
     separately = True
 
 
 class PerTensor(Adapter):
-    """It looks across each tensor, and never across two."""
+    """An optimizer that reduces over each parameter, but never over two at once."""
 
     stepping = "whole"
     separately = True
 
 
-# Not Rprop, which cannot step on torch 2.7's DTensors: the rehearsal finds that out.
+# Rprop is left to the dry run, because it cannot step on torch 2.7's DTensors.
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop SGD"
 _BUILT_IN: dict[tuple[str, str], type[Adapter]] = {
     **{("torch", name): TorchElementwise for name in _ELEMENTWISE.split()},
@@ -37,7 +40,42 @@ _registered: dict[type, type[Adapter]] = {}
 
 
 def register_adapter(optimizer_class: type, adapter: type[Adapter]) -> None:
-    """Make later calls of `patch` use `adapter` for this class and its subclasses."""
+    """Make later calls of `patch` use `adapter` for an optimizer class and its subclasses.
+
+    The patch trusts the adapter, and skips the dry run that it gives an unknown optimizer. A
+    registered adapter takes precedence over a built-in one for the same class.
+
+    Args:
+        optimizer_class: The optimizer's class.
+        adapter: A subclass of `Adapter`.
+
+    Raises:
+        TypeError: `optimizer_class` is not a class, or `adapter` is not a subclass of `Adapter`.
+        ValueError: The adapter's `stepping` is not "distributed", "local" or "whole".
+
+    Example:
+        ```python
+        import torch
+        from torch_optim_patch import Adapter, patch, register_adapter
+
+
+        class NormalizedSGD(torch.optim.SGD):
+            def step(self, closure=None):
+                for group in self.param_groups:
+                    for param in group["params"]:
+                        param.grad /= param.grad.norm()
+                super().step(closure)
+
+
+        class PerTensor(Adapter):
+            stepping = "whole"  # the norm needs the full gradient
+            separately = True  # but only one parameter's at a time
+
+
+        register_adapter(NormalizedSGD, PerTensor)
+        optimizer = patch(NormalizedSGD(torch.nn.Linear(2, 2).parameters()))
+        ```
+    """
     if not isinstance(optimizer_class, type):
         raise TypeError(f"give the optimizer's class, not a {type(optimizer_class).__name__}")
     if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
@@ -48,14 +86,15 @@ def register_adapter(optimizer_class: type, adapter: type[Adapter]) -> None:
 
 
 def find_adapter(optimizer: Any) -> tuple[Adapter | None, set[str]]:
-    """Also gives the names that subclasses, which the adapter does not know, have defined."""
+    """Return the optimizer's adapter, and the names defined by subclasses that it does not know."""
     classes = type(optimizer).__mro__
     for depth, cls in enumerate(classes):
+        subclasses = classes[:depth]
         if adapter := _registered.get(cls):
-            return adapter(optimizer), {name for it in classes[:depth] for name in vars(it)}
+            return adapter(optimizer), {name for sub in subclasses for name in vars(sub)}
         if adapter := _BUILT_IN.get((_library(cls), cls.__name__)):
-            foreign = [it for it in classes[:depth] if _library(it) != _library(cls)]
-            return adapter(optimizer), {name for it in foreign for name in _overrides(it, cls)}
+            foreign = [sub for sub in subclasses if _library(sub) != _library(cls)]
+            return adapter(optimizer), {name for sub in foreign for name in _overrides(sub, cls)}
     return None, set()
 
 

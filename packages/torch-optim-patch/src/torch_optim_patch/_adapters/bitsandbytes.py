@@ -1,4 +1,4 @@
-"""bitsandbytes' optimizers, whose kernels take plain tensors only."""
+"""The adapter for bitsandbytes' optimizers, whose kernels take only plain tensors."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _BLOCK_SIZE = 256
 _TABLES = {"1": "dynamic", "2": "udynamic"}
-_HALVES = "state1_fast", "state1_slow"  # AdEMAMix stacks two averages in its first moment
+_STACKED = "state1_fast", "state1_slow"  # AdEMAMix stacks two averages in its first moment
 
 
 class Bitsandbytes(Adapter):
@@ -32,12 +32,13 @@ class Bitsandbytes(Adapter):
 
         config, values = self._config(param), torch.empty(param.shape, device="meta")
         stacked = self.optimizer.optimizer_name == "ademamix"
-        names = [*(_HALVES if stacked else ["state1"])]
-        names += ["state2"] * isinstance(self.optimizer, Optimizer2State)
+        names = list(_STACKED) if stacked else ["state1"]
+        if isinstance(self.optimizer, Optimizer2State):
+            names.append("state2")
         tensors: State = dict.fromkeys(names, values)
         if config["optim_bits"] == 8 and param.numel() >= config["min_8bit_size"]:
             for name in names:
-                block_format = _format(self._table(name[5], torch.device("cpu")))
+                block_format = _format(self._table(_moment_number(name), torch.device("cpu")))
                 tensors[name] = Quantized(values.to(torch.uint8), values, block_format)
         if config["max_unorm"] > 0:
             tensors["unorm_vec"] = torch.empty(1, device="meta")
@@ -50,10 +51,14 @@ class Bitsandbytes(Adapter):
         for number in _TABLES:
             name = f"state{number}"
             table, scales = tensors.pop(f"qmap{number}", None), tensors.pop(f"absmax{number}", None)
-            parts = {name: (tensors.pop(name), scales)} if name in tensors else {}
-            if parts and self.optimizer.optimizer_name == "ademamix" and number == "1":
-                halves = zip(parts[name][0], [None] * 2 if scales is None else scales, strict=True)
-                parts = dict(zip(_HALVES, halves, strict=True))
+            if name not in tensors:
+                continue
+            moment = tensors.pop(name)
+            if self.optimizer.optimizer_name == "ademamix" and number == "1":
+                averages = zip(moment, [None, None] if scales is None else scales, strict=True)
+                parts = dict(zip(_STACKED, averages, strict=True))
+            else:
+                parts = {name: (moment, scales)}
             for key, (values, scales) in parts.items():
                 tensors[key] = (
                     values if table is None else Quantized(values, scales, _format(table))
@@ -64,9 +69,8 @@ class Bitsandbytes(Adapter):
         state: State = {"step": int(described["step"]), **described[NEST]}
         for number in _TABLES:
             name = f"state{number}"
-            parts = [
-                state.pop(key) for key in (name, *_HALVES) if key in state and key[5] == number
-            ]
+            keys = [key for key in (name, *_STACKED) if _moment_number(key) == number]
+            parts = [state.pop(key) for key in keys if key in state]
             if not parts:
                 continue
             if isinstance(parts[0], Quantized):
@@ -79,15 +83,15 @@ class Bitsandbytes(Adapter):
         return state
 
     def padded_length(self, param: Tensor, elements: int) -> int:
-        return max(elements, 1)  # a kernel cannot be launched on nothing
+        return max(elements, 1)  # a kernel cannot be launched on an empty tensor
 
     @contextmanager
     def around_step(self, params: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        # Users' overrides go by the real parameter's identity and position.
-        configs = {id(seen): self._config(real) for seen, real in params.items()}
+        # bitsandbytes finds a user's overrides by the real parameter's identity and position.
+        configs = {id(stand_in): self._config(real) for stand_in, real in params.items()}
         if self.stepping == "local" and any(
-            configs[id(seen)]["max_unorm"] > 0 and hasattr(real, "to_local")
-            for seen, real in params.items()
+            configs[id(stand_in)]["max_unorm"] > 0 and hasattr(real, "to_local")
+            for stand_in, real in params.items()
         ):
             raise needs_gather_error(self.optimizer, "takes each tensor's norm")
         self.optimizer.get_config = lambda _, index, group: configs[id(group["params"][index])]
@@ -112,6 +116,11 @@ class Bitsandbytes(Adapter):
             self.optimizer.fill_qmap()
         table: Tensor = self.optimizer.name2qmap[_TABLES[number]].to(device)
         return table
+
+
+def _moment_number(key: str) -> str:
+    """Return "1" or "2" for a key such as "state2" or "state1_fast"."""
+    return key[len("state")]
 
 
 def _format(table: Tensor) -> BlockFormat:

@@ -1,4 +1,4 @@
-"""flashoptim steps each DTensor's shard by itself, and keeps plain state for it."""
+"""The adapter for flashoptim, which takes each DTensor's shard itself and keeps plain state."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ class Flashoptim(Adapter):
 
 
 def as_scales(tensor: Tensor) -> Tensor:
-    """flashoptim's state dicts disguise them, since torch casts state to the parameter's dtype."""
+    """Undo the bfloat16 view with which flashoptim hides float16 scales from torch's casts."""
     return tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor
 
 
@@ -95,11 +95,15 @@ def block_format(spec: Any) -> BlockFormat:
 
 
 def _error_bytes(param: Tensor, group: State) -> int:
+    """Return how many bytes of error correction flashoptim keeps for each element."""
     return int(group["master_bytewidth"]) - param.element_size()
 
 
 def _check_origin(name: str, param: Tensor) -> None:
-    """A plain vector of scales may be an unsharded run's, or several shards' end to end."""
+    """Raise if it matters which shards a plain vector of scales was computed for.
+
+    The vector may come from an unsharded run, or hold several shards' scales end to end.
+    """
     if hasattr(param, "to_local") and param.shape[1:].numel() % BLOCK_SIZE:
         raise OptimizerStateError(
             f"nothing says which shards the scales of {name!r} were made for, since an unpatched "

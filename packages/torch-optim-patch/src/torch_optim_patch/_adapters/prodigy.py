@@ -1,4 +1,4 @@
-"""Prodigy is element-wise, apart from two sums over all elements that set its step size."""
+"""The adapter for Prodigy, which is element-wise except for two sums that set its step size."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,18 +28,19 @@ class Prodigy(Adapter):
         if self.stepping != "local":
             yield
             return
-        shards = {id(seen): Shard.of(real) for seen, real in params.items()}
+        shards = {id(stand_in): Shard.of(real) for stand_in, real in params.items()}
         group = self.optimizer.param_groups[0]
-        setting, group["fsdp_in_use"] = group["fsdp_in_use"], False  # or it would sum them again
+        # With this option on, Prodigy would all-reduce the sums a second time.
+        fsdp_in_use, group["fsdp_in_use"] = group["fsdp_in_use"], False
         try:
             with _AcrossShards(shards):
                 yield
         finally:
-            group["fsdp_in_use"] = setting
+            group["fsdp_in_use"] = fsdp_in_use
 
 
 class _AcrossShards(TorchFunctionMode):
-    """Completes the sums, and the sampling, of the parameter that was last touched."""
+    """Makes Prodigy's sums and strided slices span all shards of the last parameter used."""
 
     def __init__(self, shards: dict[int, Shard]) -> None:
         super().__init__()
@@ -52,7 +53,7 @@ class _AcrossShards(TorchFunctionMode):
         if (shard := self._current) is not None:
             if func is Tensor.item:
                 return shard.sum_over_shards(args[0].float()).item()
-            if func is Tensor.any:  # only saves memory
+            if func is Tensor.any:  # Prodigy asks this only to save memory
                 return True
             if func is Tensor.__getitem__ and (step := getattr(args[1], "step", None) or 1) > 1:
                 return args[0][shard.flat_indices(args[0].device) % step == 0]

@@ -1,7 +1,8 @@
-"""torchao's 8-bit, 4-bit and fp8 Adam, whose moments are tensor subclasses.
+"""The adapter for torchao's 8-bit, 4-bit and fp8 Adam, whose moments are tensor subclasses.
 
-It quantizes only whole blocks, and decides by the shard's size. Here the parameter's size decides,
-as it does unsharded, and a shard off the block grid is padded for the step.
+torchao quantizes only a tensor that is a whole number of blocks, and judges by the shard's size.
+Here the parameter's size decides, as in an unsharded run, and a shard that ends within a block is
+padded for the step.
 """
 
 import inspect
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
+from torch_optim_patch._sharding.layout import ceil_div
 from torch_optim_patch._sharding.shard import Shard, local_tensor
 from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
 _MIN_ELEMENTS = 4096
-_CODES, _SCALES = (torch.empty(0, dtype=it, device="meta") for it in (torch.uint8, torch.float32))
+_CODES = torch.empty(0, dtype=torch.uint8, device="meta")
+_SCALES = torch.empty(0, dtype=torch.float32, device="meta")
 _FP8 = torch.float8_e4m3fn
 
 
@@ -33,7 +36,10 @@ class Torchao(Adapter):
     def outline(self, param: Tensor, group: State) -> State:
         state: State = {"step": torch.tensor(0.0)}
         values = torch.empty(param.shape, dtype=param.dtype, device="meta")
-        for name in ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]:
+        names = ["exp_avg", "exp_avg_sq"]
+        if group["amsgrad"]:
+            names.append("max_exp_avg_sq")
+        for name in names:
             state[name] = values
             if self._quantizes(param):
                 block_format = _format(self._zeros(name, torch.device("cpu")))
@@ -52,19 +58,22 @@ class Torchao(Adapter):
         for name, value in described.items():
             if isinstance(value, Quantized):
                 zeros, codes = self._zeros(name, param.device), value.codes
-                parts: list[Any] = [codes.view(zeros.codes.dtype), value.scales]
-                parts += [zeros.qmap, zeros.signed] if hasattr(zeros, "qmap") else []
-                parts += [_unpacked_shape(codes, param)] if value.format.bits == 4 else []
-                # Older releases take no dtype, and always pose as float32.
-                parts += [param.dtype] if "dtype" in _parameters(zeros.__new__) else []
-                described[name] = type(zeros)(*parts)
+                arguments: list[Any] = [codes.view(zeros.codes.dtype), value.scales]
+                if hasattr(zeros, "qmap"):
+                    arguments += [zeros.qmap, zeros.signed]
+                if value.format.bits == 4:
+                    arguments.append(_unpacked_shape(codes, param))
+                # Older releases take no dtype, and always report float32.
+                if "dtype" in _parameters(zeros.__new__):
+                    arguments.append(param.dtype)
+                described[name] = type(zeros)(*arguments)
         return described
 
     def padded_length(self, param: Tensor, elements: int) -> int:
         if not self._quantizes(param):
             return elements
         block: int = self.optimizer.block_size
-        return max(elements + -elements % block, block)
+        return max(ceil_div(elements, block), 1) * block
 
     def _quantizes(self, param: Tensor) -> bool:
         return param.numel() >= _MIN_ELEMENTS and not param.numel() % self.optimizer.block_size
@@ -82,7 +91,7 @@ def _parameters(function: Any) -> set[str]:
 
 
 def _unpacked_shape(codes: Tensor, param: Tensor) -> tuple[int, ...]:
-    """That of what the step sees: the shard, the gathered parameter, or a padded vector."""
+    """Return the shape that the step sees: the shard's, the parameter's, or a padded vector's."""
     shapes = map(torch.Size, [Shard.of(param).shape, param.shape, [len(codes) * 2]])
     return next(shape for shape in shapes if shape.numel() == len(codes) * 2)
 

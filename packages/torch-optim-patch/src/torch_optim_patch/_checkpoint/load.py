@@ -1,4 +1,4 @@
-"""Checks a whole state dict on every rank, and only then replaces the optimizer's state."""
+"""Validates the entire state dict on every rank, and only then replaces the optimizer's state."""
 
 import warnings
 import zlib
@@ -43,9 +43,12 @@ FROZEN_MESSAGE = (
 )
 
 
+_CHECKSUM_BYTES = 4
+
+
 @dataclass
-class _Part:
-    """One parameter's entry, or the shared state."""
+class _SavedEntry:
+    """The saved state of one parameter, or the saved optimizer-wide state."""
 
     ref: ParamRef
     schema: Schema
@@ -54,21 +57,31 @@ class _Part:
     is_global: bool = False
 
     def signature(self) -> bytes:
-        """A checksum of the keys, and for each field whether this rank has any of it."""
-        keys = zlib.crc32(repr(sorted(self.entry)).encode()).to_bytes(4)
-        values = (
-            [self.entry[key] for key in keys_of_field(it, self.entry)] for it in self.schema.fields
-        )
-        return keys + bytes(not all(map(is_blank, it)) for it in values)
+        """Return a checksum of the keys, then a byte for each field, which is 0 if it is blank."""
+        checksum = zlib.crc32(repr(sorted(self.entry)).encode()).to_bytes(_CHECKSUM_BYTES)
+        is_filled = [
+            not all(is_blank(self.entry[key]) for key in keys_of_field(name, self.entry))
+            for name in self.schema.fields
+        ]
+        return checksum + bytes(is_filled)
 
     def choose_fields(self, signatures: list[bytes], *, closed: bool) -> dict[str, Field]:
-        """The fields to load, given every rank's signature. A closed schema takes no others."""
+        """Return the fields to load, or raise if the entry cannot be loaded.
+
+        Args:
+            signatures: Every rank's signature of this entry.
+            closed: Reject keys that the schema does not have.
+        """
         known = self.schema.fields
-        if len({it[:4] for it in signatures}) > 1:
+        if len({signature[:_CHECKSUM_BYTES] for signature in signatures}) > 1:
             raise OptimizerStateError(
                 f"the ranks were given different keys for it. It needs {sorted(known)}."
             )
-        filled = {name for i, name in enumerate(known, 4) if any(it[i] for it in signatures)}
+        filled = {
+            name
+            for i, name in enumerate(known)
+            if any(signature[_CHECKSUM_BYTES + i] for signature in signatures)
+        }
         taken = {LAYOUT, *(key for name in known for key in keys_of_field(name, self.entry))}
         extra = [key for key in self.entry if key not in taken]
         stage = self.schema.stage_for(filled)
@@ -92,29 +105,31 @@ class _Part:
         return fields
 
     def load(self, fields: dict[str, Field], *, reuse: bool) -> Entry:
+        """Convert the fields for this rank. `reuse` allows overwriting the entry's tensors."""
         values = {
             name: field.load(name, self.entry, self.placement) for name, field in fields.items()
         }
-        blocks = {
+        quantized = {
             name: field for name, field in fields.items() if isinstance(field, QuantizedField)
         }
-        if reuse and self._has_other_layout(blocks):
+        if reuse and self._has_other_layout(quantized):
             # Convert the state dict's own tensors, or both sets of codes would stay in memory.
             stored: Entry = {}
-            for name, field in blocks.items():
+            for name, field in quantized.items():
                 stored |= field.store(name, values[name], self.placement)
             for key, tensor in stored.items():
                 local_tensor(self.entry[key]).copy_(local_tensor(tensor))
             values |= {
-                name: it.load(name, self.entry, self.placement) for name, it in blocks.items()
+                name: field.load(name, self.entry, self.placement)
+                for name, field in quantized.items()
             }
         state: Entry = unflatten_tree(values, self.schema.nesting)
         return state
 
-    def _has_other_layout(self, blocks: dict[str, QuantizedField]) -> bool:
+    def _has_other_layout(self, quantized: dict[str, QuantizedField]) -> bool:
         layout = self.placement.shard.layout
-        stored = [self.entry.get(name + scales_format.SCALES) for name in blocks]
-        if not (layout.splits and stored and all(isinstance(it, DTensor) for it in stored)):
+        stored = [self.entry.get(name + scales_format.SCALES) for name in quantized]
+        if not (layout.splits and stored and all(isinstance(scales, DTensor) for scales in stored)):
             return False
         return scales_format.load_layout(self.entry[LAYOUT], layout.shape) != layout
 
@@ -123,13 +138,16 @@ class _Part:
 def load(
     adapter: Adapter, schemas: Schemas, state_dict: dict[str, Any], template: LoadTemplate | None
 ) -> None:
-    """A collective. `form` is what torch has filled in, if it was given a full state dict."""
+    """Load a state dict into the optimizer. A collective.
+
+    `template` is what torch has filled in, if torch was given a full state dict.
+    """
     optimizer = adapter.optimizer
-    groups, errors = _groups(optimizer, state_dict), []
+    groups, errors = _merged_groups(optimizer, state_dict), []
 
     @contextmanager
-    def noting(ref: ParamRef) -> Iterator[None]:
-        """Keep a refusal for later, since the other ranks are about to wait for this one."""
+    def deferring_errors(ref: ParamRef) -> Iterator[None]:
+        """Record an error to raise later, since the other ranks are about to wait for this one."""
         try:
             yield
         except OptimizerStateError as error:
@@ -137,66 +155,75 @@ def load(
 
     parts, kept = [], {}
     for ref in param_refs(optimizer, state_dict):
-        given = _given(state_dict, ref, template)
+        given = _saved_values(state_dict, ref, template)
         if given or ref.param.requires_grad:
-            parts += (new := _parts(schemas, ref, groups[ref.group], given))
-            with noting(ref):
-                _describe(adapter, new[0])
+            new_parts = _split_entry(schemas, ref, groups[ref.group], given)
+            parts += new_parts
+            with deferring_errors(ref):
+                _describe(adapter, new_parts[0])
         elif isinstance(ref.key, str) and (state := optimizer.state.get(ref.param)):
-            kept[ref.param] = state  # such as Adagrad makes for every parameter
-            with noting(ref):
+            kept[ref.param] = state  # Adagrad's constructor makes state for frozen parameters too
+            with deferring_errors(ref):
                 if not schemas.cloner.was_frozen_at_start(ref.group, ref.position):
                     raise OptimizerStateError(FROZEN_MESSAGE)
 
     chosen = []
-    for part, signatures in zip(parts, _exchange(parts), strict=True):
-        with noting(part.ref):
+    for part, signatures in zip(parts, _exchange_signatures(parts), strict=True):
+        with deferring_errors(part.ref):
             chosen.append(part.choose_fields(signatures, closed=adapter.local_state))
     if message := first_error_across_ranks(next(iter(errors), ""), params_of(optimizer)):
         raise OptimizerStateError(message)
 
     states: dict[ParamRef, Entry] = {}
-    shared = {"extras": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}}
+    global_values = {
+        "extras": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}
+    }
     for part, fields in zip(parts, chosen, strict=True):
         if not fields:
             continue
         ref, state = part.ref, part.load(fields, reuse=template is None)
         if part.is_global:
-            shared |= state
+            global_values |= state
         else:
             states[ref] = adapter.restore(state, ref.param, groups[ref.group])
-    for part in parts if states else ():
-        if part.is_global and part.schema.fields and not part.entry:
+    for part in parts:
+        if states and part.is_global and part.schema.fields and not part.entry:
             warnings.warn(
                 f"the state dict lacks the optimizer's {list(part.schema.fields)}, which only a "
                 "patched optimizer saves. Set them yourself.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-    _commit(adapter, groups, states, shared)
+    _commit(adapter, groups, states, global_values)
     optimizer.state.update(kept)
 
 
-def _groups(optimizer: Any, state_dict: dict[str, Any]) -> list[Entry]:
+def _merged_groups(optimizer: Any, state_dict: dict[str, Any]) -> list[Entry]:
+    """Check that the saved groups fit the optimizer's, and return their merged options."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise OptimizerStateError(
             "an optimizer's state dict has 'state' and 'param_groups', and this has "
             f"{list(state_dict)[:3]}. Load a flattened one through set_optimizer_state_dict."
         )
-    ours, theirs = optimizer.param_groups, state_dict["param_groups"]
-    sizes = [[len(group["params"]) for group in it] for it in (theirs, ours)]
-    if sizes[0] != sizes[1]:
+    own_groups, saved_groups = optimizer.param_groups, state_dict["param_groups"]
+    own_sizes = [len(group["params"]) for group in own_groups]
+    saved_sizes = [len(group["params"]) for group in saved_groups]
+    if saved_sizes != own_sizes:
         raise OptimizerStateError(
-            f"the state dict has groups of {sizes[0]} parameters, and the optimizer of {sizes[1]}."
+            f"the state dict has groups of {saved_sizes} parameters, and the optimizer of "
+            f"{own_sizes}."
         )
-    # An option that the state dict lacks keeps its value, and a blank one is still to come.
+    # An option that the state dict lacks keeps its value. A blank one is left for a step to add.
     return [
         {key: value for key, value in (own | saved).items() if key in own or not is_blank(value)}
-        for own, saved in zip(ours, theirs, strict=True)
+        for own, saved in zip(own_groups, saved_groups, strict=True)
     ]
 
 
-def _given(state_dict: dict[str, Any], ref: ParamRef, template: LoadTemplate | None) -> Entry:
+def _saved_values(
+    state_dict: dict[str, Any], ref: ParamRef, template: LoadTemplate | None
+) -> Entry:
+    """Return one parameter's flattened entry, without the template's unfilled values."""
     given = flatten_tree(state_dict["state"].get(ref.key) or {})
     if not isinstance(ref.key, str):  # `dcp.load` puts Python values under the key's string
         given |= flatten_tree(state_dict["state"].get(str(ref.key)) or {})
@@ -207,23 +234,26 @@ def _given(state_dict: dict[str, Any], ref: ParamRef, template: LoadTemplate | N
     }
 
 
-def _parts(schemas: Schemas, ref: ParamRef, group: Entry, given: Entry) -> list[_Part]:
+def _split_entry(schemas: Schemas, ref: ParamRef, group: Entry, given: Entry) -> list[_SavedEntry]:
+    """Return the parameter's own entry, followed by any optimizer-wide state stored in it."""
     schema, placement = schemas.of(ref.group, ref.position, group), schemas.placement(ref.param)
-    shared = {
+    global_values = {
         key.removeprefix(GLOBAL_PREFIX): given.pop(key)
         for key in [*given]
         if key.startswith(GLOBAL_PREFIX)
     }
-    parts = [_Part(ref, schema, placement, given)]
+    parts = [_SavedEntry(ref, schema, placement, given)]
     if schema.global_schema is not None and ref.param is global_state_param(
         schemas.cloner.optimizer
     ):
-        parts.append(_Part(ref, schema.global_schema, placement, shared, is_global=True))
+        parts.append(
+            _SavedEntry(ref, schema.global_schema, placement, global_values, is_global=True)
+        )
     return parts
 
 
-def _describe(adapter: Adapter, part: _Part) -> None:
-    """Bring an entry that is in the library's own form into the schema's."""
+def _describe(adapter: Adapter, part: _SavedEntry) -> None:
+    """Convert an entry that is in the library's own form to the form that the schema has."""
     if part.schema.unsaved_attributes:
         raise OptimizerStateError(
             f"the optimizer keeps state in its attributes {part.schema.unsaved_attributes}, which "
@@ -239,64 +269,75 @@ def _describe(adapter: Adapter, part: _Part) -> None:
             part.entry[name] = QuantizedField.dequantize(value, part.placement)
 
 
-def _exchange(parts: list[_Part]) -> list[list[bytes]]:
-    """Each part's signatures from the ranks of its mesh, by one collective for each mesh."""
+def _exchange_signatures(parts: list[_SavedEntry]) -> list[list[bytes]]:
+    """Return each part's signatures from the ranks of its mesh, by one collective a mesh."""
     signatures = [[part.signature()] for part in parts]
     meshes: dict[Any, list[int]] = {}
     for i, part in enumerate(parts):
         if isinstance(part.ref.param, DTensor):
             meshes.setdefault(part.ref.param.device_mesh, []).append(i)
     for mesh, members in meshes.items():
-        rows, start = all_gather_bytes(b"".join(signatures[i][0] for i in members), mesh), 0
-        rows = list(set(rows))
+        own_row = b"".join(signatures[i][0] for i in members)
+        rows = set(all_gather_bytes(own_row, mesh))
+        start = 0
         for i in members:
             stop = start + len(signatures[i][0])
-            signatures[i], start = [row[start:stop] for row in rows], stop
+            signatures[i] = [row[start:stop] for row in rows]
+            start = stop
     return signatures
 
 
 def _commit(
-    adapter: Adapter, groups: list[Entry], states: dict[ParamRef, Entry], shared: Entry
+    adapter: Adapter, groups: list[Entry], states: dict[ParamRef, Entry], global_values: Entry
 ) -> None:
-    """torch casts state to the parameter's dtype and garbles strings, so put ours back after it."""
-    optimizer, base = (
-        adapter.optimizer,
-        Optimizer if adapter.local_state else type(adapter.optimizer),
-    )
+    """Install the state through the unpatched `load_state_dict`, so that its hooks still run.
+
+    torch casts state to the parameter's dtype and garbles strings, so the loaded values are put
+    back afterwards.
+    """
+    optimizer = adapter.optimizer
+    base = Optimizer if adapter.local_state else type(optimizer)
     is_stock = base.load_state_dict is Optimizer.load_state_dict
-    passed = dict(shared.get("state", {}))
-    for ref, state in {} if adapter.local_state else states.items():
-        passed[ref.key] = _for_torch(state, ref.param) if is_stock else dict(state)
+    passed = dict(global_values.get("state", {}))
+    if not adapter.local_state:
+        for ref, state in states.items():
+            passed[ref.key] = _with_stubs(state, ref.param) if is_stock else dict(state)
+
+    def needs_putting_back(key: str, live: Any, loaded: Any) -> bool:
+        if adapter.local_state:
+            return True
+        if is_stock:
+            return key != "step"  # torch has moved that one to the device that the step needs
+        return _was_cast(live, loaded)
 
     def put_back(_: object = None) -> None:
         for ref, state in states.items():
             live = optimizer.state[ref.param]
             for key, value in state.items():
-                if adapter.local_state or (
-                    key != "step" if is_stock else _was_cast(live.get(key), value)
-                ):
+                if needs_putting_back(key, live.get(key), value):
                     live[key] = value
-        vars(optimizer).update(shared.get("attributes", {}))
+        vars(optimizer).update(global_values.get("attributes", {}))
 
     with ExitStack() as hooks:
-        with suppress(AttributeError):  # a wrapper may have passed over Optimizer's constructor
+        with suppress(AttributeError):  # a wrapper may have skipped Optimizer's constructor
             hooks.enter_context(
                 optimizer.register_load_state_dict_post_hook(put_back, prepend=True)
             )
         base.load_state_dict(
-            optimizer, {**shared["extras"], "state": passed, "param_groups": groups}
+            optimizer, {**global_values["extras"], "state": passed, "param_groups": groups}
         )
     if not is_stock:
         put_back()
 
 
-def _for_torch(state: Entry, param: Tensor) -> Entry:
-    """The state without what torch would copy only for us to replace."""
+def _with_stubs(state: Entry, param: Tensor) -> Entry:
+    """Return the state with a stub for each tensor that torch would needlessly cast."""
 
     def stub(tensor: Tensor) -> Tensor:
         if tensor.dtype == param.dtype:
             return tensor
-        return torch.zeros((0,) * bool(tensor.ndim), dtype=param.dtype)
+        shape = () if tensor.ndim == 0 else (0,)
+        return torch.zeros(shape, dtype=param.dtype)
 
     flat = {k: v for k, v in state.items() if isinstance(v, Tensor | int | float)}
     return {

@@ -23,7 +23,7 @@ class DType(StrEnum):
 
 @app.command("demo", epilog="Example: torch-optim-patch demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and compare with no break."""
+    """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and compare with an unbroken run."""
     with shell.progress() as announce:
         result = demo.run(announce)
     shell.emit(result, demo.render, as_json=as_json)
@@ -36,7 +36,9 @@ def run_check(
     ],
     shapes: Annotated[
         list[str] | None,
-        typer.Option("--shapes", "--shape", help=f"The parameters. By default, {options.SHAPES}."),
+        typer.Option(
+            "--shapes", "--shape", help=f"Parameter shapes. By default, {options.SHAPES}."
+        ),
     ] = None,
     model: Annotated[
         str | None,
@@ -44,10 +46,12 @@ def run_check(
     ] = None,
     arguments: Annotated[
         list[str] | None,
-        typer.Option("--arg", "-a", metavar="NAME=VALUE", help="For the constructor. Repeatable."),
+        typer.Option(
+            "--arg", "-a", metavar="NAME=VALUE", help="An argument of the optimizer. Repeatable."
+        ),
     ] = None,
     world_sizes: Annotated[str, typer.Option(help="Ranks to save on, and to reshard to.")] = "2,3",
-    dtype: Annotated[DType, typer.Option(help="Of the parameters.")] = DType.float32,
+    dtype: Annotated[DType, typer.Option(help="The parameters' dtype.")] = DType.float32,
     gather: Annotated[bool, typer.Option("--gather", help="Patch with gather=True.")] = False,
     as_json: shell.JsonFlag = False,
 ) -> None:

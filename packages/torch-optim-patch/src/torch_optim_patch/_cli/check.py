@@ -1,4 +1,4 @@
-"""Tries an optimizer on CPU ranks, with and without the patch."""
+"""The `check` command, which tries an optimizer on CPU ranks with and without the patch."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +25,13 @@ from torch_optim_patch._trial.training import Trial, Weights, update_error
 
 STAGES = ("step", "save", "resume", "reshard", "full")
 
+# The errors that rounding can explain: with 8-bit state or 16-bit weights, and otherwise.
+_LOW_PRECISION_TOLERANCE, _TOLERANCE = 0.035, 1e-4
+_MAX_FAILURE_LENGTH = 400
+
 
 def model_shapes(factory: str) -> list[Shape]:
-    """Those of the trainable parameters of the model that `MODULE:FUNCTION` builds."""
+    """Return the shapes of the trainable parameters of the model that `factory` builds."""
     try:
         with redirect_stdout(sys.stderr):  # standard output is for the result
             found = resolve(factory)
@@ -36,10 +40,9 @@ def model_shapes(factory: str) -> list[Shape]:
     except Exception as error:
         raise ValueError(f"cannot build {factory}: {type(error).__name__}: {error}") from None
     if not isinstance(model, torch.nn.Module):
-        raise ValueError(f"{factory} gave a {type(model).__name__}, and not a torch.nn.Module")
-    if not (
-        shapes := [tuple(p.shape) for p in model.parameters() if p.requires_grad and p.numel()]
-    ):
+        raise ValueError(f"{factory} returned a {type(model).__name__}, and not a torch.nn.Module")
+    shapes = [tuple(p.shape) for p in model.parameters() if p.requires_grad and p.numel()]
+    if not shapes:
         raise ValueError(f"the model of {factory} has no trainable parameter")
     return shapes
 
@@ -51,10 +54,11 @@ def run(
     world_sizes: tuple[int, int],
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
-    stock = Trial(replace(spec, patched=False), shapes, getattr(torch, dtype))
+    """Run every stage without and with the patch, and return the command's JSON result."""
+    unpatched = Trial(replace(spec, patched=False), shapes, getattr(torch, dtype))
     announce("Training unsharded")
     try:
-        start, expected = run_ranks(1, stock.run_unsharded)
+        start, expected = run_ranks(1, unpatched.run_unsharded)
     except RankError as error:
         raise ValueError(f"{spec.name} does not run even unsharded: {error}") from None
     if start == expected:
@@ -62,15 +66,14 @@ def run(
 
     result: dict[str, Any] = {"optimizer": spec.name, "shapes": shapes, "dtype": dtype}
     result |= {"world_sizes": world_sizes, "gather": spec.gather}
-    for name, trial in {
-        "unpatched": stock,
-        "patched": replace(stock, make_optimizer=spec),
-    }.items():
-        announce(f"Trying it {name}")
+    patched = replace(unpatched, make_optimizer=spec)
+    for name, trial in ("unpatched", unpatched), ("patched", patched):
+        announce(f"Trying the {name} optimizer")
         with TemporaryDirectory() as folder:
             stages = _Stages(trial, Path(folder))
             result[name] = stages.run(start, expected, *world_sizes)
-            tolerance = stages.tolerance()  # the last is the patched one's, whose keys tell
+            # The patched trial runs last, and its checkpoint's keys show the state's precision.
+            tolerance = stages.tolerance()
     for row in result["unpatched"], result["patched"]:
         for stage, cell in row.items():
             limit = 0 if stage == "resume" else tolerance
@@ -80,6 +83,8 @@ def run(
 
 
 class _Stages:
+    """Runs the stages of one trial, and records each one's error or failure."""
+
     def __init__(self, trial: Trial, folder: Path) -> None:
         self._trial, self._folder = trial, folder
         self._cells = {stage: {"error": None, "failure": "not reached"} for stage in STAGES}
@@ -95,12 +100,12 @@ class _Stages:
         return self._cells
 
     def tolerance(self) -> float:
-        """What rounding alone can explain, for this precision of the weights and the state."""
+        """Return the error that rounding can explain, at the precision of weights and state."""
         keys = Checkpoint(self._folder).items if self._cells["save"]["failure"] is None else {}
         if any(key.endswith("::dynamic4") for key in keys):
             return inf
         is_coarse = self._trial.dtype.itemsize < 4 or any(key.endswith(SCALES) for key in keys)
-        return 0.035 if is_coarse else 1e-4
+        return _LOW_PRECISION_TOLERANCE if is_coarse else _TOLERANCE
 
     def _try(self, stage: str, ranks: int, *call: Any, against: Any = None) -> Any:
         cell: dict[str, Any] = {"error": None, "failure": None}
@@ -113,19 +118,25 @@ class _Stages:
             cell["failure"] = lines[-1] if "Traceback" in str(failure) else " ".join(lines)
         if weights and against:
             error = update_error(against[0], against[1], weights)
-            cell |= (
-                {"error": error} if isfinite(error) else {"failure": "the weights are not finite"}
-            )
+            if isfinite(error):
+                cell["error"] = error
+            else:
+                cell["failure"] = "the weights are not finite"
         return weights
 
 
 def format_cell(cell: dict[str, Any]) -> str:
-    if (failure := cell["failure"]) is not None:
-        refused = failure.startswith("OptimizerStateError")
-        return "-" if failure == "not reached" else "refused" if refused else "fails"
-    if not cell["error"]:
-        return "ok" if cell["error"] is None else "exact"
-    return f"{cell['error']:.2g}" if cell["ok"] else f"WRONG {cell['error']:.2g}"
+    """Return the table's text for one stage."""
+    failure, error = cell["failure"], cell["error"]
+    if failure == "not reached":
+        return "-"
+    if failure is not None:
+        return "refused" if failure.startswith("OptimizerStateError") else "fails"
+    if error is None:
+        return "ok"
+    if error == 0:
+        return "exact"
+    return f"{error:.2g}" if cell["ok"] else f"WRONG {error:.2g}"
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
@@ -140,7 +151,8 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     yield f"Shapes: {shapes}, in {result['dtype']}."
     yield "A number is the worst parameter's relative distance from the expected update."
     for name in "unpatched", "patched":
-        failures = {cell["failure"]: stage for stage, cell in reversed(result[name].items())}
-        for failure, stage in reversed(failures.items()):
-            if failure not in (None, "not reached"):
-                yield f"{name.capitalize()}, {stage}: {shorten(failure, 400)}"
+        shown = {None, "not reached"}
+        for stage, cell in result[name].items():
+            if (failure := cell["failure"]) not in shown:
+                shown.add(failure)
+                yield f"{name.capitalize()}, {stage}: {shorten(failure, _MAX_FAILURE_LENGTH)}"

@@ -1,4 +1,4 @@
-"""Resumes a run with uneven shards, with and without the patch."""
+"""The `demo` command, which resumes a run with uneven shards, with and without the patch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,7 +18,7 @@ from torch_optim_patch._trial.optimizers import flashoptim_on_cpu, stand_in
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, update_error
 
-SHAPES = [(37, 50), (12, 15), (101,), (1, 64)]  # the last leaves ranks with nothing
+SHAPES = [(37, 50), (12, 15), (101,), (1, 64)]  # the last leaves some shards empty
 SAVE_ON, RESUME_ON = 2, (2, 3)
 
 _UNQUANTIZED = partial(flashoptim_on_cpu, quantize=False, master_weight_bits=None)
@@ -30,16 +30,16 @@ _STAND_IN = {"float32": (partial(stand_in), torch.float32)}
 
 
 def run(announce: Callable[[str], None]) -> dict[str, Any]:
-    real = bool(find_spec("flashoptim") and find_spec("triton"))
+    has_flashoptim = bool(find_spec("flashoptim") and find_spec("triton"))
     trials = []
-    for state, (make, dtype) in (_FLASHOPTIM if real else _STAND_IN).items():
+    for state, (make, dtype) in (_FLASHOPTIM if has_flashoptim else _STAND_IN).items():
         for patched in False, True:
             announce(f"Training with {state} state, {'with' if patched else 'without'} the patch")
             trial = Trial(partial(make, patched=patched), SHAPES, dtype)
             trials.append({"state": state, "patched": patched, **_measure(trial)})
     return {
-        "optimizer": "FlashAdamW" if real else "ShardLocalMomentum",
-        "flashoptim": real,
+        "optimizer": "FlashAdamW" if has_flashoptim else "ShardLocalMomentum",
+        "flashoptim": has_flashoptim,
         "shapes": SHAPES,
         "saved_on": SAVE_ON,
         "trials": trials,
@@ -61,7 +61,9 @@ def _measure(trial: Trial) -> dict[str, Any]:
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     def cell(error: float | None) -> str:
-        return "fails" if error is None else "exact" if error == 0 else f"error {error:.3f}"
+        if error is None:
+            return "fails"
+        return "exact" if error == 0 else f"error {error:.3f}"
 
     yield shell.table(
         f"{result['optimizer']} under FSDP2, uneven shards, saved on {result['saved_on']} ranks",

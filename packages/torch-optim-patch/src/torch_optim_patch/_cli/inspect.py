@@ -1,4 +1,4 @@
-"""Summarizes the optimizer state in a distributed checkpoint, without loading it."""
+"""The `inspect` command, which summarizes a checkpoint's optimizer state without loading it."""
 
 import re
 from collections import Counter, defaultdict
@@ -23,23 +23,32 @@ _GROUP_KEY = re.compile(r"((?:.*\.)?)param_groups\.(.+)\.(params|lr)")
 def run(folder: Path) -> dict[str, Any]:
     checkpoint = Checkpoint(folder)
     findings = [f"{name} is missing or cut short." for name in checkpoint.damaged_files()]
-    found = filter(None, map(_GROUP_KEY.fullmatch, checkpoint.items))
-    members: dict[str, list[str]] = defaultdict(list)
-    for key, prefix, group, last in ((it[0], *it.groups()) for it in found):
-        if last == "params":
-            names = checkpoint.read_small(key)
-            members[prefix] += map(str, names if isinstance(names, list) else [])
-        elif f"{prefix}param_groups.{group}.params" not in checkpoint.items:
-            members[prefix].append(group)  # flattened
-    optimizers = [_summarize(checkpoint, *it, findings) for it in members.items()]
+    optimizers = [
+        _summarize(checkpoint, prefix, names, findings)
+        for prefix, names in _parameter_names(checkpoint).items()
+    ]
     if not optimizers:
         findings.append("It holds no optimizer: no key has 'param_groups'.")
     return {"checkpoint": str(folder), "optimizers": optimizers, "findings": findings}
 
 
+def _parameter_names(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """Map the prefix of each optimizer's keys to the names of its parameters."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for match in filter(None, map(_GROUP_KEY.fullmatch, checkpoint.items)):
+        prefix, group, option = match.groups()
+        if option == "params":
+            saved = checkpoint.read_small(match[0])
+            names[prefix] += map(str, saved if isinstance(saved, list) else [])
+        elif f"{prefix}param_groups.{group}.params" not in checkpoint.items:
+            names[prefix].append(group)  # a flattened state dict has a group for each parameter
+    return names
+
+
 def _summarize(
     checkpoint: Checkpoint, prefix: str, names: list[str], findings: list[str]
 ) -> dict[str, Any]:
+    """Summarize one optimizer, and add its problems to `findings`."""
     entries = _entries(checkpoint, f"{prefix}state.", names)
     rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     steps, shards, versions, unstepped = set(), 1, set(), []
@@ -54,9 +63,8 @@ def _summarize(
             shards = max(shards, len(getattr(item, "chunks", ())))
             if problem := _problem(checkpoint, key, entry):
                 problems.setdefault(problem, name)
-        step, layout = (
-            checkpoint.read_small(entry.get(it, "")) for it in ("step", scales_format.LAYOUT)
-        )
+        step = checkpoint.read_small(entry.get("step", ""))
+        layout = checkpoint.read_small(entry.get(scales_format.LAYOUT, ""))
         if is_blank(step):
             unstepped.append(name)
         elif isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1):
@@ -77,7 +85,7 @@ def _summarize(
 
 
 def _entries(checkpoint: Checkpoint, start: str, names: list[str]) -> dict[str, dict[str, str]]:
-    """For each parameter, the keys of its state, with their keys in the checkpoint."""
+    """For each parameter, map the keys of its state to their full keys in the checkpoint."""
     entries: dict[str, dict[str, str]] = {name: {} for name in names}
     for path in checkpoint.items:
         if path.startswith(start):
@@ -94,33 +102,34 @@ def _problem(checkpoint: Checkpoint, key: str, entry: dict[str, str]) -> str | N
     moment = key.removesuffix(flashoptim.CODES)
     if moment == key or moment + flashoptim.SCALES not in entry:
         return None
-    codes, scales = (checkpoint.items[entry[it]] for it in (key, moment + flashoptim.SCALES))
+    codes = checkpoint.items[entry[key]]
+    scales = checkpoint.items[entry[moment + flashoptim.SCALES]]
     if codes.size == scales.size and codes.size.numel() > 1:
         return f"has scales with the parameter's shape, as NeMo's patch wrote them. {_PLANNER}"
     return f"has an unpatched flashoptim's scales, which fit only the same shards. {_PLANNER}"
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
-    for it in result["optimizers"]:
-        steps = " to ".join(dict.fromkeys(it["steps"][:1] + it["steps"][-1:]))
+    for optimizer in result["optimizers"]:
+        steps = " to ".join(dict.fromkeys(optimizer["steps"][:1] + optimizer["steps"][-1:]))
         yield shell.table(
-            f"{it['key'] or 'Optimizer'}: {it['parameters']} parameters in {it['shards']} shards"
+            f"{optimizer['key'] or 'Optimizer'}: {optimizer['parameters']} parameters in {optimizer['shards']} shards"
             + (f", at step {steps}" if steps else ""),
             ["state", "dtype", ">parameters", ">MB"],
             (
                 [row["key"], row["dtype"], row["parameters"], f"{row['bytes'] / 1e6:,.2f}"]
-                for row in it["state"]
+                for row in optimizer["state"]
             ),
         )
-        if it["never_stepped"]:
-            yield f"Never stepped: {_some(it['never_stepped'])}"
-        if it["without_state"] and it["state"]:
+        if optimizer["never_stepped"]:
+            yield f"Never stepped: {_first_names(optimizer['never_stepped'])}"
+        if optimizer["without_state"] and optimizer["state"]:
             yield (
-                f"Without state: {_some(it['without_state'])}. Unless these are frozen when it is "
+                f"Without state: {_first_names(optimizer['without_state'])}. Unless these are frozen when it is "
                 "loaded, that needs LoadPlanner."
             )
     yield "\n".join(f"Finding: {finding}" for finding in result["findings"]) or "No findings."
 
 
-def _some(names: list[str]) -> str:
+def _first_names(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

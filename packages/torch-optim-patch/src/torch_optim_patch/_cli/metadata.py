@@ -1,7 +1,8 @@
-"""Reads a distributed checkpoint's index. It is a pickle, so only its own classes are admitted."""
+"""Reads a distributed checkpoint's index, a pickle from which only torch's own classes load."""
 
 import io
 import pickle
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ _MAX_INDEX_BYTES, _MAX_ITEM_BYTES = 2 << 30, 16 << 20
 
 
 class _Record:
-    """Stands for each of torch's classes, and so runs none of their code."""
+    """Replaces each of torch's classes, so that none of their code runs."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -36,16 +37,19 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Checkpoint:
-    """`items` has each key's metadata. A tensor's has `size`, `chunks` and `properties.dtype`."""
+    """The index of a distributed checkpoint.
+
+    `items` maps each key to its metadata. A tensor's has `size`, `chunks` and `properties.dtype`.
+    """
 
     def __init__(self, folder: Path) -> None:
         index = folder / ".metadata"
         if not folder.is_dir():
             raise ValueError(f"there is no folder {folder}.")
         if not index.is_file():
-            inner = sorted(str(it.parent) for it in folder.glob("*/.metadata"))
+            inner = sorted(str(path.parent) for path in folder.glob("*/.metadata"))
             hint = f"Try {inner[0]}" if inner else "Its save may not have finished"
-            raise ValueError(f"{folder} is no distributed checkpoint: it has no .metadata. {hint}.")
+            raise ValueError(f"{folder} is not a checkpoint: it has no .metadata. {hint}.")
         if index.stat().st_size > _MAX_INDEX_BYTES:
             raise ValueError(f"{index} is over the limit of 2 GiB.")
         self.folder = folder
@@ -54,9 +58,9 @@ class Checkpoint:
                 metadata: Metadata = _Unpickler(file).load()
             self.items: dict[str, Any] = dict(metadata.state_dict_metadata)
             self._extents: dict[str, list[tuple[str, int, int]]] = {}
-            for at, it in metadata.storage_data.items():
-                extent = str(it.relative_path), int(it.offset), int(it.length)
-                self._extents.setdefault(at.fqn, []).append(extent)
+            for item, stored in metadata.storage_data.items():
+                extent = str(stored.relative_path), int(stored.offset), int(stored.length)
+                self._extents.setdefault(item.fqn, []).append(extent)
         except Exception as error:
             raise ValueError(f"{index} is damaged, or is not torch's: {error}") from None
 
@@ -64,14 +68,14 @@ class Checkpoint:
         return sum(length for *_, length in self._extents.get(key, ()))
 
     def damaged_files(self) -> list[str]:
-        """Those that are missing, or shorter than the index says."""
+        """Return the data files that are missing, or shorter than the index says."""
         ends: dict[str, int] = {}
-        for name, offset, length in (it for extents in self._extents.values() for it in extents):
+        for name, offset, length in chain.from_iterable(self._extents.values()):
             ends[name] = max(ends.get(name, 0), offset + length)
         return sorted(name for name, end in ends.items() if self._size(name) < end)
 
     def read_small(self, key: str) -> Any:
-        """The value of an item that is in one piece, or None if it cannot be read."""
+        """Return the value of a small, unsharded item, or None if it cannot be read."""
         if len(extents := self._extents.get(key, [])) != 1:
             return None
         ((name, offset, length),) = extents

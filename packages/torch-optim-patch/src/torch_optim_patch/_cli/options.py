@@ -1,4 +1,4 @@
-"""Reads what users type for `check`. Each function raises ValueError for a mistake."""
+"""Parses the options of `check`. Each function raises ValueError for a user's mistake."""
 
 import ast
 import re
@@ -14,10 +14,8 @@ _SHRINK_ABOVE, _BLOCK = 1 << 16, 256
 
 
 def parse_shapes(text: str) -> list[Shape]:
-    """From "101x256, 7" or "(101, 256), (7,)"."""
-    text = re.sub(
-        r"[(\[]([\d\s,]*)[)\]]", lambda it: f" {'x'.join(re.findall('[0-9]+', it[1]))} ", text
-    )
+    """Parse shapes such as "101x256, 7" or "(101, 256), (7,)"."""
+    text = re.sub(r"[(\[]([\d\s,]*)[)\]]", _join_sizes, text)
     shapes = []
     for item in re.findall(r"[^\s,;()\[\]]+", re.sub(r"\s*[xX*\u00d7]\s*", "x", text)):
         if not re.fullmatch(r"[1-9][0-9]{0,9}(x[1-9][0-9]{0,9}){0,7}", item):
@@ -28,6 +26,12 @@ def parse_shapes(text: str) -> list[Shape]:
     return shapes
 
 
+def _join_sizes(bracketed: re.Match[str]) -> str:
+    """Rewrite "(101, 256)" as " 101x256 "."""
+    sizes = re.findall("[0-9]+", bracketed[1])
+    return f" {'x'.join(sizes)} "
+
+
 def parse_world_sizes(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[,;:\s]|to|->)\s*([0-9]{1,6})\s*", text)
     if not found or not all(1 <= int(size) <= MAX_RANKS for size in found.groups()):
@@ -36,7 +40,7 @@ def parse_world_sizes(text: str) -> tuple[int, int]:
 
 
 def parse_arguments(texts: list[str]) -> dict[str, Any]:
-    """From "lr=1e-3" and the like. A value that is no Python or JSON literal is a string."""
+    """Parse arguments such as "lr=1e-3". A value that is not a literal is taken as a string."""
     arguments = {}
     for text in texts:
         name, equals, value = map(str.strip, text.partition("="))
@@ -53,7 +57,10 @@ def parse_arguments(texts: list[str]) -> dict[str, Any]:
 
 
 def shrink(shapes: list[Shape], world_sizes: tuple[int, int]) -> list[Shape]:
-    """Make large shapes small, keeping how rows divide among ranks, and columns into blocks."""
+    """Make large shapes small, and drop duplicates.
+
+    A shrunk shape keeps its remainders: of its rows among the ranks, and of its columns in blocks.
+    """
     periods = [8 * lcm(*world_sizes)] + [_BLOCK] * 7
     small = [
         shape

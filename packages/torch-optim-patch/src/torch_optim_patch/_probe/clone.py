@@ -1,4 +1,4 @@
-"""Copies of an optimizer on other parameters, which can be stepped without a trace on training."""
+"""Clones an optimizer onto other parameters. Stepping a clone has no effect on training."""
 
 import copy
 import inspect
@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,16 @@ from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
 
 PROBE_STEPS = 12
-"""Enough to reach what optimizers do only every few steps, or after a short warm-up."""
+"""Enough steps to reach what optimizers do only every few steps, or after a short warm-up."""
+
+_MIN_LR = 0.01
+"""A clone's lowest learning rate. With a lower one, its updates could be lost in rounding."""
 
 _NOT_COPIED = {"step", "state_dict", "load_state_dict", "grad_scale", "found_inf"}
 
 
 class ProbeParam(NamedTuple):
-    """A twin's parameter, which plays the real one with that group and position."""
+    """The values of a clone's parameter, and the position of the real one that it stands for."""
 
     group: int
     position: int
@@ -33,50 +37,52 @@ class ProbeParam(NamedTuple):
 
 
 class OptimizerCloner:
-    """Remembers how the optimizer began, since a twin starts with no steps behind it."""
+    """Records the optimizer's initial attributes and options, so that a clone starts at step 0."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._attributes = [
-            (it, {name: _if_simple(value) for name, value in vars(it).items()})
-            for it in nested_optimizers(optimizer)
+            (inner, {name: _snapshot(value) for name, value in vars(inner).items()})
+            for inner in nested_optimizers(optimizer)
         ]
         self._groups: list[dict[str, Any]] = []
         self._frozen: set[tuple[int, int]] = set()
-        self._seeds: dict[tuple[int, int], Any] = {}
-        self._shared_seeds = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
-        self._shared_seeds = _outline(self._shared_seeds)
+        self._initial_states: dict[tuple[int, int], Any] = {}
+        self._initial_global_state = _outline(
+            {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+        )
         self.record_new_groups()
 
     def record_new_groups(self) -> None:
+        """Record the initial options and state of the groups added since the last call."""
         for group_index in range(len(self._groups), len(self.optimizer.param_groups)):
             group = self.optimizer.param_groups[group_index]
-            self._groups.append({key: _if_simple(value) for key, value in group.items()})
+            self._groups.append({key: _snapshot(value) for key, value in group.items()})
             for index, param in enumerate(group["params"]):
                 if not param.requires_grad:
                     self._frozen.add((group_index, index))
                 if state := self.optimizer.state.get(param):
-                    self._seeds[group_index, index] = _outline(state)
+                    self._initial_states[group_index, index] = _outline(state)
 
     def was_frozen_at_start(self, group_index: int, index: int) -> bool:
         return (group_index, index) in self._frozen
 
     def kind(self, group_index: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Parameters of one kind and shape get the same keys in their state."""
+        """Return a key such that parameters with equal keys and shapes get the same state keys."""
         param = self.optimizer.param_groups[group_index]["params"][index]
         settings = [
             (key, bool(value) if isinstance(value, float) else repr(value))
             for key, value in self._options(group_index, options).items()
             if key not in ("lr", "param_names") and not isinstance(value, Tensor)
         ]
-        marks = [(k, v) for k, v in vars(param).items() if isinstance(v, bool | int | str)]
-        seed = repr(self._seeds.get((group_index, index)))
-        return group_index, param.dtype, param.device, *settings, *marks, seed
+        flags = [(k, v) for k, v in vars(param).items() if isinstance(v, bool | int | str)]
+        initial_state = repr(self._initial_states.get((group_index, index)))
+        return group_index, param.dtype, param.device, *settings, *flags, initial_state
 
     def make(
         self, probe_params: Sequence[ProbeParam], options: Mapping[str, Any] | None = None
     ) -> Any:
-        """A fresh optimizer of the same class. `options` replace those of its groups."""
+        """Create a fresh optimizer of the same class. `options` replace those of its groups."""
         real, clone = self.optimizer, object.__new__(type(self.optimizer))
         state: dict[Any, Any] = defaultdict(dict)
         groups: dict[int, dict[str, Any]] = {}
@@ -91,37 +97,40 @@ class OptimizerCloner:
             vars(param).update(vars(original))
             memo[id(original)] = param
             groups[group_index]["params"].append(param)
-            if seed := self._seeds.get((group_index, index)):
-                state[param] = _fill(seed, original.shape, param)
-        state.update(_fill(self._shared_seeds, None, probe_params[0].values))
+            if initial_state := self._initial_states.get((group_index, index)):
+                state[param] = _fill(initial_state, original.shape, param)
+        state.update(_fill(self._initial_global_state, None, probe_params[0].values))
 
         memo |= {id(real): clone, id(real.state): state, id(real.param_groups): [*groups.values()]}
-        for source, _ in self._attributes:  # a deep copy would drop an inner one's attributes
+        for source, _ in self._attributes:  # a deep copy would drop an inner optimizer's attributes
             memo.setdefault(id(source), object.__new__(type(source)))
             memo.setdefault(id(source.state), defaultdict(dict))
         for source, attributes in self._attributes:
             copied = vars(memo[id(source)])
-            for name, first in attributes.items():
+            for name, initial in attributes.items():
                 if name.startswith(_private.HOOK_TABLES):
                     copied[name] = OrderedDict()
                 elif name not in _NOT_COPIED and name in vars(source):
-                    copied[name] = value = vars(source)[name] if first is _COMPLEX else first
-                    with suppress(Exception):  # a process group, say, is shared
+                    value = vars(source)[name] if initial is _NOT_RECORDED else initial
+                    copied[name] = value
+                    # What cannot be copied, such as a process group, is shared with the clone.
+                    with suppress(Exception):
                         copied[name] = copy.deepcopy(value, memo)
-        if callable(train := getattr(clone, "train", None)):  # as schedule-free ones need
+        if callable(train := getattr(clone, "train", None)):  # schedule-free optimizers need this
             train()
         return clone
 
     def _options(self, group_index: int, current: Mapping[str, Any]) -> dict[str, Any]:
-        """Today's options, without what steps have added, and with counters at their start."""
-        # An integer that has become a float is no counter, but a setting such as SGD's momentum.
-        options = {
-            key: first if type(first) is type(current.get(key)) is int else current.get(key, first)
-            for key, first in self._groups[group_index].items()
-            if key != "params" and (key in current or first is not _COMPLEX)
-        }
-        if (rate := options.get("lr")) is not None and rate < 0.01:  # or no change would show
-            options["lr"] = rate * 0 + 0.01
+        """Return a group's current options, with counters reset and later keys left out."""
+        options = {}
+        for key, initial in self._groups[group_index].items():
+            if key == "params" or (key not in current and initial is _NOT_RECORDED):
+                continue
+            # An integer that has become a float is not a counter, but a setting such as momentum.
+            is_counter = type(initial) is int and type(current.get(key)) is int
+            options[key] = initial if is_counter else current.get(key, initial)
+        if (rate := options.get("lr")) is not None and rate < _MIN_LR:
+            options["lr"] = rate * 0 + _MIN_LR  # a tensor stays a tensor
         return options
 
 
@@ -133,19 +142,24 @@ def step_clone(
     offer_closure: bool = False,
 ) -> None:
     """Step once, with a closure if the optimizer requires one. `run` replaces the class's step."""
+
+    def closure() -> Tensor:
+        set_gradients()
+        return torch.tensor(0.01)  # any loss will do
+
     set_gradients()
-    own = _private.step_without_hooks(clone)
-    closure = inspect.signature(own).parameters.get("closure")
-    run = run or (lambda *closure: own(clone, *closure))
-    if closure is None or not (offer_closure or closure.default is inspect.Parameter.empty):
-        run()
+    own_step = _private.step_without_hooks(clone)
+    run = run or partial(own_step, clone)
+    parameter = inspect.signature(own_step).parameters.get("closure")
+    if parameter is not None and (offer_closure or parameter.default is inspect.Parameter.empty):
+        run(closure)
     else:
-        run(lambda: set_gradients() or torch.tensor(0.01))  # type: ignore[func-returns-value]
+        run()
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Leave every random generator as it was, and keep a twin's warnings to itself."""
+    """Restore every random generator at exit, and silence a clone's warnings."""
     python, numpy = random.getstate(), np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
@@ -161,17 +175,18 @@ def isolated() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-_COMPLEX = object()
+_NOT_RECORDED = object()
 
 
-def _if_simple(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
+    """Return a copy of a scalar or a string, and `_NOT_RECORDED` for anything else."""
     if isinstance(value, Tensor) and value.ndim == 0:
         return local_tensor(value).detach().clone()
-    return value if value is None or isinstance(value, int | float | str) else _COMPLEX
+    return value if value is None or isinstance(value, int | float | str) else _NOT_RECORDED
 
 
 def _outline(state: Mapping[Any, Any]) -> Any:
-    """A copy that holds no large tensor."""
+    """Copy the state, with a meta tensor in place of each tensor that is not a scalar."""
 
     def copied(tree: Any) -> Any:
         if isinstance(tree, dict):
@@ -187,6 +202,8 @@ def _outline(state: Mapping[Any, Any]) -> Any:
 
 
 def _fill(outline: Any, real_shape: torch.Size | None, param: Tensor) -> Any:
+    """Turn an outline into state for a clone's parameter, with zeros for the meta tensors."""
+
     def fill(tensor: Tensor) -> Tensor:
         if tensor.ndim == 0:
             return tensor

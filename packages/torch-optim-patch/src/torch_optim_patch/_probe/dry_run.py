@@ -1,4 +1,4 @@
-"""Decides how to step an optimizer that has no adapter, by stepping twins on small tensors."""
+"""Decides how to step an optimizer that has no adapter, by stepping clones on small tensors."""
 
 import warnings
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -36,27 +37,37 @@ from torch_optim_patch._sharding.shard import (
 )
 from torch_optim_patch._sharding.tree import flatten_tree
 
-_SCALES = (1.0, 1e3, 1e-3)  # of the gradients, so that a threshold on a norm is crossed
+_GRADIENT_SCALES = (1.0, 1e3, 1e-3)  # far apart, so that any threshold on a norm is crossed
+_WEIGHT_SCALE = 0.1
+_PARAMS_PER_KIND = 3
+_MAX_REASON_LENGTH = 200
+
+# The largest relative error of an update, with 16-bit weights and with wider ones.
+_LOW_PRECISION_TOLERANCE, _TOLERANCE = 0.05, 1e-4
+
+# In a varied run, these steps lack the last gradient, and these are offered a closure.
+_STEPS_MISSING_A_GRADIENT = (4, 9)
+_STEPS_WITH_A_CLOSURE = (9, 10, 11)
 
 
 def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
-    """Whether the optimizer's own step is right on DTensors. A collective.
+    """Return whether the optimizer's own step is correct on DTensors. A collective.
 
     Raises:
-        OptimizerStateError: It is not element-wise.
+        OptimizerStateError: The step is not element-wise, or cannot run on small tensors.
     """
     optimizer, tracer = cloner.optimizer, OpTracer()
     try:
-        expected = _Run(cloner, tracer=tracer)
+        expected = _DryRun(cloner, tracer=tracer)
     except Exception as error:
         raise needs_gather_error(
             optimizer, f"cannot be tried on small tensors ({error!r})"
         ) from error
-    trained = [(i, j) for i, j, _ in _trainable(optimizer)]  # the real shapes may differ
-    if op := tracer.first_reduction or next(
-        filter(None, (schemas.of(*it).first_reduction for it in trained)), None
-    ):
-        raise needs_gather_error(optimizer, f"looks across a tensor (it calls {op})")
+    # A step may take another branch for the real shapes, which the schemas were traced with.
+    trained = [(i, j) for i, j, _ in _trainable(optimizer)]
+    reductions = (schemas.of(i, j).first_reduction for i, j in trained)
+    if op := tracer.first_reduction or next(filter(None, reductions), None):
+        raise needs_gather_error(optimizer, f"is not element-wise (it calls {op})")
 
     if lost := schemas.of(*trained[0]).unsaved_attributes:
         warnings.warn(
@@ -67,13 +78,13 @@ def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
 
     try:
         with without_randomness() if tracer.is_random else nullcontext():
-            expected = _Run(cloner) if tracer.is_random else expected
+            expected = _DryRun(cloner) if tracer.is_random else expected
             with DTensorGuard(optimizer):
-                run = _Run(cloner, distributed=True)
-        is_right = run.has_plain_state() and run.matches(expected, exact=False)
+                run = _DryRun(cloner, distributed=True)
+        is_right = run.has_savable_state() and run.matches(expected, exact=False)
         message = "" if is_right else "its results or its state differ"
     except Exception as error:
-        message = repr(error)[:200]
+        message = repr(error)[:_MAX_REASON_LENGTH]
     if message := first_error_across_ranks(message, params_of(optimizer)):
         warnings.warn(
             f"{type(optimizer).__name__} does not work on DTensors ({message}), so it will step "
@@ -85,20 +96,27 @@ def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
 
 
 def steps_separately(cloner: OptimizerCloner) -> bool:
-    """Whether one step for each parameter gives the bits of one step for all. A collective."""
+    """Return whether stepping each parameter alone equals stepping all at once. A collective."""
     try:
-        together, apart = (_Run(cloner, varied=True, separately=it) for it in (False, True))
-        is_same = together.has_moved() and apart.matches(together, exact=True)
-        is_same &= not together.moves_for_its_closure  # which separate steps evaluate beforehand
+        together = _DryRun(cloner, varied=True)
+        apart = _DryRun(cloner, varied=True, separately=True)
+        is_same = (
+            together.has_moved()
+            and apart.matches(together, exact=True)
+            # Separate steps evaluate the closure once, before any weight has moved.
+            and not together.moves_before_closure
+        )
     except Exception:
         is_same = False
-    return not first_error_across_ranks("" if is_same else "no", params_of(cloner.optimizer))
+    message = "" if is_same else "the results differ"
+    return not first_error_across_ranks(message, params_of(cloner.optimizer))
 
 
 class DTensorGuard(TorchFunctionMode):
-    """Stops the two ways in which plain code is silently wrong on DTensors.
+    """Guards against the two ways in which code for plain tensors is silently wrong on DTensors.
 
-    Reading a number gives only this rank's part of it, and assigning `data` does nothing.
+    Reading a number would return only this rank's part of it, so the guard reads the full tensor.
+    Assigning to `data` would do nothing, so the guard raises.
     """
 
     _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "is_nonzero"})
@@ -111,7 +129,7 @@ class DTensorGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == self._SET_DATA and isinstance(args[0], DTensor):
-            old, new = (local_tensor(it).untyped_storage() for it in args)
+            old, new = (local_tensor(tensor).untyped_storage() for tensor in args)
             if old is not new:  # `p.data -= update` keeps the storage
                 raise needs_gather_error(self._optimizer, "assigns to a tensor's data")
         if getattr(func, "__name__", None) in self._READS and isinstance(args[0], DTensor):
@@ -119,11 +137,15 @@ class DTensorGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Run:
-    """Some steps of a twin, with up to three parameters of each kind.
+class _DryRun:
+    """Steps a clone that has a few small parameters of each kind.
 
     Args:
-        varied: Some steps get a closure, and in some the last parameter has no gradient.
+        cloner: Makes the clone.
+        distributed: Shard the clone's parameters like the real ones.
+        separately: Step one parameter at a time.
+        varied: Offer a closure in some steps, and leave out the last gradient in some.
+        tracer: Sees every op of the steps.
     """
 
     def __init__(
@@ -138,50 +160,53 @@ class _Run:
         kinds: dict[Any, list[tuple[int, int, Any]]] = {}
         for i, j, param in _trainable(cloner.optimizer):
             kind = cloner.kind(i, j, cloner.optimizer.param_groups[i])
-            kinds.setdefault((kind, param.ndim, getattr(param, "placements", ())), []).append(
-                (i, j, param)
-            )
-        chosen = sorted(
-            (it for members in kinds.values() for it in members[:3]), key=lambda it: it[:2]
-        )
+            key = kind, param.ndim, getattr(param, "placements", ())
+            kinds.setdefault(key, []).append((i, j, param))
+        chosen = [member for members in kinds.values() for member in members[:_PARAMS_PER_KIND]]
+        chosen.sort(key=itemgetter(0, 1))
         self._real = [param for *_, param in chosen]
         self._distributed, self._varied = distributed, varied
-        self.moves_for_its_closure = False
+        self.moves_before_closure = False
         self._generator = torch.Generator().manual_seed(0)
         with isolated():
             torch.default_generator.manual_seed(0)
-            self._starts = [self._draw(param, 0.1) for param in self._real]
+            self._starts = [self._draw(param, _WEIGHT_SCALE) for param in self._real]
             probe_params = [
-                ProbeParam(i, j, self._place(start.clone(), param))
+                ProbeParam(i, j, self._distribute(start.clone(), param))
                 for (i, j, param), start in zip(chosen, self._starts, strict=True)
             ]
             self._clone = cloner.make(probe_params)
-            own = partial(_private.step_without_hooks(self._clone), self._clone)
-            lent = partial(ParamSwapper(PerTensor(self._clone)).step, own)
-            self._train(lent if separately else None, tracer)
+            own_step = partial(_private.step_without_hooks(self._clone), self._clone)
+            separate_step = partial(ParamSwapper(PerTensor(self._clone)).step, own_step)
+            self._train(separate_step if separately else None, tracer)
 
-    def matches(self, expected: "_Run", *, exact: bool) -> bool:
-        pairs = zip(params_of(self._clone), params_of(expected._clone), self._starts, strict=True)
-        for ours, theirs, start in pairs:
-            split = Shard.of(ours).local_view
-            got, wanted = local_tensor(ours.detach()).flatten(), split(theirs.detach()).flatten()
-            allowed = (wanted - split(start).flatten()).norm() * (
-                0.05 if got.element_size() < 4 else 1e-4
-            )
-            if not (torch.equal(got, wanted) if exact else (got - wanted).norm() <= allowed):
+    def matches(self, expected: "_DryRun", *, exact: bool) -> bool:
+        """Return whether this rank's final weights match those of an unsharded run."""
+        runs = zip(params_of(self._clone), params_of(expected._clone), self._starts, strict=True)
+        for param, expected_param, start in runs:
+            shard = Shard.of(param)
+            actual = local_tensor(param.detach()).flatten()
+            wanted = shard.local_view(expected_param.detach()).flatten()
+            if exact:
+                is_match = torch.equal(actual, wanted)
+            else:
+                update = wanted - shard.local_view(start).flatten()
+                tolerance = _LOW_PRECISION_TOLERANCE if actual.element_size() < 4 else _TOLERANCE
+                is_match = bool((actual - wanted).norm() <= update.norm() * tolerance)
+            if not is_match:
                 return False
         return True
 
     def has_moved(self) -> bool:
         return not all(map(torch.equal, params_of(self._clone), self._starts))
 
-    def has_plain_state(self) -> bool:
-        """Whether each value is a number, or a tensor that is placed as its shape implies."""
+    def has_savable_state(self) -> bool:
+        """Return whether each value is plain data, or a tensor placed as its shape implies."""
         for param in params_of(self._clone):
             for value in flatten_tree(self._clone.state.get(param, {})).values():
                 if isinstance(value, Tensor):
-                    is_like = value.shape == param.shape and isinstance(param, DTensor)
-                    if isinstance(value, DTensor) != is_like and value.ndim:
+                    should_be_dtensor = value.shape == param.shape and isinstance(param, DTensor)
+                    if value.ndim > 0 and isinstance(value, DTensor) != should_be_dtensor:
                         return False
                 elif not (value is None or isinstance(value, int | float | str | list | tuple)):
                     return False
@@ -191,28 +216,29 @@ class _Run:
         params = params_of(self._clone)
         for step in range(PROBE_STEPS):
             gradients = [
-                self._place(self._draw(real, _SCALES[(step // 2 + i * (step % 2)) % 3]), real)
+                self._distribute(self._draw(real, _gradient_scale(step, i)), real)
                 for i, real in enumerate(self._real)
             ]
 
-            if self._varied and step % 5 == 4 and len(params) > 1:
+            if self._varied and step in _STEPS_MISSING_A_GRADIENT and len(params) > 1:
                 gradients.pop()
 
             weights = [param.clone() for param in params] if self._varied else []
 
             def set_gradients(gradients: Any = gradients, weights: Any = weights) -> None:
-                self.moves_for_its_closure |= not all(map(torch.equal, params, weights))
+                self.moves_before_closure |= not all(map(torch.equal, params, weights))
                 for param, gradient in zip_longest(params, gradients):
                     param.grad = None if gradient is None else gradient.clone()
 
+            offer_closure = self._varied and step in _STEPS_WITH_A_CLOSURE
             with tracer or torch.no_grad():
-                step_clone(self._clone, set_gradients, run, offer_closure=self._varied and step > 8)
+                step_clone(self._clone, set_gradients, run, offer_closure=offer_closure)
 
     def _draw(self, real: Tensor, scale: float) -> Tensor:
         values = torch.randn(_small_shape(real), generator=self._generator) * scale
         return values.to(real.device, real.dtype)
 
-    def _place(self, values: Tensor, real: Any) -> Tensor:
+    def _distribute(self, values: Tensor, real: Any) -> Tensor:
         if not (self._distributed and isinstance(real, DTensor)):
             return values
         shard = Shard.of(real)
@@ -226,10 +252,22 @@ def _trainable(optimizer: Any) -> list[tuple[int, int, Any]]:
     ]
 
 
+def _gradient_scale(step: int, param_index: int) -> float:
+    """Change the scale every two steps. In odd steps, also vary it between the parameters."""
+    offset = param_index if step % 2 == 1 else 0
+    return _GRADIENT_SCALES[(step // 2 + offset) % len(_GRADIENT_SCALES)]
+
+
 def _small_shape(param: Tensor) -> list[int]:
-    """Uneven where one mesh dimension cuts it, and even where several do."""
+    """Return a small shape that can be sharded like `param`."""
     splits = Shard.of(param).layout.splits
-    parts = [[split.parts for split in splits if split.dim == dim] for dim in range(param.ndim)]
-    return [
-        2 * prod(it) + (len(it) < 2) + 2 * (dim == 1) * (not it) for dim, it in enumerate(parts)
-    ]
+    shape = []
+    for dim in range(param.ndim):
+        parts = [split.parts for split in splits if split.dim == dim]
+        if not parts:
+            shape.append(5 if dim == 1 else 3)  # an unsharded matrix is not square
+        elif len(parts) == 1:
+            shape.append(2 * parts[0] + 1)  # uneven shards
+        else:
+            shape.append(2 * prod(parts))  # even shards, where several mesh dimensions split it
+    return shape

@@ -1,6 +1,7 @@
-"""What an optimizer keeps for no one parameter, all of which torch's checkpoint calls drop.
+"""Optimizer-wide state, such as a global step counter. torch's checkpoint calls drop it.
 
-That is its attributes, keys of `state` that are not parameters, and extra keys of its state dict.
+It can be in the optimizer's attributes, under keys of `state` that are not parameters, or under
+extra keys of the state dict.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,14 +17,17 @@ from torch_optim_patch._sharding.groups import params_of
 from torch_optim_patch._sharding.tree import flatten_tree
 
 _STANDARD = ("state", "param_groups")
+_FINGERPRINT_DEPTH = 6
 
 
 def unpatched_state_dict(adapter: Adapter) -> dict[str, Any]:
-    """The unpatched state dict. An adapter of local state does the conversion of its class."""
+    """Return the state dict that the optimizer would return without the patch.
+
+    For local state this skips the class's own conversion, which the adapter replaces.
+    """
     optimizer = adapter.optimizer
-    result: dict[str, Any] = (Optimizer if adapter.local_state else type(optimizer)).state_dict(
-        optimizer
-    )
+    cls = Optimizer if adapter.local_state else type(optimizer)
+    result: dict[str, Any] = cls.state_dict(optimizer)
     if not set(_STANDARD) <= result.keys():
         raise OptimizerStateError(
             f"{type(optimizer).__name__}'s state dict has {list(result)[:3]}, and torch's "
@@ -34,41 +38,41 @@ def unpatched_state_dict(adapter: Adapter) -> dict[str, Any]:
 
 
 def collect(optimizer: Any, state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """`names` are the attributes that steps change."""
+    """Return the optimizer-wide state. `names` are the attributes that steps change."""
     found = {name: vars(optimizer)[name] for name in sorted(names) if name in vars(optimizer)}
     return {
-        "attributes": {name: value for name, value in found.items() if _is_portable(value)},
+        "attributes": {name: value for name, value in found.items() if _is_savable(value)},
         "state": {key: value for key, value in state_dict["state"].items() if type(key) is str},
         "extras": {key: value for key, value in state_dict.items() if key not in _STANDARD},
     }
 
 
 def unsaved_attributes(optimizer: Any, names: Iterable[str]) -> list[str]:
-    """Those of the changing attributes that no state dict can hold."""
+    """Return the attributes among `names` that no state dict can hold."""
     if type(optimizer).state_dict is not Optimizer.state_dict:
         return []
-    return [name for name in sorted(names) if not _is_portable(vars(optimizer).get(name))]
+    return [name for name in sorted(names) if not _is_savable(vars(optimizer).get(name))]
 
 
 def tensor_attributes(optimizer: Any) -> list[str]:
-    """The attributes that hold tensors other than parameters."""
+    """Return the names of the attributes that hold tensors other than parameters."""
     return [
         name
         for name, value in vars(optimizer).items()
         if name not in (*_STANDARD, "defaults")
         and any(
-            isinstance(it, Tensor) and not isinstance(it, nn.Parameter)
-            for it in flatten_tree({name: value}).values()
+            isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
+            for leaf in flatten_tree({name: value}).values()
         )
     ]
 
 
 def fingerprints(optimizer: Any) -> dict[str, Any]:
-    """For each attribute, a value that changes when it does."""
+    """Return, for each attribute, a value that changes whenever the attribute does."""
     seen = {id(optimizer), id(optimizer.state), *map(id, optimizer.param_groups)}
     seen |= set(map(id, params_of(optimizer)))
     return {
-        name: _fingerprint(value, seen, depth=6)
+        name: _fingerprint(value, seen, depth=_FINGERPRINT_DEPTH)
         for name, value in vars(optimizer).items()
         if name not in _STANDARD and not name.startswith(_private.HOOK_TABLES)
     }
@@ -80,8 +84,7 @@ def _fingerprint(value: Any, skipped: set[int], depth: int) -> Any:
     if isinstance(value, Tensor):
         return id(value), _private.version_counter(value)
     if isinstance(value, Optimizer):
-        value = value.state
-        return _fingerprint(value, skipped, depth - 1)
+        return _fingerprint(value.state, skipped, depth - 1)
     if isinstance(value, Mapping):
         value = list(value.items())
     if isinstance(value, list | tuple):
@@ -89,7 +92,7 @@ def _fingerprint(value: Any, skipped: set[int], depth: int) -> Any:
     return repr(value) if isinstance(value, int | float | str) else type(value)
 
 
-def _is_portable(value: Any) -> bool:
+def _is_savable(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(isinstance(item, int | float | str) for item in value)
     if isinstance(value, Tensor):

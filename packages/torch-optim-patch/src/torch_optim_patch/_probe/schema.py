@@ -1,4 +1,4 @@
-"""The state that an optimizer will have for a parameter, found without touching either."""
+"""Predicts the state that an optimizer will have for a parameter, without changing either."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,40 +25,49 @@ from torch_optim_patch._state.fields import Elementwise, Field, Replicated, Stat
 from torch_optim_patch._state.quantization import Quantized
 from torch_optim_patch._state.quantized_field import QuantizedField
 
-# No checkpoint has this key, so loading one fails with it as the message.
+# A stepped optimizer never saves this key, so a load fails with the key as its message.
 UNKNOWN_KEY = "unknown until the first step, so load with torch_optim_patch's LoadPlanner"
+
+
+_SMALL_SHAPE = (2, 3)
+_FEW_STEPS = 2
 
 
 @dataclass
 class Schema:
+    """The fields of one parameter's state, and what else was seen while stepping a clone."""
+
     fields: dict[str, Field] = field(default_factory=dict)
     stages: list[frozenset[str]] = field(default_factory=list)
-    """The keys before the first step, and after each of the next."""
+    """The state's keys before the first step, and after each step."""
     nesting: dict[Any, Any] = field(default_factory=dict)
     """An example of the state's containers."""
     lazy_options: dict[str, Field] = field(default_factory=dict)
-    """What steps add to the parameter's group."""
+    """The options that steps add to the parameter's group."""
     global_schema: "Schema | None" = None
-    """What the optimizer keeps for no one parameter."""
+    """The schema of the optimizer-wide state."""
     attributes: set[str] = field(default_factory=set)
     """The attributes that steps change."""
     unsaved_attributes: list[str] = field(default_factory=list)
-    """Those of them that no state dict can hold."""
+    """The changing attributes that no state dict can hold."""
     first_reduction: str | None = None
-    """An op of the step that looks across a tensor."""
+    """The first op of the step that is not element-wise."""
 
     def observe(self, state: Mapping[Any, Any], param: Tensor | None) -> None:
+        """Add the state as it is after one more step."""
         flat = flatten_tree(state)
         self.fields |= {key: field_of(key, value, param) for key, value in flat.items()}
         self.stages.append(frozenset(flat))
         self.nesting |= _containers(state)
 
     def stage_for(self, keys: set[str]) -> frozenset[str]:
-        """The earliest set of keys that has all of these."""
-        return next((it for it in self.stages if keys <= it), frozenset(self.fields))
+        """Return the earliest stage that has all of these keys."""
+        return next((stage for stage in self.stages if keys <= stage), frozenset(self.fields))
 
 
 class Schemas:
+    """Computes and caches the schema and the placement of each parameter's state."""
+
     def __init__(self, cloner: OptimizerCloner, adapter: Adapter) -> None:
         self.cloner, self._adapter = cloner, adapter
         self._known: dict[Any, Schema] = {}
@@ -77,7 +86,7 @@ class Schemas:
         self._placements.clear()
 
     def of(self, group_index: int, index: int, options: Mapping[str, Any] | None = None) -> Schema:
-        """For the parameter with that group and index, if the group had these options."""
+        """Return the schema of a parameter. `options` replace those of its group."""
         group = self.cloner.optimizer.param_groups[group_index]
         param, options = group["params"][index], options or group
         if (outline := self._adapter.outline(param, dict(options))) is not None:
@@ -87,42 +96,52 @@ class Schemas:
             return schema
 
         self.cloner.record_new_groups()
-        is_small = type(self._adapter) is TorchElementwise
-        shape = (2, 3) if is_small else param.shape
+        shape = _SMALL_SHAPE if type(self._adapter) is TorchElementwise else param.shape
         key = shape, self.cloner.kind(group_index, index, options)
         if key not in self._known:
-            # The meta device needs no memory, but not every step can run there.
-            is_known = type(self._adapter) is not Adapter
-            attempts = [("meta", 2 if is_known else PROBE_STEPS), (param.device, 2)][is_small:]
-            for device, steps in attempts:
+            for device, steps in self._attempts(param):
                 with suppress(Exception), isolated():
                     values = torch.ones(shape, dtype=param.dtype, device=device)
-                    self._known[key] = self._learn(
-                        ProbeParam(group_index, index, values), options, steps
-                    )
+                    probe_param = ProbeParam(group_index, index, values)
+                    self._known[key] = self._learn(probe_param, options, steps)
                     break
-            else:  # nothing shows which attributes a step changes, so any tensor may be state
-                optimizer = self.cloner.optimizer
-                lost = global_state.unsaved_attributes(
-                    optimizer, global_state.tensor_attributes(optimizer)
-                )
-                self._known[key] = Schema(
-                    {UNKNOWN_KEY: Replicated()}, [frozenset()], unsaved_attributes=lost
-                )
+            else:
+                self._known[key] = self._unknown_schema()
         return self._known[key]
 
+    def _attempts(self, param: Tensor) -> list[tuple[torch.device | str, int]]:
+        """Return the devices on which to try a clone, in order, each with its number of steps."""
+        on_real_device = param.device, _FEW_STEPS
+        if type(self._adapter) is TorchElementwise:  # its clone is small
+            return [on_real_device]
+        # The meta device needs no memory, but not every step can run there.
+        has_adapter = type(self._adapter) is not Adapter
+        return [("meta", _FEW_STEPS if has_adapter else PROBE_STEPS), on_real_device]
+
+    def _unknown_schema(self) -> Schema:
+        """Return the schema for an optimizer whose clone cannot step."""
+        # Nothing shows which attributes a step changes, so any tensor among them may be state.
+        optimizer = self.cloner.optimizer
+        unsaved = global_state.unsaved_attributes(
+            optimizer, global_state.tensor_attributes(optimizer)
+        )
+        return Schema(
+            fields={UNKNOWN_KEY: Replicated()}, stages=[frozenset()], unsaved_attributes=unsaved
+        )
+
     def _learn(self, probe_param: ProbeParam, options: Mapping[str, Any], steps: int) -> Schema:
+        """Step a clone with one parameter, and record its state after each step."""
         clone = self.cloner.make([probe_param], options)
         adapter, (group,) = type(self._adapter)(clone), clone.param_groups
         (param,), first_options = group["params"], set(group)
-        shared, tracer, found = Schema(), OpTracer(), []
-        schema, before = Schema(global_schema=shared), global_state.fingerprints(clone)
+        global_schema, tracer, global_states = Schema(), OpTracer(), []
+        schema, before = Schema(global_schema=global_schema), global_state.fingerprints(clone)
 
         def set_gradient() -> None:
             param.grad = torch.randn_like(param)
 
-        for done in range(steps + 1):
-            if done:
+        for step in range(steps + 1):
+            if step > 0:
                 with tracer:
                     step_clone(clone, set_gradient)
             after = global_state.fingerprints(clone)
@@ -130,10 +149,10 @@ class Schemas:
             state_dict = global_state.unpatched_state_dict(adapter)
             state = dict(state_dict["state"].get(0, {}))
             schema.observe(adapter.describe(state, param) if state else {}, param)
-            found.append(global_state.collect(clone, state_dict, after))
-        for values in found:
+            global_states.append(global_state.collect(clone, state_dict, after))
+        for values in global_states:
             changing = {k: v for k, v in values["attributes"].items() if k in schema.attributes}
-            shared.observe(values | {"attributes": changing}, None)
+            global_schema.observe(values | {"attributes": changing}, None)
         schema.unsaved_attributes = global_state.unsaved_attributes(clone, schema.attributes)
         added = group.keys() - first_options
         schema.lazy_options = {key: field_of(key, group[key], None) for key in sorted(added)}
@@ -142,6 +161,7 @@ class Schemas:
 
 
 def field_of(key: str, value: Any, param: Tensor | None) -> Field:
+    """Choose the field that stores `value`. `param` is None for optimizer-wide state."""
     if isinstance(value, Field):
         return value
     if isinstance(value, Quantized):
@@ -155,6 +175,7 @@ def field_of(key: str, value: Any, param: Tensor | None) -> Field:
 
 
 def _containers(tree: Any) -> Any:
+    """Copy the tree's containers, with None in place of each tensor."""
     if isinstance(tree, Mapping):
         return {key: _containers(value) for key, value in tree.items()}
     if isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):

@@ -1,4 +1,4 @@
-"""What an optimizer holds: its parameters, and other optimizers."""
+"""Lists an optimizer's parameters, and the optimizers that it wraps."""
 
 from typing import Any
 
@@ -10,16 +10,18 @@ def params_of(optimizer: Any) -> list[Any]:
 
 
 def param_positions(optimizer: Any) -> dict[Any, tuple[int, int]]:
-    """Each parameter's group, and its index there."""
+    """Map each parameter to the index of its group and its index within that group."""
     groups = enumerate(optimizer.param_groups)
     return {param: (i, j) for i, group in groups for j, param in enumerate(group["params"])}
 
 
 def nested_optimizers(optimizer: Any) -> list[Any]:
-    """The optimizer, and those that it wraps at any depth."""
+    """Return the optimizer, followed by the optimizers that it wraps at any depth."""
     found = [optimizer]
     for outer in found:
         found += [
-            it for it in vars(outer).values() if isinstance(it, Optimizer) and it not in found
+            value
+            for value in vars(outer).values()
+            if isinstance(value, Optimizer) and value not in found
         ]
     return found

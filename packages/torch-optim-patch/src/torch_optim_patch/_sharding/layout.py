@@ -1,4 +1,4 @@
-"""How a tensor is cut into shards: plain arithmetic, which any rank can do for every rank."""
+"""The arithmetic of sharding a tensor. Any rank can compute every rank's shard from it."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,28 +11,34 @@ Box = tuple[range, ...]
 
 
 class Split(NamedTuple):
-    """What one dimension of the device mesh does to a tensor."""
+    """How one dimension of the device mesh shards a tensor."""
 
     dim: int
     parts: int
     strided: bool = False
-    """Made after the cuts that follow it, as FSDP cuts what tensor parallelism already has."""
+    """Whether it applies after the splits that follow it, like torch's `_StridedShard`.
+
+    FSDP does that to a dimension that tensor parallelism has already sharded.
+    """
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A global shape and its cuts, in mesh order. Shards are numbered in row-major mesh order."""
+    """A global shape and its splits, in mesh order. Shards are numbered row-major over them."""
 
     shape: tuple[int, ...]
     splits: tuple[Split, ...] = ()
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        """Every shard. Pieces have `torch.chunk`'s size, so the last may be short or empty."""
+        """Every shard's box. Sizes follow `torch.chunk`, so the last may be short or empty."""
         return _boxes(self)
 
     def matches_flat_chunks(self, per_slot: int = 1) -> bool:
-        """Whether the shards are the pieces of the flattened tensor, `per_slot` elements a slot."""
+        """Return whether the shards equal the chunks of the flattened tensor.
+
+        The chunks are those of a vector that has one slot for every `per_slot` elements.
+        """
         row = prod(self.shape[1:])
         pieces = self.for_vector(ceil_div(prod(self.shape), per_slot)).boxes
         return all(split.dim == 0 for split in self.splits) and all(
@@ -42,7 +48,7 @@ class Layout:
         )
 
     def for_vector(self, length: int) -> "Layout":
-        """The layout of a vector that is spread over the same ranks."""
+        """Return the layout of a vector that is sharded over the same ranks."""
         return Layout((length,), tuple(Split(0, split.parts) for split in self.splits))
 
 
@@ -62,9 +68,9 @@ def ceil_div(count: int, size: int) -> int:
 @cache
 def _boxes(layout: Layout) -> tuple[Box, ...]:
     splits = layout.splits
-    order = sorted(
-        range(len(splits)), key=lambda i: (True, -i) if splits[i].strided else (False, i)
-    )
+    # Ordinary splits apply in mesh order, and then the strided ones in reverse.
+    order = [i for i, split in enumerate(splits) if not split.strided]
+    order += reversed([i for i, split in enumerate(splits) if split.strided])
     boxes = []
     for coordinate in product(*(range(split.parts) for split in splits)):
         box = [range(size) for size in layout.shape]

@@ -1,4 +1,4 @@
-"""This rank's share of a parameter, and the tensors that go with it."""
+"""This rank's shard of a parameter, and conversions between local, distributed and full tensors."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,14 +12,19 @@ from torch_optim_patch import _private
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.layout import Box, Layout, Split, box_numel
 
+_MESSAGE_BYTES = 1024
+
 
 def local_tensor(tensor: Any) -> Any:
-    """A DTensor's shard. Anything else is its own shard."""
+    """Return a DTensor's local shard, or any other value unchanged."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def full_tensor(tensor: Any) -> Any:
-    """A DTensor's full value, by a collective unless it is replicated. Anything else is whole."""
+    """Return a DTensor's full value, or any other value unchanged.
+
+    This is a collective, unless the DTensor is replicated.
+    """
     if not isinstance(tensor, distributed.DTensor):
         return tensor
     if all(placement.is_replicate() for placement in tensor.placements):
@@ -28,7 +33,7 @@ def full_tensor(tensor: Any) -> Any:
 
 
 def all_gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
-    """The data of every rank of the mesh, which is of one length. A collective."""
+    """Gather `data`, which has the same length on every rank, from the mesh. A collective."""
     rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
     for group in mesh.get_all_groups():
         parts = [torch.empty_like(rows) for _ in range(group.size())]
@@ -38,15 +43,18 @@ def all_gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
 
 
 def first_error_across_ranks(message: str, params: Iterable[Any]) -> str:
-    """Give every rank that shares the parameters one of the ranks' complaints, if any has one."""
+    """Return the first error message of the ranks that share the parameters, or "". A collective.
+
+    Every rank gets the same result, so that all of them raise or none does.
+    """
     for mesh in dict.fromkeys(p.device_mesh for p in params if hasattr(p, "device_mesh")):
-        rows = all_gather_bytes(message.encode()[:1024].ljust(1024), mesh)
+        rows = all_gather_bytes(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), mesh)
         message = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
     return message
 
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:
-    """Make a DTensor like `param`. Without the shape, torch would assume equal shards."""
+    """Make a DTensor placed like `param`. Without the shape, torch would assume even shards."""
     from torch.distributed.tensor import DTensor  # at the call, so that tests can replace it
 
     return DTensor.from_local(
@@ -62,11 +70,12 @@ class Shard:
     index: int = 0
     mesh: Any = None
     sharded_mesh_dims: tuple[bool, ...] = ()
-    """For each mesh dimension, whether it cuts the parameter or replicates it."""
+    """For each mesh dimension, whether it shards the parameter rather than replicates it."""
     placements: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, param: Any) -> "Shard":
+        """Locate this rank's shard of `param`, or raise if its placements are not supported."""
         if not hasattr(param, "to_local"):
             return cls(Layout(tuple(param.shape)))
         mesh, placements = param.device_mesh, param.placements
@@ -83,11 +92,11 @@ class Shard:
             index = index * mesh.size(axis) + mesh.get_local_rank(axis)
         sharded_mesh_dims = tuple(not placement.is_replicate() for placement in placements)
         shard = cls(
-            Layout(tuple(param.shape), tuple(splits)),
-            index,
-            mesh,
-            sharded_mesh_dims,
-            tuple(placements),
+            layout=Layout(tuple(param.shape), tuple(splits)),
+            index=index,
+            mesh=mesh,
+            sharded_mesh_dims=sharded_mesh_dims,
+            placements=tuple(placements),
         )
         # torch reports an empty shard's shape in more than one way.
         actual = param.to_local()
@@ -104,17 +113,17 @@ class Shard:
         return tuple(map(len, self.box))
 
     def local_view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view of this shard in a whole tensor."""
+        """Return a view of this shard within a full tensor."""
         return tensor[tuple(slice(span.start, span.stop) for span in self.box)]
 
     def has_same_placement(self, tensor: Any) -> bool:
-        """Whether it is a DTensor that is placed as the parameter is."""
+        """Return whether `tensor` is a DTensor with the parameter's mesh and placements."""
         return isinstance(tensor, distributed.DTensor) and (
             (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
         )
 
     def local_part(self, tensor: Any) -> torch.Tensor:
-        """This shard of a tensor with the parameter's shape, however that is placed."""
+        """Return this shard of a tensor that has the parameter's shape and any placements."""
         if self.mesh is None:
             result: torch.Tensor = full_tensor(tensor)
         elif self.has_same_placement(tensor):
@@ -126,29 +135,35 @@ class Shard:
         return result
 
     def distribute(self, values: torch.Tensor) -> torch.Tensor:
-        """The tensor, placed as the parameter is, of which this rank holds `values`."""
+        """Build the tensor, placed like the parameter, whose local shard is `values`."""
         return self._join(values.view(self.shape), self.placements, self.layout.shape)
 
     def vector_range(self, length: int) -> range:
-        """This rank's part of a vector that is laid out as `layout.flat(length)`."""
+        """Return this rank's indices in a vector laid out as `layout.for_vector(length)`."""
         return self.layout.for_vector(length).boxes[self.index][0]
 
     def distribute_vector(self, piece: torch.Tensor, length: int) -> torch.Tensor:
-        """The vector of which this rank holds `piece`."""
+        """Build the sharded vector whose local part is `piece`."""
         return self._join(piece, self._placements(distributed.Shard(0)), (length,))
 
     def shard_vector(self, vector: torch.Tensor) -> torch.Tensor:
-        """The same from a whole vector, which every rank has."""
+        """Build a sharded vector from a full one that every rank has."""
         mine = self.vector_range(len(vector))
         return self.distribute_vector(vector[mine.start : mine.stop].clone(), len(vector))
 
     def local_vector(self, vector: Any) -> torch.Tensor:
-        """This rank's part of a vector, however that is placed."""
-        flat = self.layout.for_vector(len(vector)), self.index, self.mesh, self.sharded_mesh_dims
-        return Shard(*flat, tuple(self._placements(distributed.Shard(0)))).local_part(vector)
+        """Return this rank's part of a vector that has any placements."""
+        vector_shard = Shard(
+            layout=self.layout.for_vector(len(vector)),
+            index=self.index,
+            mesh=self.mesh,
+            sharded_mesh_dims=self.sharded_mesh_dims,
+            placements=tuple(self._placements(distributed.Shard(0))),
+        )
+        return vector_shard.local_part(vector)
 
     def flat_indices(self, device: torch.device) -> torch.Tensor:
-        """Where each element of this shard is in the flattened parameter."""
+        """Return the index of each element of this shard in the flattened parameter."""
         result = torch.zeros((), dtype=torch.int64, device=device)
         for span, size in zip(self.box, self.layout.shape, strict=True):
             result = result[..., None] * size + torch.arange(len(span), device=device) + span.start
@@ -168,13 +183,13 @@ class Shard:
         joined = distributed.DTensor.from_local(
             part, self.mesh, placements, shape=torch.Size(shape), stride=stride
         )
-        # Under CPU offload, `from_local` has moved it to the mesh's device.
+        # Under CPU offload, `from_local` has moved the tensor to the mesh's device.
         return joined if joined.device == part.device else joined.to(part.device)
 
-    def _placements(self, where_cut: distributed.Placement) -> list[distributed.Placement]:
+    def _placements(self, where_sharded: distributed.Placement) -> list[distributed.Placement]:
         return [
-            where_cut if sharded_mesh_dims else distributed.Replicate()
-            for sharded_mesh_dims in self.sharded_mesh_dims
+            where_sharded if is_sharded else distributed.Replicate()
+            for is_sharded in self.sharded_mesh_dims
         ]
 
 

@@ -1,4 +1,4 @@
-"""Nested state, as the flat, dotted keys that a distributed checkpoint gives it."""
+"""Converts nested state to and from the flat, dotted keys that a distributed checkpoint uses."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,18 +10,21 @@ _SEQUENCES = (list, tuple, deque)
 
 
 def flatten_tree(tree: Mapping[Any, Any]) -> dict[str, Any]:
-    """Opens every dictionary, and each sequence that holds a tensor."""
+    """Flatten every dictionary, and every sequence that holds a tensor, into dotted keys."""
     return dict(_walk(tree, ""))
 
 
 def unflatten_tree(flat: Mapping[str, Any], like: Any) -> Any:
-    """Undo `leaves`. Containers and keys get the types of those in `like`."""
+    """Undo `flatten_tree`. Containers and keys get the types that they have in `like`."""
     known = dict(_children(like)) if isinstance(like, (Mapping, *_SEQUENCES)) else {}
     keys = {str(key): key for key in known}
     children: dict[str, Any] = {}
     branches: dict[str, dict[str, Any]] = {}
     for path, value in flat.items():
-        head, _, rest = (path, "", "") if path in keys else path.partition(".")
+        if path in keys:  # a known key may itself contain a dot
+            head, rest = path, ""
+        else:
+            head, _, rest = path.partition(".")
         if rest:
             branches.setdefault(head, {})[rest] = value
         children[head] = value
@@ -33,7 +36,7 @@ def unflatten_tree(flat: Mapping[str, Any], like: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Replace the tensors. Mutable containers change in place, and so keep their identity."""
+    """Apply `function` to every tensor. Mutable containers are changed in place."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, dict | list | deque):

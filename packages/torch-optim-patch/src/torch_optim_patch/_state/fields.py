@@ -1,7 +1,7 @@
 """The kinds of value in a parameter's state, and the stored form of each.
 
-A stored form has the same keys and global shapes at every world size. Its blank stands for state
-that does not exist yet: every float in it is -0.0, and every integer 0.
+A stored form has the same keys and global shapes at every world size. A *blank* is a placeholder
+for state that does not exist yet: every float in it is -0.0, and every integer is 0.
 """
 
 from abc import ABC, abstractmethod
@@ -28,12 +28,14 @@ class StatePlacement(NamedTuple):
     shard: Shard
     device: torch.device
     length: int | None
-    """The elements of each plain tensor, with any padding. None if the state is DTensors."""
+    """The number of elements in each plain tensor, with padding. None if the state is DTensors."""
 
     def trim(self, values: Tensor) -> Tensor:
+        """Remove the padding from local values, and view them in the shard's shape."""
         return values.reshape(-1)[: prod(self.shard.shape)].view(self.shard.shape)
 
     def pad(self, values: Tensor, filler: Any = 0) -> Tensor:
+        """Pad local values to the length that the optimizer holds, if that is longer."""
         if self.length is None or self.length == values.numel():
             return values
         return torch.cat(
@@ -50,22 +52,26 @@ class StatePlacement(NamedTuple):
 
 
 class Field(ABC):
+    """Converts one named value of a parameter's state to and from a state dict's entry."""
+
     @abstractmethod
-    def blank(self, name: str, placement: StatePlacement) -> Entry: ...
+    def blank(self, name: str, placement: StatePlacement) -> Entry:
+        """Return the stored form of a value that does not exist yet."""
 
     @abstractmethod
     def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
-        """It shares the value's memory where it can."""
+        """Return the stored form of the value, which shares the value's memory where it can."""
 
     @abstractmethod
     def load(self, name: str, entry: Entry, placement: StatePlacement) -> Any:
-        """The value for this rank. It may be a collective, so call `check` first."""
+        """Return the value for this rank. This may be a collective, so call `check` first."""
 
     def keys(self, name: str) -> list[str]:
+        """Return the keys of the stored form."""
         return [name]
 
     def zeros(self, placement: StatePlacement) -> Any:
-        """What the optimizer holds when all is zero."""
+        """Return the value that the optimizer would hold for all zeros."""
         value = self.load("", self.blank("", placement), placement)
         return value.zero_() if isinstance(value, Tensor) else 0
 
@@ -102,7 +108,7 @@ class Replicated(Field):
 
 @dataclass(frozen=True)
 class Elementwise(Field):
-    """A value for each of the parameter's elements."""
+    """A tensor with one value for each element of the parameter."""
 
     dtype: torch.dtype
 
@@ -115,7 +121,7 @@ class Elementwise(Field):
         if placement.shard.has_same_placement(value) and any(
             split.strided for split in placement.shard.layout.splits
         ):
-            # torch 2.7's ops forget that a cut is late, which would save shards in other places.
+            # torch 2.7's ops drop a strided placement, so shards would be saved at wrong offsets.
             return {name: placement.shard.distribute(value.to_local())}
         if placement.length is None or isinstance(value, DTensor):
             return {name: value}
@@ -126,11 +132,12 @@ class Elementwise(Field):
 
     def load(self, name: str, entry: Entry, placement: StatePlacement) -> Tensor:
         value = entry[name]
-        is_ready = placement.shard.has_same_placement(value) and (value.device, value.dtype) == (
-            placement.device,
-            self.dtype,
-        )
-        if placement.length is None and is_ready:
+        if (
+            placement.length is None
+            and placement.shard.has_same_placement(value)
+            and value.device == placement.device
+            and value.dtype == self.dtype
+        ):
             return value  # type: ignore[no-any-return]
         values = placement.shard.local_part(value).to(placement.device, self.dtype)
         return (
@@ -155,7 +162,7 @@ class Sampled(Field):
 
     def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
         shard, length = placement.shard, self._length(placement)
-        if self._is_own_piece(placement):
+        if self._is_local_chunk(placement):
             piece = value.expand(len(shard.vector_range(length))).contiguous()
             return {name: shard.distribute_vector(piece, length)}
         term = value.new_zeros(length)
@@ -170,7 +177,7 @@ class Sampled(Field):
         vector = entry[name].to(placement.device, self.dtype)
         if vector.ndim == 0:
             vector = full_tensor(vector).repeat(self._length(placement))
-        if self._is_own_piece(placement):
+        if self._is_local_chunk(placement):
             return placement.shard.local_vector(vector)
         values: Tensor = full_tensor(vector)[self._slots(placement)]
         return values
@@ -178,7 +185,7 @@ class Sampled(Field):
     def _length(self, placement: StatePlacement) -> int:
         return ceil_div(prod(placement.shard.layout.shape), self.step)
 
-    def _is_own_piece(self, placement: StatePlacement) -> bool:
+    def _is_local_chunk(self, placement: StatePlacement) -> bool:
         return not placement.shard.layout.splits or placement.shard.layout.matches_flat_chunks(
             self.step
         )
@@ -189,13 +196,13 @@ class Sampled(Field):
 
 
 def is_blank(value: Any) -> bool:
-    """Whether this rank's part of a stored value is blank."""
+    """Return whether this rank's part of a stored value is blank."""
     if not isinstance(value, Tensor):
         return isinstance(value, float) and value == 0 and copysign(1, value) < 0
     part = local_tensor(value)
     if part.is_meta or part.numel() == 0:
         return True
-    # Real state nearly always shows in its first element.
+    # The first element of real state is nearly always nonzero, which saves a full scan.
     if type(part) is not Tensor or part.is_sparse or part[(0,) * part.ndim].item() != 0:
         return False
     real = part.real if part.is_complex() else part
@@ -210,5 +217,5 @@ def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:
 
 
 def keys_of_field(name: str, entry: Mapping[str, Any]) -> list[str]:
-    """The keys that hold the field `name`."""
+    """Return the entry's keys that hold the field `name`."""
     return [key for key in entry if key == name or key.startswith(f"{name}::")]

@@ -1,4 +1,4 @@
-"""The stored form of block-quantized state, for every library: its own codes and scales."""
+"""The stored form of block-quantized state, which keeps each library's own codes and scales."""
 
 from dataclasses import dataclass
 from math import prod
@@ -20,7 +20,11 @@ from torch_optim_patch._state.scales_format import LAYOUT, SCALES
 
 @dataclass(frozen=True)
 class QuantizedField(Field):
-    """It also loads full-precision values, and a `Quantized` that is whole or is this shard."""
+    """A block-quantized tensor with one code for each element of the parameter.
+
+    Besides the stored form, it loads full-precision values, and a `Quantized` that covers either
+    the full parameter or this shard.
+    """
 
     format: BlockFormat
     code_dtype: torch.dtype
@@ -49,7 +53,7 @@ class QuantizedField(Field):
 
     def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
         shard, block_format = placement.shard, self.format
-        if not isinstance(value, Quantized):  # made before the optimizer was patched
+        if not isinstance(value, Quantized):  # the state predates the patch
             value = self.load(name, {name: value}, placement)
         if block_format.bits == 8:
             codes = shard.distribute(placement.trim(value.codes))
@@ -68,17 +72,19 @@ class QuantizedField(Field):
 
     def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:
         shard, value, keys = placement.shard, entry.get(name), keys_of_field(name, entry)
-        if isinstance(value, Quantized) and keys == [name]:
-            return self._check_native(name, value, shard)
         if keys == [name]:
-            return check_shape(name, value, shard.layout.shape)
-        wanted = [self._codes_key(name), name + SCALES]
-        if set(keys) != set(wanted) or LAYOUT not in entry:
-            raise OptimizerStateError(f"it has {keys}, and needs {[*wanted, LAYOUT]}.")
+            if isinstance(value, Quantized):
+                self._check_native(name, value, shard)
+            else:
+                check_shape(name, value, shard.layout.shape)
+            return
+        codes_key, scales_key = self._codes_key(name), name + SCALES
+        if set(keys) != {codes_key, scales_key} or LAYOUT not in entry:
+            raise OptimizerStateError(f"it has {keys}, and needs {self.keys(name)}.")
         saved = scales_format.load_layout(entry[LAYOUT], shard.layout.shape)
         length = scales_format.stored_length(saved, self.format.block_size)
-        check_shape(wanted[0], entry[wanted[0]], self._codes_shape(shard))
-        return check_shape(wanted[1], entry[wanted[1]], (length,))
+        check_shape(codes_key, entry[codes_key], self._codes_shape(shard))
+        check_shape(scales_key, entry[scales_key], (length,))
 
     def load(self, name: str, entry: Entry, placement: StatePlacement) -> Quantized:
         shard, block_format, value = placement.shard, self.format, entry.get(name)
@@ -101,6 +107,7 @@ class QuantizedField(Field):
 
     @classmethod
     def dequantize(cls, value: Quantized, placement: StatePlacement) -> Tensor:
+        """Convert a library's quantized value to full precision, placed like the parameter."""
         field, shard = cls(value.format, value.codes.dtype, torch.float32), placement.shard
         field._check_native("state", value, shard)
         codes, saved = field._read("", {"": value}, placement)
@@ -112,7 +119,7 @@ class QuantizedField(Field):
     def _read(
         self, name: str, entry: Entry, placement: StatePlacement
     ) -> tuple[Tensor, SavedScales]:
-        """This shard's codes, which may be packed, and the scales that they were made with."""
+        """Return this shard's codes, which may be packed, and the scales that belong to them."""
         shard, value = placement.shard, entry.get(name)
         if value is None:
             codes = entry[self._codes_key(name)]
@@ -121,9 +128,8 @@ class QuantizedField(Field):
                 entry[name + SCALES], layout, shard, self.format.block_size
             )
         elif self._is_shard(value, shard):
-            return value.codes.to(placement.device, self.code_dtype), SavedScales(
-                [shard.box], [value.scales]
-            )
+            saved = SavedScales([shard.box], [value.scales])
+            return value.codes.to(placement.device, self.code_dtype), saved
         else:
             codes, saved = value.codes, value.scales
             if isinstance(saved, Tensor):
@@ -139,7 +145,7 @@ class QuantizedField(Field):
         return codes.to(placement.device, self.code_dtype), saved
 
     def _for_optimizer(self, codes: Tensor, scales: Tensor, placement: StatePlacement) -> Quantized:
-        """Pad, and pack 4-bit codes."""
+        """Pad the codes and scales as the optimizer holds them, and pack 4-bit codes."""
         block_format = self.format
         codes = placement.pad(codes, block_format.encode(torch.zeros(1)).item())
         scales = pad(scales, (0, block_format.count(codes.numel()) - len(scales)))
@@ -151,9 +157,10 @@ class QuantizedField(Field):
         return quantization.unpack(codes, shard.shape) if self.format.bits == 4 else codes
 
     def _check_native(self, name: str, value: Quantized, shard: Shard) -> None:
-        theirs, ours = ((it.name, it.block_size) for it in (value.format, self.format))
-        if theirs != ours:
-            raise OptimizerStateError(f"its {name!r} has the format {theirs}, and needs {ours}.")
+        found = value.format.name, value.format.block_size
+        needed = self.format.name, self.format.block_size
+        if found != needed:
+            raise OptimizerStateError(f"its {name!r} has the format {found}, and needs {needed}.")
         elements = prod(shard.shape if self._is_shard(value, shard) else shard.layout.shape)
         if not self._is_shard(value, shard):
             check_shape(name, value.codes, self._codes_shape(shard))
@@ -161,6 +168,7 @@ class QuantizedField(Field):
             check_shape(f"{name}'s scales", value.scales, (self.format.count(elements),))
 
     def _is_shard(self, value: Quantized, shard: Shard) -> bool:
+        """Return whether `value` covers this shard, rather than the full parameter."""
         elements = local_tensor(value.codes).numel() * 8 // self.format.bits
         is_plain = isinstance(value.scales, Tensor) and not isinstance(value.codes, DTensor)
         return is_plain and elements == prod(shard.shape)
@@ -174,5 +182,5 @@ class QuantizedField(Field):
 
 
 def _pairs_are_local(shard: Shard) -> bool:
-    """4-bit codes are stored as the whole tensor's, so no pair may straddle two shards."""
+    """Return whether no byte of the full tensor's packed 4-bit codes spans two shards."""
     return not shard.layout.splits or shard.layout.matches_flat_chunks(2)

@@ -1,1 +1,4 @@
-"""Trials of an optimizer on real CPU ranks: train, save, resume elsewhere, and compare."""
+"""Tries an optimizer on real CPU ranks: trains, saves, resumes on other ranks, and compares.
+
+The commands, the tests and the benchmarks share this code. The patch itself does not use it.
+"""

@@ -1,4 +1,4 @@
-"""Saves and loads by torch's stock calls, in each form that they offer."""
+"""Saves and loads a trial with torch's own calls, in each form that they offer."""
 
 from pathlib import Path
 from typing import Any, Literal

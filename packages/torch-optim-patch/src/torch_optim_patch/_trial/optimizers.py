@@ -19,7 +19,7 @@ from torch_optim_patch._trial.names import resolve
 def flashoptim_on_cpu(
     params: Iterable[nn.Parameter], name: str = "FlashAdamW", patched: bool = True, **options: Any
 ) -> torch.optim.Optimizer:
-    """One of flashoptim's optimizers, with its real kernels."""
+    """Create a flashoptim optimizer whose real kernels run in Triton's interpreter."""
     _private.run_flashoptim_on_cpu()
     import flashoptim
 
@@ -28,7 +28,7 @@ def flashoptim_on_cpu(
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """Makes the optimizer `MODULE:CLASS` on a rank."""
+    """A picklable factory for the optimizer `MODULE:CLASS`, which each rank calls."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class OptimizerSpec:
 
 
 def stand_in(params: Iterable[nn.Parameter], patched: bool = True) -> torch.optim.Optimizer:
-    """For a demo without flashoptim."""
+    """Create the optimizer that the demo uses when flashoptim is not installed."""
     return _maybe_patch(ShardLocalMomentum(params, {"lr": 0.01}), patched)
 
 

@@ -21,7 +21,7 @@ _PRELOAD = ["torch_optim_patch._trial.training", _private.IMPORTED_BY_OPTIMIZERS
 
 
 def run_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function(*args)` on each of `world_size` new ranks, and give rank 0's JSON result."""
+    """Call `function(*args)` on `world_size` new ranks, and return rank 0's JSON result."""
     os.environ["TRITON_INTERPRET"] = "1"  # read when the ranks' parent imports Triton
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # torchao's step takes minutes to compile
     with TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ Weights = list[list[float]]
 
 
 class FixedGradientModel(nn.Module):
-    """Its loss is `sum(p * g)`, so its gradient is `g`, which depends on the step alone."""
+    """A model whose loss is `sum(p * g)`, so that its gradient `g` depends only on the step."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, seed: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class FixedGradientModel(nn.Module):
 
 
 def gradient(shape: Sequence[int], step: int) -> torch.Tensor:
-    """Normal values of five significant bits, which ranks can average without rounding."""
+    """Return normal values with five significant bits, which ranks average without rounding."""
     generator = torch.Generator().manual_seed(1000 + step)
     fraction, exponent = torch.frexp(torch.randn(tuple(shape), generator=generator))
     return torch.ldexp((fraction * 32).round() / 32, exponent)
@@ -42,7 +42,7 @@ def gradient(shape: Sequence[int], step: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Trial:
-    """Its methods run on every rank."""
+    """A short training run with one optimizer. Call its methods on every rank."""
 
     make_optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer]
     shapes: Sequence[tuple[int, ...]]
@@ -50,11 +50,11 @@ class Trial:
     device: str = "cpu"
 
     def run(self) -> Weights:
-        """Train without a break. Gives the last weights."""
+        """Train without interruption, and return the final weights."""
         return self.train(*self.build(seed=0), range(STEPS))
 
     def run_unsharded(self) -> tuple[Weights, Weights]:
-        """Gives the first weights and the last."""
+        """Train without FSDP, and return the initial and the final weights."""
         model = FixedGradientModel(self.shapes, self.dtype, seed=0).to(self.device)
         optimizer = self.make_optimizer(list(model.parameters()))
         return self.train(model, optimizer, range(0)), self.train(model, optimizer, range(STEPS))
@@ -62,14 +62,14 @@ class Trial:
     def train_and_save(
         self, folder: Path, form: CheckpointForm = "sharded"
     ) -> tuple[Weights, Weights]:
-        """Train without a break, saving on the way. Gives the weights at the save and the end."""
+        """Train and save on the way. Return the weights at the save and at the end."""
         model, optimizer = self.build(seed=0)
         saved = self.train(model, optimizer, range(STEPS_BEFORE))
         save(model, optimizer, folder, form)
         return saved, self.finish(model, optimizer)
 
     def resume(self, folder: Path, form: CheckpointForm = "sharded") -> Weights:
-        """Load the checkpoint into another model and finish the run. Gives the last weights."""
+        """Load the checkpoint into a new model, finish the run, and return the final weights."""
         model, optimizer = self.build(seed=1)
         self.train(model, optimizer, range(0))
         load(model, optimizer, folder, form)
@@ -83,7 +83,8 @@ class Trial:
         return model, self.make_optimizer(list(model.parameters()))
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, steps: range) -> Weights:
-        getattr(optimizer, "train", lambda: None)()  # as schedule-free ones need
+        if hasattr(optimizer, "train"):  # schedule-free optimizers need this
+            optimizer.train()
         for step in steps:
             model(step).backward()
             optimizer.step()
@@ -95,10 +96,14 @@ class Trial:
 
 
 def update_error(start: Weights, expected: Weights, actual: Weights) -> float:
-    """The worst parameter's `|update - expected| / |expected|`. Lost AdamW state gives near 0.8."""
+    """Return the worst parameter's `|update - expected update| / |expected update|`.
+
+    For scale, losing all of AdamW's state gives about 0.8.
+    """
     errors = []
     for weights in zip(start, expected, actual, strict=True):
         before, wanted, got = torch.tensor(weights, dtype=torch.float64)
-        miss = (got - wanted).norm()
-        errors.append(miss / (wanted - before).norm() if miss else miss)
+        distance = (got - wanted).norm()
+        # An exact result has no error, even if the expected update is zero.
+        errors.append(distance if distance == 0 else distance / (wanted - before).norm())
     return torch.stack(errors).max().item()
