@@ -93,7 +93,7 @@ def _messages(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
-    offset = tensor.storage_offset() * tensor.element_size()
+    offset = int(tensor.storage_offset()) * tensor.element_size()
     return tensor.data_ptr() % _WORD_BYTES == 0 and offset % _WORD_BYTES == 0
 
 

@@ -148,4 +148,4 @@ def _to_json_scalar(value: Any) -> bool | int | str:
         start = bytes(data[:_MAX_TEXT_BYTES]).decode(errors="ignore")
     if len(data) <= _MAX_TEXT_BYTES:
         return start
-    return f"{start}... (digest {crc.spell(crc.crc_of([data]))})"
+    return f"{start}... (digest {crc.to_hex(crc.buffers_crc([data]))})"

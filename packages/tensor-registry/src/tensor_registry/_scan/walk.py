@@ -115,7 +115,7 @@ def walk(
         parent, reader = queue.popleft()
         if reader.handler:
             with parent.reporting_errors("its handler could not read it"):
-                found = reader.handled(parent.value)
+                found = reader.handler_edges(parent.value)
         else:
             found = reader.edges(parent.value, parent.key, seen)
         for edges in found:
