@@ -1,4 +1,7 @@
-"""The `tensor-registry` command."""
+"""The `tensor-registry` command.
+
+Each subcommand imports its work inside its function, so that `--help` does not import torch.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from tensor_registry._cli import audit, checkpoints, demo, models, shell
+from tensor_registry._cli import shell
 from tensor_registry._errors import RegistryError
 
 app = shell.make_app(
     "tensor-registry", "Find every tensor of a PyTorch model; digest, compare and copy it exactly."
 )
 
-Stored = Annotated[
+CheckpointArgument = Annotated[
     str, typer.Argument(help="A safetensors file, a folder of shards, their index, or a manifest.")
 ]
 Exclude = Annotated[
@@ -24,9 +27,10 @@ Exclude = Annotated[
 
 @contextmanager
 def _working(stage: str) -> Iterator[None]:
+    """Announce a stage, and report a `RegistryError` from the block as bad input."""
     try:
         with shell.progress() as announce:
-            announce(stage)
+            announce(shell.escape(stage))
             yield
     except RegistryError as error:
         shell.refuse(error)
@@ -43,16 +47,23 @@ def run_audit(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Show the state that state_dict misses, as a tree with bytes."""
-    with _working(f"Building {model}"):
+    from tensor_registry._cli import audit, models
+
+    with _working(f"Building {model.strip()}"):
         result = audit.run(models.build(model, weights=weights), exclude or [])
     shell.emit(result, audit.render, as_json=as_json)
 
 
 @app.command("diff", epilog="Example: tensor-registry diff step-100/ step-200/")
 def run_diff(
-    a: Stored, b: Stored, exclude: Exclude = None, as_json: shell.JsonFlag = False
+    a: CheckpointArgument,
+    b: CheckpointArgument,
+    exclude: Exclude = None,
+    as_json: shell.JsonFlag = False,
 ) -> None:
     """Say which tensors differ, and by how much. Exits 1 if anything does."""
+    from tensor_registry._cli import checkpoints
+
     with _working("Comparing"):
         result = checkpoints.compare(a, b, exclude or [])
     shell.emit(result, checkpoints.render_comparison, as_json=as_json)
@@ -68,6 +79,8 @@ def run_verify(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Read a whole checkpoint, and check its structure and digests. Exits 1 if it is damaged."""
+    from tensor_registry._cli import checkpoints
+
     with _working(f"Reading {path}"):
         result = checkpoints.verify(path, against)
     shell.emit(result, checkpoints.render_verdict, as_json=as_json)
@@ -75,19 +88,25 @@ def run_verify(
 
 
 @app.command("digest", epilog="Example: tensor-registry digest checkpoint/ --json > manifest.json")
-def run_digest(path: Stored, exclude: Exclude = None, as_json: shell.JsonFlag = False) -> None:
+def run_digest(
+    path: CheckpointArgument, exclude: Exclude = None, as_json: shell.JsonFlag = False
+) -> None:
     """List each tensor's digest. With --json, print the manifest."""
+    from tensor_registry._cli import checkpoints
+
     with _working(f"Reading {path}"):
         result = checkpoints.digest(path, exclude or [])
     if as_json:
         shell.emit(result, lambda _: (), as_json=True)
     else:
-        typer.echo("\n".join(checkpoints.digest_lines(result)))  # unwrapped, for grep and diff
+        shell.echo("\n".join(checkpoints.digest_lines(result)))  # unwrapped, for grep and diff
 
 
 @app.command("demo", epilog="Example: tensor-registry demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Copy a transformer with hidden state into a differently seeded twin, beside state_dict."""
+    """Copy a transformer with hidden state by load_state_dict and by copy, and compare them."""
+    from tensor_registry._cli import demo
+
     with shell.progress() as announce:
         result = demo.run(announce)
     shell.emit(result, demo.render, as_json=as_json)

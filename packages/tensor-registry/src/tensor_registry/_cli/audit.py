@@ -1,9 +1,11 @@
-"""What `state_dict` misses of a model."""
+"""The `audit` command: finds the state of a model that `state_dict` misses."""
 
 import re
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 from itertools import takewhile
 from typing import Any
 
@@ -14,10 +16,18 @@ from rich.text import Text
 from rich.tree import Tree
 
 from tensor_registry._checksum.crc import tensor_crc
+from tensor_registry._cli import shell
+from tensor_registry._cli.models import describe_error
+from tensor_registry._errors import RegistryError
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.state import State, find_state
 from tensor_registry._tensors.memory import extent
 from tensor_registry._tensors.parts import describe_tensor
+
+_MAX_FLOAT_NAMES = 8
+
+_Row = tuple[list[str], Any]
+"""The steps of a missed tensor's path, and its entry in the result."""
 
 _INDEX = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)|^\d+(?=\.|$)")
 _STEP = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^.])+")
@@ -25,7 +35,7 @@ _STEP = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^.])+")
 
 def run(model: torch.nn.Module, exclude: list[str]) -> dict[str, Any]:
     state = find_state(model, Exclusion(exclude))
-    saved = _Coverage(find_state(model.state_dict(), Exclusion()))
+    saved = _Coverage(find_state(_state_dict(model), Exclusion()))
     seen: set[object] = set()
     missed, total = {}, 0
     for path, (tensor, readonly_reason, _) in state.entries.items():
@@ -45,15 +55,26 @@ def run(model: torch.nn.Module, exclude: list[str]) -> dict[str, Any]:
     }
 
 
+def _state_dict(model: torch.nn.Module) -> object:
+    """Call `state_dict`, which runs the user's hooks and overrides."""
+    try:
+        with redirect_stdout(sys.stderr):  # standard output is for the result
+            return model.state_dict()
+    except Exception as error:
+        raise RegistryError(f"the model's state_dict() raised {describe_error(error)}.") from error
+
+
 def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    """By storage and not by address, so that it works on the meta device."""
+    """Identify a view by its storage and not by its address, which a meta tensor lacks."""
     if tensor.is_mkldnn:
         return (id(tensor),)
-    destination = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return tensor.untyped_storage(), *destination
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), *layout
 
 
 class _Coverage:
+    """The memory that a state dict covers. Parts that are copies are compared by CRC instead."""
+
     def __init__(self, state: State) -> None:
         self._views = {_identity(entry.tensor) for entry in state.entries.values()}
         spans: dict[object, list[range]] = defaultdict(list)
@@ -97,14 +118,16 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     yield _tree(f"state_dict misses {summary}, {sizes}", missed)
     if floats := result["floats"]:
         names = dict.fromkeys(_STEP.findall(path)[-1] for path in floats if path)
-        shown = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
+        shown = shell.escape(", ".join(list(names)[:_MAX_FLOAT_NAMES]))
+        if len(names) > _MAX_FLOAT_NAMES:
+            shown += ", ..."
         yield f"It also misses {len(floats)} Python floats ({shown}). --json lists them."
     for path in result["unreadable"]:
-        yield f"Could not read {path}, which keeps its state in C++."
+        yield f"Could not read {shell.escape(path)}, which keeps its state in C++."
 
 
 def _tree(title: str, missed: Mapping[str, Any]) -> Tree:
-    """Repeated layers are folded into one branch, and the largest branch comes first."""
+    """Build the tree. Repeated layers fold into one branch, and the largest branch comes first."""
     root = Tree(Text(title))
     rows = [(_STEP.findall(_INDEX.sub("*", path)), row) for path, row in missed.items()]
     pending = [(root, rows)]
@@ -118,15 +141,23 @@ def _tree(title: str, missed: Mapping[str, Any]) -> Tree:
             columns = zip(*(steps for steps, _ in group), strict=False)
             shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
             below = [(steps[shared:], row) for steps, row in group]
-            kinds = list(dict.fromkeys(row["tensor"] for steps, row in below if not steps))
-            count = sum(not steps for steps, _ in below)
-            what = f"  {count} x " if count > 1 else "  " * count
-            what += "".join(kinds) if len(kinds) < 2 else "various shapes"
-            name = ".".join(group[0][0][:shared])
+            what = _summarize([row["tensor"] for steps, row in below if not steps])
+            first_steps, _ = group[0]
+            name = shell.escape(".".join(first_steps[:shared]))
             label = Text.assemble((name, "bold"), what, (f"  {decimal(_bytes(group))}", "cyan"))
             pending.append((parent.add(label), below))
     return root
 
 
-def _bytes(rows: list[tuple[list[str], Any]]) -> int:
+def _summarize(tensors: list[str]) -> str:
+    """Summarize the tensors that end at one branch, given each one's dtype and shape."""
+    if not tensors:
+        return ""
+    if len(tensors) == 1:
+        return f"  {tensors[0]}"
+    kind = tensors[0] if len(set(tensors)) == 1 else "various shapes"
+    return f"  {len(tensors)} x {kind}"
+
+
+def _bytes(rows: list[_Row]) -> int:
     return sum(row["bytes"] for _, row in rows)

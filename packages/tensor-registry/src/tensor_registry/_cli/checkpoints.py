@@ -1,4 +1,4 @@
-"""The work of `diff`, `verify` and `digest`, and how their results are shown."""
+"""The `diff`, `verify` and `digest` commands, which read checkpoints and manifests."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ _MAX_SHOWN = 50
 
 
 def compare(a: str, b: str, exclude: list[str]) -> dict[str, Any]:
-    found = diff(a, b, exclude=exclude)
+    found = diff(shell.expand_path(a), shell.expand_path(b), exclude=exclude)
     rows = {
         path: {name: _finite(value) for name, value in dataclasses.asdict(row).items()}
         | {"summary": str(row)}
@@ -32,6 +32,7 @@ def compare(a: str, b: str, exclude: list[str]) -> dict[str, Any]:
 
 
 def _finite(value: object) -> object:
+    """Return NaN and infinity as text, since JSON has no numbers for them."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -44,13 +45,17 @@ def render_comparison(result: dict[str, Any]) -> Iterator[RenderableType]:
     yield shell.table(
         f"Paths that differ: {len(rows)}",
         ["path", "kind", "difference"],
-        ([path, rows[path]["kind"], rows[path]["summary"]] for path in worst),
+        (
+            [shell.escape(path), rows[path]["kind"], shell.escape(rows[path]["summary"])]
+            for path in worst
+        ),
     )
     if len(rows) > _MAX_SHOWN:
         yield f"These are the first {_MAX_SHOWN}, the worst first. --json lists all."
 
 
 def _rank(row: dict[str, Any]) -> tuple[int, float]:
+    """Return a sort key that puts the worst difference first."""
     size = math.inf if isinstance(row["relative"], str) else row["relative"] or 0
     return ["structure", "values", "float", "scalar"].index(row["kind"]), -size
 
@@ -59,7 +64,7 @@ def verify(path: str, against: str | None) -> dict[str, Any]:
     result: dict[str, Any] = {"path": path, "ok": False, "error": None, "problems": {}}
     reference = None if against is None else read_manifest(against)
     try:
-        with open_checkpoint(path) as checkpoint:
+        with open_checkpoint(shell.expand_path(path)) as checkpoint:
             if not isinstance(checkpoint, Checkpoint):
                 raise RegistryError(
                     f"{path} is a manifest. Pass it as --against, with a checkpoint."
@@ -84,11 +89,12 @@ def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
     if not result["ok"]:
         yield str(RegistryError(result["error"], result["problems"]))
         return
+    path = shell.escape(result["path"])
     held = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
     if result["digests_checked"]:
-        yield f"{result['path']} is intact: {held}, and every digest matches."
+        yield f"{path} is intact: {held}, and every digest matches."
         return
-    yield f"{result['path']} is well formed: {held}."
+    yield f"{path} is well formed: {held}."
     yield (
         "It stores no digests, so its values were not checked. To check them, record a good copy "
         "with `tensor-registry digest GOOD --json > good.json`, and pass --against good.json."
@@ -96,7 +102,7 @@ def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def read_manifest(path: str) -> Manifest:
-    with open_checkpoint(path) as found:
+    with open_checkpoint(shell.expand_path(path)) as found:
         return found.verified() if isinstance(found, Checkpoint) else found
 
 
@@ -107,10 +113,12 @@ def digest(path: str, exclude: list[str]) -> dict[str, Any]:
 
 
 def digest_lines(result: dict[str, Any]) -> Iterator[str]:
+    """Yield exactly one line for each tensor, and then a line with a digest of them all."""
     lines = [
         f"{info.get('digest', 'no data'):16}  {path}  {info['dtype']}{info['shape']}"
         for path, info in sorted(result["tensors"].items())
     ]
+    # The overall digest covers the real names, and not their escaped forms.
     overall = crc.to_hex(crc.buffers_crc(f"{line}\n".encode() for line in lines))
-    yield from lines
+    yield from map(shell.escape, lines)
     yield f"{overall}  all {len(lines)} tensors, with their names, dtypes and shapes"

@@ -1,4 +1,4 @@
-"""Copies a transformer into a twin, by `load_state_dict` and by `copy`."""
+"""The `demo` command: copies a transformer into a replica, by `load_state_dict` and by `copy`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -55,7 +55,7 @@ def build(seed: int, int8: bool) -> nn.Module:
     torch.manual_seed(seed)
     model = Transformer().eval()
     if int8:
-        logging.disable(logging.WARNING)  # torchao's notices are about itself
+        logging.disable(logging.WARNING)  # torchao logs notices that do not concern the demo
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
         quantize_(model, Int8WeightOnlyConfig())
@@ -92,7 +92,7 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     weights = "torchao int8" if result["int8"] else "float32"
     yield shell.table(
-        f"A transformer with {weights} weights, copied into a differently seeded twin",
+        f"A transformer with {weights} weights, copied into a differently seeded replica",
         ["method", ">stale", ">largest logit difference"],
         (
             [name, len(row["stale"]), f"{row['largest_logit_difference']:.3g}"]

@@ -1,22 +1,22 @@
-"""Builds the model that a command names."""
+"""Builds the model that `audit` is given, from a user's factory or from a Hugging Face name."""
 
 import importlib
-import os
-import runpy
 import sys
 from contextlib import redirect_stdout
-from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from tensor_registry import _loader
+from tensor_registry._cli import shell
 from tensor_registry._errors import RegistryError
 
 
 def build(name: str, *, weights: bool) -> torch.nn.Module:
-    name = os.path.expanduser(name.strip())  # noqa: PTH111 (Path's raises for "~name")
+    name = name.strip()
+    if name.startswith("~"):
+        name = str(shell.expand_path(name))
     is_factory = ":" in name and not Path(name).is_dir()
     if not is_factory and name.endswith(".py"):
         raise RegistryError(f"name the function that builds the model too, as in {name}:build.")
@@ -26,26 +26,22 @@ def build(name: str, *, weights: bool) -> torch.nn.Module:
         except RegistryError:
             raise
         except Exception as error:
-            remedy = (
-                "" if is_factory else " Name a Hugging Face model or folder, or MODULE:FACTORY."
-            )
-            cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
-            raise RegistryError(f"cannot build {name}: {cause}.{remedy}") from error
+            message = f"cannot build {name}: {describe_error(error)}."
+            if not is_factory:
+                message += " Name a Hugging Face model or folder, or MODULE:FACTORY."
+            raise RegistryError(message) from error
     if not isinstance(model, torch.nn.Module):
-        raise RegistryError(f"{name} gave a {type(model).__name__}, and not a torch.nn.Module.")
+        raise RegistryError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
     return model
 
 
+def describe_error(error: Exception) -> str:
+    """Return the type and message of an error from a user's code, without a final period."""
+    return f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
+
+
 def _from_factory(name: str) -> object:
-    where, _, factory = name.rpartition(":")
-    module: object
-    if where.endswith(".py"):
-        sys.path.insert(0, str(Path(where).resolve().parent))
-        module = SimpleNamespace(**runpy.run_path(where))
-    else:
-        sys.path.insert(0, str(Path.cwd()))
-        module = importlib.import_module(where)
-    found = attrgetter(factory.removesuffix("()"))(module)
+    found = _loader.load(name)
     return found if isinstance(found, torch.nn.Module) else found()
 
 

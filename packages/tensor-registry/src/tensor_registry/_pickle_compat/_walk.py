@@ -1,0 +1,5 @@
+"""A path inside a pickled `Registry` from release 0.1.0."""
+
+from tensor_registry._scan.walk import Node
+
+__all__ = ["Node"]
