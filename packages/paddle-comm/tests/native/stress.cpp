@@ -3,6 +3,7 @@
 // Threads are the ranks, since ThreadSanitizer cannot see across processes. Every tensor has its
 // own allocation of the exact size, so AddressSanitizer sees any access past its end.
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -156,13 +157,28 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
   expect_error([&] { core.check_same_call(Call(Collective::kBarrier)); }, "disagree");
 }
 
+// Tells another thread that a rank has posted its round, and is waiting for its peers.
+class WaitSignal : public WaitHooks {
+ public:
+  void before_long_wait() override { waiting_.store(true); }
+  void wait_until_waiting() const {
+    while (!waiting_.load()) std::this_thread::yield();
+  }
+
+ private:
+  std::atomic<bool> waiting_{false};
+};
+
+// Rank 0's short timeout also ends the wait of rank 1, and then that of the late rank itself.
 void stall() {
   WaitHooks hooks;
+  WaitSignal second_hooks;
   const auto segment = std::make_shared<Segment>(1, Exchange::segment_bytes(3));
   Exchange first(segment, {0, {0, 1, 2}, 0.01}, hooks);
-  Exchange second(segment, {1, {0, 1, 2}, 60}, hooks);
+  Exchange second(segment, {1, {0, 1, 2}, 60}, second_hooks);
   Exchange late(segment, {2, {0, 1, 2}, 60}, hooks);
   std::thread other([&] { expect_error([&] { second.round(); }, "rank 2 did not join"); });
+  second_hooks.wait_until_waiting();  // so that rank 0 cannot report rank 1 as late too
   expect_error([&] { first.round(); }, "rank 2 did not join");
   other.join();
   expect_error([&] { late.round(); }, "rank 2 did not join");
