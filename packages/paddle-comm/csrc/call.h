@@ -1,4 +1,5 @@
-// What a rank is calling. The ranks compare these before any tensor changes.
+// Describes the collective that a rank is calling. The ranks compare their calls before any tensor
+// changes.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +20,7 @@ enum class Collective : uint8_t {
   kAllToAll,
   kBroadcast,
   kBarrier,
-  kExternal,  // runs by other means, and is known only by a text
+  kExternal,  // runs on another backend, and is identified only by a description
 };
 
 const char* name_of(Collective collective);

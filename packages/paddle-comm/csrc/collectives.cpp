@@ -8,11 +8,12 @@
 namespace paddle_comm {
 namespace {
 
-// Up to this many bytes from a rank to all its peers, sending each the whole costs less than a
-// second round.
+// While a rank sends at most this many bytes in total, sending every peer the full tensor costs
+// less than a second round.
 constexpr size_t kOneRoundBytes = 32 << 10;
 
-// Calls visit(call, offset, bytes) on each chunk, or once for no bytes. Only the first gets `call`.
+// Calls visit(call, offset, bytes) on each chunk, or once if `bytes` is 0. Only the first chunk
+// gets `call`.
 template <class Visit>
 void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
   size_t at = 0;
@@ -20,10 +21,12 @@ void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
   while ((at += chunk) < bytes);
 }
 
-// A large new tensor often has no pages yet. Asking for them at once halves the cost of faults.
+// A large new tensor often has no pages yet. Populating all of them at once halves the cost of page
+// faults.
 void prefault([[maybe_unused]] const Tensor& output) {
 #ifdef MADV_POPULATE_WRITE
-  if (output.bytes() < 256 << 10) return;
+  constexpr size_t kMinBytes = 256 << 10;
+  if (output.bytes() < kMinBytes) return;
   const uintptr_t page = getpagesize(), start = reinterpret_cast<uintptr_t>(output.data);
   const auto page_at = [&](uintptr_t at) { return reinterpret_cast<void*>(at / page * page); };
   unsigned char resident = 1;
@@ -34,7 +37,7 @@ void prefault([[maybe_unused]] const Tensor& output) {
 
 }  // namespace
 
-// A chunk, cut at cache lines into a share for each rank. The last shares may be short or empty.
+// A chunk, split at cache lines into a shard for each rank. The last shards may be short or empty.
 class Collectives::Shards {
  public:
   Shards(std::byte* data, size_t bytes, int count)
@@ -69,7 +72,7 @@ void Collectives::all_reduce_rms_norm(const Tensor& tensor, const Tensor& residu
   const AddRmsNorm norm = kernels_.add_rms_norm(tensor.dtype);
   const Contiguous values(tensor), residuals(residual), weights(weight);
 
-  // A few rows at a time, so that the norm finds their sums still in the cache.
+  // Reduce a few rows at a time, so that the norm finds their sums still in the cache.
   const size_t row = weight.bytes(), rows = std::max<size_t>(exchange_.slot_bytes() / row, 1);
   for_each_chunk(&call, tensor.bytes(), rows * row, [&](auto* first, size_t at, size_t bytes) {
     all_reduce_bytes(first, sum, values.data() + at, bytes);
@@ -136,7 +139,7 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
       exchange_.round(first);
       if (!sending) copy(exchange_.slot(source), bytes, flat.data() + at);
     });
-  } else {  // each rank passes one share on, or the source would do all the copying
+  } else {  // Each rank forwards one shard, so that the source does not do all the copying.
     for_each_chunk(&call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
       const Shards shards(flat.data() + at, bytes, size());
       if (sending) send_shards(shards);
@@ -174,7 +177,7 @@ void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* d
   });
 }
 
-// Reduces the slots and `mine` into `out`, and with `write_slots` also back into every slot.
+// Reduces the slots and `mine` into `out`. With `write_slots`, every slot also gets the result.
 void Collectives::reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
                                bool write_slots) {
   int targets = 0;

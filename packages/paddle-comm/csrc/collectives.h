@@ -1,7 +1,7 @@
-// The collectives, as sequences of rounds. Any size streams through the fixed slots.
+// The collectives, as sequences of rounds. A tensor of any size streams through the fixed slots.
 //
-// Reductions go in rank order, so no element's bits depend on the tensor around it. The caller
-// has checked the arguments.
+// Reductions go in rank order, so an element's result does not depend on the tensor's size. The
+// caller has validated the arguments.
 #pragma once
 
 #include <vector>
@@ -18,15 +18,15 @@ class Collectives {
   Exchange& exchange() { return exchange_; }
 
   void all_reduce(const Tensor& tensor, Op op);
-  // Adds the sum of `tensor` to `residual`, and leaves the RMS norm of that in `tensor`.
+  // Adds the sum of `tensor` to `residual`, and writes the new residual's RMS norm to `tensor`.
   void all_reduce_rms_norm(const Tensor& tensor, const Tensor& residual, const Tensor& weight,
                            double epsilon);
-  // These three write to a contiguous `output` that is apart from `input`.
+  // These three write to a contiguous `output` that does not overlap `input`.
   void reduce_scatter(const Tensor& input, const Tensor& output, Op op, int axis);
   void all_gather(const Tensor& input, const Tensor& output, int axis);
   void all_to_all(const Tensor& input, const Tensor& output);
   void broadcast(const Tensor& tensor, int source);
-  // A round with no data: a barrier, or a check of a call that runs by other means.
+  // A round with no data: a barrier, or a check of a call that runs on another backend.
   void check_same_call(const Call& call) { exchange_.round(&call); }
 
  private:

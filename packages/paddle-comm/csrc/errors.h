@@ -9,7 +9,7 @@ struct CommError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A wait was abandoned because the caller's interrupt check asked for it.
+// Thrown when WaitHooks::is_interrupted ends a wait.
 struct Interrupted {};
 
 }  // namespace paddle_comm

@@ -19,14 +19,14 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kPageBytes = 4096;
-// Slots must stay in a core's own cache, beside the part of the tensor in hand.
+// The slots must fit in a core's own cache, together with the current chunk of the tensor.
 constexpr size_t kMaxSlotBytes = 128 << 10;
 constexpr size_t kSlotBytesPerRank = 2 << 20;
 
 constexpr auto kLongWaitThreshold = std::chrono::microseconds(20);
-// Several times the cost of being woken, so that ranks that are nearly in step never sleep.
+// This is several times the cost of a wake-up, so that ranks that are nearly in step never sleep.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
-// How often a sleeper looks for a dead peer, a fault or an interrupt.
+// How often a sleeping rank checks for a dead peer, a fault or an interrupt.
 constexpr timespec kPollInterval = {0, 50'000'000};
 
 size_t slot_bytes_for(int size) {
@@ -57,7 +57,7 @@ struct alignas(128) Exchange::Post {
 };
 
 struct Exchange::Mailbox {
-  // Used in turn. A rank posts round n + 2 only after every peer has finished with round n.
+  // The two posts alternate. A rank posts round n + 2 only after every peer has finished round n.
   Post posts[2];
   std::atomic<int> cpu;  // where the rank last ran
   std::atomic<int> pid;
@@ -109,7 +109,8 @@ void Exchange::round(const Call* call) {
 
   Post& mine = post(rank());
   if (call) call->copy_to(mine.call);
-  // Sequentially consistent, as in sleep_for: this sees the sleeper, or the sleeper sees this.
+  // These accesses are sequentially consistent, like those in sleep_for. Either this rank sees the
+  // sleeper, or the sleeper sees the new round.
   mine.round.store(round_);
   if (mine.sleepers.load()) futex(mine.round, FUTEX_WAKE, INT_MAX);
 
@@ -125,7 +126,7 @@ void Exchange::round(const Call* call) {
 bool Exchange::spin_for(int peer, int cpu) const {
   Clock::time_point start{};
   for (;;) {
-    // A rank that is still to post, and needs this core, cannot run while we spin.
+    // Do not spin on the core of a rank that has yet to post, since that rank could not run.
     for (int other = peer; other < size(); ++other) {
       const bool here = mailbox(other).cpu.load(std::memory_order_relaxed) == cpu;
       if (here && !has_posted(other)) return false;
@@ -161,7 +162,7 @@ void Exchange::sleep_for(int peer) {
     for (int other = 0; other < size(); ++other) {
       if (other == rank()) continue;
       const bool gone = !segment_->is_alive(other) || is_exiting(mailbox(other).pid.load());
-      // Look again: a rank may leave after its last round, which ends when every rank has posted.
+      // Check the posts again, since a rank may exit once every rank has posted its last round.
       if (gone && !has_posted(other)) {
         fail(rank_name(other) +
              " died, or closed the communicator, before joining this collective");
@@ -181,7 +182,7 @@ void Exchange::sleep_for(int peer) {
   }
 }
 
-// Compares with the first rank, so that every rank finds the same words.
+// Compares each call with the first rank's, so that every rank reports the same message.
 void Exchange::fail_on_mismatch() {
   const Call& first = post(0).call;
   for (int peer = 1; peer < size(); ++peer) {

@@ -16,7 +16,7 @@
 
 namespace paddle_comm {
 
-// The program around the core, which a wait must not hold up.
+// Lets the embedding program release its locks during a wait, and interrupt the wait.
 struct WaitHooks {
   virtual ~WaitHooks() = default;
   virtual void before_long_wait() {}
@@ -39,9 +39,10 @@ class Exchange {
   int size() const { return static_cast<int>(member_.ranks.size()); }
   const Segment& segment() const { return *segment_; }
 
-  // A whole number of cache lines.
+  // Returns the size of a slot, which is a multiple of a cache line.
   size_t slot_bytes() const { return slot_bytes_; }
-  // Holds what `peer` sent in the last round, and takes what it is to get in the next.
+  // Returns the slot that holds what `peer` sent in the last round. Write the next round's data for
+  // `peer` to the same slot.
   std::byte* slot(int peer) const {
     const int from = round_ % 2 ? peer : rank(), to = round_ % 2 ? rank() : peer;
     return slots_ + (static_cast<size_t>(from) * (size() - 1) + to - (to > from)) * slot_bytes_;
@@ -50,7 +51,7 @@ class Exchange {
   // Trades slots with every peer. A collective's first round passes its call.
   void round(const Call* call = nullptr);
 
-  // After any failure, on any rank, this and `round` throw the first cause for ever.
+  // After a failure on any rank, this method and `round` always throw the first cause.
   void throw_if_failed() const;
   void record_fault(const std::string& cause);
   std::string rank_name(int peer) const;

@@ -1,4 +1,4 @@
-// Vectorized arithmetic. Every instruction set gives the same bits.
+// Vectorized arithmetic. The results are bitwise identical on every instruction set.
 #pragma once
 
 #include <cstddef>
@@ -20,14 +20,14 @@ struct Operands {
 };
 
 // Combines the sources in order. 16-bit floats accumulate in float32 and round once, integers
-// wrap, and a NaN wins a maximum or a minimum.
+// wrap, and a NaN propagates through a maximum or a minimum.
 using Reduce = void (*)(const Operands& operands);
 
 // For each row: adds `values` to `residual`, and puts the RMS norm of that sum in `values`.
 using AddRmsNorm = void (*)(std::byte* values, std::byte* residual, const std::byte* weight,
                             size_t rows, size_t row_bytes, double epsilon);
 
-// Like memcpy, and quicker for lines that lie in another core's cache.
+// Works like memcpy, but is faster for lines that are in another core's cache.
 using Copy = void(const std::byte* from, size_t bytes, std::byte* to);
 
 // Copies `slot` to `out`, and `next` to `slot`, in one pass. A fetch from memory then overlaps one
@@ -35,7 +35,7 @@ using Copy = void(const std::byte* from, size_t bytes, std::byte* to);
 using Refill = void(std::byte* slot, std::byte* out, size_t out_bytes, const std::byte* next,
                     size_t next_bytes);
 
-// Both lookups give null for a dtype that they do not take.
+// `reduce` and `add_rms_norm` return null for an unsupported dtype.
 struct Kernels {
   const char* name;
   Copy* copy;
@@ -44,10 +44,10 @@ struct Kernels {
   AddRmsNorm (*add_rms_norm)(DType);
 };
 
-// The instruction sets that this processor has, best first.
+// Returns the kernels of each instruction set that this processor has, best first.
 std::vector<Kernels> available_kernels();
 
-// The named set, or the best one for an empty name.
+// Returns the kernels of the named instruction set, or of the best one if `name` is empty.
 Kernels find_kernels(const std::string& name);
 
 }  // namespace paddle_comm

@@ -1,4 +1,5 @@
-// The Python binding. It declines what the core cannot take, and leaves the explaining to Python.
+// The Python binding. A collective returns False or None for arguments that the core does not
+// support. Python then raises the error, or uses another backend.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -19,7 +20,7 @@
 namespace paddle_comm {
 namespace {
 
-// Getting the GIL back from a busy thread takes milliseconds, so a quick call keeps it.
+// Reacquiring the GIL from a busy thread takes milliseconds, so a short call keeps the GIL.
 class GilHooks : public WaitHooks {
  public:
   static constexpr size_t kKeepGilBytes = 128 << 10;
@@ -45,7 +46,7 @@ class GilHooks : public WaitHooks {
   PyThreadState* released_ = nullptr;
 };
 
-// Goes up by one in a forked child.
+// Returns a number that is one higher in a forked child than in its parent.
 unsigned fork_generation() {
   static unsigned forks = 0;
   [[maybe_unused]] static const int hooked = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -167,7 +168,8 @@ class SharedMemory {
       throw nb::value_error("reduce_rows needs a contiguous matrix of numbers");
     }
     Tensor total = rows;
-    total.ndim = 1, total.shape[0] = rows.shape[1];
+    total.ndim = 1;
+    total.shape[0] = rows.shape[1];
     nb::object result = tensors_.make(object, total);
     const int count = rows.shape[0];
     std::vector<const std::byte*> sources;
@@ -200,7 +202,7 @@ class SharedMemory {
     return *core_;
   }
 
-  // The peers must hear of a failure, or they would pair their call with our next one.
+  // The peers must learn of the failure, or they would pair their call with this rank's next one.
   void record_out_of_memory(Exchange& exchange) {
     exchange.record_fault(exchange.rank_name(exchange.rank()) +
                           " ran out of memory in a collective");
@@ -222,19 +224,23 @@ class SharedMemory {
       struct Busy {
         SharedMemory& self;
         explicit Busy(SharedMemory& memory) : self(memory) { self.busy_ = true; }
-        ~Busy() { self.gil_.reacquire(), self.busy_ = false; }
+        ~Busy() {
+          self.gil_.reacquire();
+          self.busy_ = false;
+        }
       } busy(*this);
-      // One rank alone keeps the GIL, so that threads may share it as they would plain ops.
+      // A single-rank communicator keeps the GIL, so that threads can share it.
       if (bytes > GilHooks::kKeepGilBytes && size_ > 1) gil_.before_long_wait();
       work();
     } catch (const Interrupted&) {
-      throw nb::python_error();  // which the signal's handler raised
+      throw nb::python_error();  // the exception that the signal handler raised
     } catch (const std::bad_alloc&) {
       record_out_of_memory(exchange);
       throw;
     }
     auto& [calls, total] = counts_[static_cast<int>(collective)];
-    calls += 1, total += bytes;
+    calls += 1;
+    total += bytes;
     return true;
   }
 
@@ -260,7 +266,7 @@ NB_MODULE(_native, module) {
       std::rethrow_exception(thrown);
     } catch (const CommError& error) {
       const nb::object type = nb::module_::import_("paddle_comm._errors").attr("CommError");
-      // A long cause may have been cut in the middle of a character.
+      // A long cause may have been truncated in the middle of a character.
       const char* cause = error.what();
       const auto text = nb::steal(PyUnicode_DecodeUTF8(cause, std::strlen(cause), "replace"));
       PyErr_SetObject(type.ptr(), text.ptr());

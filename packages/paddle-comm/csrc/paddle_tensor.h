@@ -1,4 +1,4 @@
-// Makes Paddle's tensors, and reads them through DLPack's C table, which takes nanoseconds.
+// Allocates Paddle's tensors, and reads them through DLPack's C table, which takes nanoseconds.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -27,7 +27,7 @@ class PaddleTensors {
     }
   }
 
-  // False for anything but a tensor whose values are in host memory.
+  // Fills `tensor`. Returns false for anything but a tensor whose values are in host memory.
   bool read(nb::handle object, Tensor& tensor) const {
     auto* type = reinterpret_cast<PyTypeObject*>(type_.ptr());
     if (!PyObject_TypeCheck(object.ptr(), type)) return false;
@@ -50,7 +50,7 @@ class PaddleTensors {
     return raw.data || row_major == 0;
   }
 
-  // These three are false for anything that `read` declines.
+  // These three return false for any object for which `read` does.
   bool read_writable(nb::handle object, Tensor& tensor) const {
     return read(object, tensor) && !tensor.overlaps_itself();
   }
@@ -63,7 +63,8 @@ class PaddleTensors {
     return read(first, a) && read(second, b) && a.overlaps(b);
   }
 
-  // A new contiguous tensor with the dtype of `like`, and the shape of `tensor`, which views it.
+  // Returns a new contiguous tensor with the dtype of `like` and the shape of `tensor`. `tensor`
+  // becomes a view of the new tensor.
   nb::object make(nb::handle like, Tensor& tensor) const {
     nb::list shape;
     for (int dim = 0; dim < tensor.ndim; ++dim) shape.append(tensor.shape[dim]);

@@ -21,7 +21,7 @@ class Segment {
   std::byte* data() const { return data_; }
   int fd() const { return fd_; }
 
-  // Marks `rank` as present. The kernel lifts the mark when this process ends, however it ends.
+  // Marks `rank` as alive with a file lock. The kernel releases the lock however this process ends.
   void mark_alive(int rank) const;
   bool is_alive(int rank) const;
 
@@ -35,7 +35,8 @@ class Segment {
   std::byte* data_ = nullptr;
 };
 
-// A dying process frees its memory before its marks, which takes seconds for a large model.
+// Detects a dying process early. Such a process frees its memory before it releases its locks, and
+// freeing a large model takes seconds.
 bool is_exiting(int pid);
 
 }  // namespace paddle_comm

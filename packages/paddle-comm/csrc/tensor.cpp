@@ -23,7 +23,7 @@ void for_each_run(const Tensor& tensor, int dim, std::byte* at, Visit& visit) {
 
 using Span = std::pair<const std::byte*, const std::byte*>;
 
-// From the lowest element of a tensor that has any, to just past the highest.
+// Returns the addresses from a non-empty tensor's lowest element to just past its highest.
 Span span_of(const Tensor& tensor) {
   const auto width = static_cast<int64_t>(tensor.dtype.bytes());
   Span span{tensor.data, tensor.data + width};
@@ -63,7 +63,7 @@ bool Tensor::is_contiguous() const {
 bool Tensor::overlaps_itself() const {
   if (is_contiguous()) return false;
   for (int dim = 0; dim < ndim; ++dim) {
-    int64_t reach = 0;  // of the dimensions that must fit inside one step of this one
+    int64_t reach = 0;  // the extent of the dimensions that must fit in one step of `dim`
     for (int inner = 0; inner < ndim; ++inner) {
       const int64_t step = std::abs(strides[inner]);
       if (inner != dim && step <= std::abs(strides[dim])) reach += (shape[inner] - 1) * step;
@@ -75,7 +75,7 @@ bool Tensor::overlaps_itself() const {
 
 bool Tensor::overlaps(const Tensor& other) const {
   if (!bytes() || !other.bytes() || !intersect(span_of(*this), span_of(other))) return false;
-  // Views of one tensor may alternate, as the left and right halves of a matrix do.
+  // Views of one tensor may interleave, as the left and right halves of a matrix do.
   std::vector<Span> runs;
   auto add = [&](std::byte* run, size_t bytes) { runs.emplace_back(run, run + bytes); };
   for (const Tensor* tensor : {this, &other}) for_each_run(*tensor, 0, tensor->data, add);

@@ -30,14 +30,15 @@ struct Tensor {
 
   size_t bytes() const;
   bool is_contiguous() const;
-  // Whether its dimensions interleave, as they must for two elements to share an address.
+  // Returns whether the dimensions interleave, as they must for two elements to share an address.
   bool overlaps_itself() const;
   bool overlaps(const Tensor& other) const;
-  // The same elements with one more dimension in front, which counts `count` blocks of `axis`.
+  // Returns a view that splits `axis` into `count` blocks, indexed by a new first dimension.
   Tensor blocks(int axis, int count) const;
 };
 
-// A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy.
+// A tensor's values in row-major order. A contiguous tensor is used in place, and any other is
+// copied.
 class Contiguous {
  public:
   enum Use { kRead, kOverwrite };

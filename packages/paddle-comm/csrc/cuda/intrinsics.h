@@ -1,4 +1,4 @@
-// The few steps that only a GPU can take as written. The tests' stand-in for CUDA has its own, so
+// The few functions that compile only for a GPU. The tests' CUDA emulation defines its own, so
 // every other file of this folder also compiles for the host.
 #pragma once
 
@@ -13,7 +13,7 @@
 #ifdef __CUDACC__
 namespace paddle_comm::gpu {
 
-// The scope `sys` takes in the other GPUs and the host.
+// The scope `sys` includes the other GPUs and the host.
 DEVICE_INLINE uint64_t load_acquire(const uint64_t* word) {
   uint64_t value;
   asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -24,7 +24,7 @@ DEVICE_INLINE void store_release(uint64_t* word, uint64_t value) {
   asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
-// For this GPU's own memory alone: PCIe has no atomics between peers.
+// Use this only on this GPU's own memory, since PCIe has no atomics between peers.
 DEVICE_INLINE uint64_t swap_acquire(uint64_t* word, uint64_t value) {
   uint64_t old;
   asm volatile("atom.acquire.sys.exch.b64 %0, [%1], %2;"

@@ -1,5 +1,5 @@
-// The collectives. Each block takes its share of the tensor through its lane, in as many rounds as
-// the slots need.
+// The collectives. Each block exchanges its shard of the tensor through its lane, in as many rounds
+// as the slot size requires.
 #pragma once
 
 #include "packs.h"
@@ -13,12 +13,13 @@ struct Launch {
   uint32_t signature;
 };
 
-// Pack `index` of every rank's slot, added as floats in rank order and rounded once.
+// Returns the sum of pack `index` of every rank's slot, added as floats in rank order and rounded
+// once.
 template <class Format>
 DEVICE_INLINE Pack sum_of(const Lane& lane, uint32_t ranks, uint32_t index) {
   Pack packs[kMaxRanks] = {};
 #pragma unroll
-  for (uint32_t rank = 0; rank < kMaxRanks; ++rank) {  // apart, so that the loads overlap
+  for (uint32_t rank = 0; rank < kMaxRanks; ++rank) {  // a separate loop, so loads overlap
     if (rank < ranks) packs[rank] = lane.inbox(rank)[index];
   }
   FloatPack<Format> sum(packs[0]);
@@ -55,7 +56,8 @@ DEVICE_INLINE bool one_shot(const Team& team, Lane& lane, Span span, Range packs
   return true;
 }
 
-// Each rank sums one piece, and then sends that to all. The bits are those of one shot.
+// Each rank sums one piece, and then sends it to all ranks. The result is bitwise equal to
+// one_shot's.
 template <class Format>
 DEVICE_INLINE bool two_shot(const Team& team, Lane& lane, Span span, Range packs) {
   const uint32_t ranks = team.geometry.ranks, piece = ceil_div(packs.count, ranks);
@@ -75,7 +77,7 @@ DEVICE_INLINE bool two_shot(const Team& team, Lane& lane, Span span, Range packs
   return true;
 }
 
-// In a fixed order. The number of threads is a power of two.
+// Sums in a fixed order. The number of threads must be a power of two.
 DEVICE_INLINE float sum_over_block(float value) {
   float* sums = block_floats<kMaxThreads>();
   __syncthreads();  // the last sum has been read
@@ -133,7 +135,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) reduce(const __grid_constant__
                                       : two_shot<Format>(team, lane, span, packs);
     if (!done) return;
   }
-  lane.leave();  // whose barrier also shows the sums to the whole block
+  lane.leave();  // Its barrier also makes the sums visible to the whole block.
 
   if (work.kind != kAllReduceRmsNorm) return;
   const Range rows = work.units_of(blockIdx.x, gridDim.x);

@@ -1,4 +1,4 @@
-// Where things lie in a rank's region of GPU memory, and which block works on which bytes.
+// The layout of a rank's region of GPU memory, and the division of a tensor among blocks.
 #pragma once
 
 #include "intrinsics.h"
@@ -20,7 +20,7 @@ struct LaneState {
   uint32_t rounds;  // here and not on the host, so that the replay of a graph advances it
 };
 
-// All zeros at first. The slots follow it.
+// The header of a rank's region. It starts as zeros, and the slots follow it.
 struct Region {
   uint64_t fault;
   LaneState lanes[kMaxLanes];
@@ -29,7 +29,8 @@ struct Region {
 HOST_DEVICE uint32_t min_of(uint32_t a, uint32_t b) { return a < b ? a : b; }
 HOST_DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
-// Equal on all ranks. A lane has a slot for each parity and each source.
+// The launch configuration, which is equal on all ranks. A lane has a slot for each parity and each
+// source.
 struct Geometry {
   uint32_t ranks, lanes, threads, slot_packs;
 
@@ -46,8 +47,8 @@ struct Range {
   uint32_t first, count;
 };
 
-// Part `index` of `total` things that are dealt out in runs of `each`. The last may be short, or
-// empty.
+// Returns part `index` of `total` items that are split into runs of `each`. The last parts may be
+// short or empty.
 HOST_DEVICE Range part_of(uint32_t total, uint32_t each, uint32_t index) {
   const uint32_t first = min_of(total, index * each);
   return {first, min_of(each, total - first)};
@@ -68,13 +69,13 @@ struct Work {
   HOST_DEVICE uint32_t bytes() const { return rows * row_bytes; }
   HOST_DEVICE uint32_t row_packs() const { return ceil_div(row_bytes, kPackBytes); }
 
-  // The things that blocks share out: a norm's rows, and otherwise packs. A transpose starts a new
-  // pack with each row.
+  // Returns the number of units that are divided among blocks: rows for a norm, and otherwise
+  // packs. A transpose starts a new pack with each row.
   HOST_DEVICE uint32_t units() const {
     if (kind == kAllReduceRmsNorm) return rows;
     return kind == kTranspose ? rows * row_packs() : ceil_div(bytes(), kPackBytes);
   }
-  // It depends on no address, so the ranks agree on it.
+  // The number of blocks depends on no address, so the ranks agree on it.
   HOST_DEVICE uint32_t blocks(const Geometry& geometry) const {
     const uint32_t wanted = kind == kAllReduceRmsNorm ? rows : ceil_div(units(), geometry.threads);
     return ceil_div(units(), ceil_div(units(), min_of(wanted, geometry.lanes)));
@@ -82,7 +83,7 @@ struct Work {
   HOST_DEVICE Range units_of(uint32_t block, uint32_t blocks) const {
     return part_of(units(), ceil_div(units(), blocks), block);
   }
-  // The bytes that a block of a reduction sums.
+  // Returns the bytes that a block of a reduction sums.
   HOST_DEVICE Range bytes_of(uint32_t block, uint32_t blocks) const {
     const uint32_t unit_bytes = kind == kAllReduceRmsNorm ? row_bytes : kPackBytes;
     return part_of(bytes(), ceil_div(units(), blocks) * unit_bytes, block);

@@ -30,8 +30,9 @@ struct Address {
 static_assert(sizeof(Address) <= kPcAddressBytes);
 
 using Kernel = void (*)(Launch);
-// By dtype, and then the one that only moves bytes.
+// The reductions are indexed by dtype. The transpose only moves bytes, so it serves every dtype.
 const Kernel kKernels[] = {reduce<Float32>, reduce<Float16>, reduce<BFloat16>, transpose};
+constexpr int kTransposeKernel = 3;
 
 // A smaller allocation would share its IPC handle with its neighbours.
 constexpr size_t kPageBytes = 2 << 20;
@@ -45,7 +46,7 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("cannot ") + action + ": " + cudaGetErrorString(status));
 }
 
-// Gives the C interface's answer.
+// Runs `action`, and returns null or the message of its exception.
 template <class Action>
 const char* catch_error(Action action) {
   static thread_local std::string cause;
@@ -68,7 +69,8 @@ void throw_if_failed(const PcEndpoint& self) {
                            describe(fault.cause()));
 }
 
-// The launch's number is part of it, so that calls of one shape cannot swap partners unseen.
+// The signature includes the launch's number, so that ranks detect two calls of one shape that run
+// in different orders.
 uint32_t signature_of(const Work& work, uint32_t dtype, uint32_t number) {
   uint64_t mixed = 0;
   for (const uint32_t part :
@@ -119,7 +121,8 @@ PC_API pc_create(PcEndpoint** created, int device, int rank, int size, const int
     std::copy(global_ranks, global_ranks + size, team.global_ranks);
 
     check(cudaSetDevice(device), "select the GPU");
-    // CUDA would load each at its first launch, which can wait for a kernel that is spinning.
+    // CUDA would load each kernel at its first launch, which can wait for a kernel that is
+    // spinning.
     for (const Kernel kernel : kKernels) {
       cudaFuncAttributes attributes;
       check(cudaFuncGetAttributes(&attributes, kernel), "load the kernels");
@@ -157,7 +160,8 @@ PC_API pc_connect(PcEndpoint* self, int peer, const void* address) {
     Team& team = self->team;
     Address theirs;
     std::memcpy(&theirs, address, sizeof theirs);
-    require(uint32_t(peer) < team.geometry.ranks && !team.regions[peer], "no such peer is missing");
+    require(uint32_t(peer) < team.geometry.ranks && !team.regions[peer],
+            "the peer is out of range, or already connected");
     require(std::memcmp(&theirs.geometry, &team.geometry, sizeof(Geometry)) == 0,
             "a peer runs another version of paddle-comm");
     check(cudaSetDevice(self->device), "select the GPU");
@@ -212,11 +216,11 @@ PC_API pc_launch(PcEndpoint* self, void* stream, int kind, int dtype, int shots,
                     uint32_t(columns * element_bytes),
                     float(epsilon)};
     const Launch launch{team, work, signature_of(work, dtype, ++self->launches)};
-    const Kernel kernel = kKernels[kind == kTranspose ? 3 : dtype];
+    const Kernel kernel = kKernels[kind == kTranspose ? kTransposeKernel : dtype];
     try {
       enqueue(*self, static_cast<cudaStream_t>(stream), kernel, launch);
     } catch (const std::runtime_error&) {
-      throw_if_failed(*self);  // whose trap fails every CUDA call, and says less
+      throw_if_failed(*self);  // After a trap every CUDA call fails, but with a vaguer message.
       throw;
     }
   });

@@ -5,8 +5,8 @@
 
 namespace paddle_comm::gpu {
 
-// Bytes of a caller's tensor, as packs. The start need only suit the dtype, and the last pack may
-// be short. It is then read as if zeros followed.
+// A range of a caller's tensor, accessed as packs. The start need only be aligned to the dtype. A
+// short last pack is read as if zeros followed it.
 struct Span {
   char* start;
   uint32_t bytes;

@@ -23,7 +23,7 @@ HOST_DEVICE const char* describe(Cause cause) {
   return "ran two GPU collectives of one communicator at once, on different streams";
 }
 
-// It is one word, so that a plain store publishes all of it. Zero is no fault.
+// A fault is one word, so that a plain store publishes all of it. Zero means no fault.
 struct Fault {
   uint64_t word;
 
@@ -40,14 +40,14 @@ struct Team {
   Geometry geometry;
   uint32_t rank;
   Region* regions[kMaxRanks];
-  int global_ranks[kMaxRanks];  // the ranks' numbers in the whole job
+  int global_ranks[kMaxRanks];  // for messages
   uint64_t* host_fault;         // in pinned memory, which the host can read even after a trap
   int64_t timeout_ns;
   bool traps;
 };
 
-// All the threads of a block make the same calls on it, and get the same answers. After a false
-// one they must return, and the lane stays busy for good.
+// One block's channel to its peers. All threads of the block make the same calls, and get the same
+// results. After a false result they must return, and the lane stays busy permanently.
 class Lane {
  public:
   // Ranks whose signatures differ are not in the same call.
@@ -61,11 +61,11 @@ class Lane {
     return true;
   }
 
-  // Where to write for `peer`, before the next exchange.
+  // Returns the slot to write for `peer` before the next exchange.
   DEVICE_INLINE Pack* outbox(uint32_t peer) const {
     return team_.geometry.slot(team_.regions[peer], blockIdx.x, rounds_ + 1, team_.rank);
   }
-  // What `source` wrote before the last exchange.
+  // Returns the slot that `source` wrote before the last exchange.
   DEVICE_INLINE const Pack* inbox(uint32_t source) const {
     return team_.geometry.slot(own(), blockIdx.x, rounds_, source);
   }
@@ -82,7 +82,7 @@ class Lane {
     for (uint32_t peer = threadIdx.x; peer < ranks && !failed; peer += blockDim.x) {
       failed = peer != team_.rank && !wait_for_peer(peer);
     }
-    return all_succeeded(failed);  // whose barrier passes the acquires on to every thread
+    return all_succeeded(failed);  // Its barrier extends the acquires to every thread.
   }
 
   DEVICE_INLINE void leave() const {
@@ -112,12 +112,12 @@ class Lane {
         return false;
       }
       if (load_acquire(&own()->fault) != 0) return false;
-      // One more look follows, in case it was this block that was kept from running.
+      // Poll once more after expiry, in case this block itself was descheduled.
       expired = nanoseconds() - start > team_.timeout_ns;
     }
   }
 
-  // Tells every rank, unless an earlier fault is known.
+  // Reports a fault to every rank, unless an earlier fault is known.
   DEVICE_INLINE void broadcast_fault(Cause cause, uint32_t culprit) const {
     if (load_acquire(&own()->fault) != 0) return;
     for (uint32_t rank = 0; rank < team_.geometry.ranks; ++rank) {
@@ -125,8 +125,8 @@ class Lane {
     }
   }
 
-  // Whether no thread failed. The host may never look at a record, as in a loop of replays, so only
-  // a trap can keep it from reading a tensor that was not reduced.
+  // Returns whether no thread failed. The host may never check for a fault, as in a loop of
+  // replays, so only a trap can keep the host from reading a tensor that was not reduced.
   DEVICE_INLINE bool all_succeeded(bool failed) const {
     if (!__syncthreads_or(failed)) return true;
     if (threadIdx.x != 0) return false;

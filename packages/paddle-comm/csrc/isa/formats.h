@@ -1,8 +1,8 @@
 // Number formats as vectors. This folder is compiled once for each instruction set, into the
 // namespace ISA.
 //
-// Call no inline function from outside it: the linker could give the whole program this copy of
-// the function, with instructions that the processor lacks.
+// Call no inline function from outside this folder: the linker could give the whole program this
+// copy of the function, with instructions that the processor lacks.
 #pragma once
 
 #include <cstdint>
@@ -113,7 +113,7 @@ INLINE typename Format::Stored load(const std::byte* from, size_t bytes) {
   return value;
 }
 
-// Gives Kernel::of<the dtype's format>, or null for a dtype that is not a float.
+// Returns Kernel::of<the dtype's format>, or null for a dtype that is not a float.
 template <class Kernel>
 auto for_float(DType dtype) -> decltype(&Kernel::template of<Float16>) {
   if (dtype.code == DType::kBFloat && dtype.bits == 16) return Kernel::template of<BFloat16>;

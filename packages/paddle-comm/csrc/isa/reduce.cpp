@@ -3,7 +3,7 @@
 namespace paddle_comm::ISA {
 namespace {
 
-// Far enough ahead to hide a line's journey from another core, also across a page's end.
+// This distance hides the latency of fetching a line from another core, even across pages.
 constexpr size_t kPrefetchBytes = 2048;
 
 template <Op kOp, class Wide>
@@ -51,7 +51,7 @@ template <Op kOp>
 struct Reduction {
   template <class Format>
   static void of(const Operands& given) {
-    const Operands operands = given;  // which no store can alias
+    const Operands operands = given;  // a local copy, which no store can alias
     constexpr size_t one = sizeof(typename Format::Stored), vectors = 4 * kWidth / one;
     size_t at = 0;
     for (; at + vectors * one <= operands.bytes; at += vectors * one) {

@@ -19,7 +19,7 @@ class Row {
   Row(std::byte* values, std::byte* residual, size_t bytes)
       : values_(values), residual_(residual), bytes_(bytes) {}
 
-  // Gives the mean square of the new residual, as it is stored.
+  // Returns the mean square of the new residual, as it is stored.
   INLINE Scalar add_to_residual() const {
     Wide squares[kParts][kVectors] = {};
     const auto add = [&](size_t i, size_t at, size_t bytes) {

@@ -1,4 +1,4 @@
-// What the tests need of CUDA itself, in place of a framework. Each gives null, or CUDA's error.
+// The CUDA calls that the tests need, in place of a framework. Each returns null, or CUDA's error.
 #include <cuda_runtime.h>
 
 #include "cuda/library.h"

@@ -1,4 +1,4 @@
-// The CUDA library's own source on the stand-in for CUDA, with threads as ranks and as GPU threads.
+// Runs the CUDA library's own source on the CUDA emulation, with threads as ranks and GPU threads.
 //
 // Tiny slots make each call take many rounds. Every tensor ends where its allocation does.
 #include <random>
@@ -120,7 +120,7 @@ void miss_a_deadline() {
   const auto team = make_endpoints(3, 2, 2, 4);
   expect_success(pc_set_deadline(team[0], 0.01, false));
   std::thread second(reduce_ones, team[1], 50);
-  // Or rank 1 could be the one that is found late.
+  // Wait for rank 1's flags, so that rank 0 cannot report rank 1 as the late one.
   while (!load_acquire(&team[0]->team.regions[0]->lanes[0].flags[1][1]) ||
          !load_acquire(&team[0]->team.regions[0]->lanes[1].flags[1][1])) {
     between_polls();
@@ -131,8 +131,8 @@ void miss_a_deadline() {
   for (PcEndpoint* self : team) expect_fault(self, "rank 10 found that rank 12 did not join");
 }
 
-// Whatever the sizes, the blocks share out each unit and each byte once, and none is idle.
-void check_the_shares() {
+// Whatever the sizes, the blocks cover each unit and each byte exactly once, and no block is idle.
+void check_block_ranges() {
   for (const Kind kind : {kAllReduce, kAllReduceRmsNorm, kTranspose}) {
     for (const uint32_t rows : {1, 2, 31, 33, 1000, 1 << 14}) {
       for (const uint32_t row_bytes : {2, 14, 16, 18, 8190, 8192, 1 << 16}) {
@@ -141,10 +141,12 @@ void check_the_shares() {
         uint32_t units = 0, bytes = 0;
         for (uint32_t block = 0; block < blocks; ++block) {
           const Range share = work.units_of(block, blocks), span = work.bytes_of(block, blocks);
-          expect(share.first == units && share.count > 0 && span.first == bytes, "a gap");
+          expect(share.first == units && share.count > 0 && span.first == bytes,
+                 "a block is idle, or its range does not follow the previous one");
           units += share.count, bytes += span.count;
         }
-        expect(blocks <= kMaxLanes && units == work.units() && bytes == work.bytes(), "a rest");
+        expect(blocks <= kMaxLanes && units == work.units() && bytes == work.bytes(),
+               "the blocks do not cover the tensor");
       }
     }
   }
@@ -153,7 +155,7 @@ void check_the_shares() {
 }  // namespace
 
 void stress_gpu_kernels(unsigned seed) {
-  check_the_shares();
+  check_block_ranges();
   for (const int size : {2, 3, 8}) {
     const auto team = make_endpoints(size, size == 8 ? 2 : 3, size == 2 ? 4 : 2, 3);
     on_each_rank(size, [&](int rank) {

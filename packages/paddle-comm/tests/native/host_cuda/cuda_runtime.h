@@ -1,4 +1,4 @@
-// A stand-in for as much of CUDA as csrc/cuda uses, so that its own code runs on a CPU.
+// Emulates as much of CUDA as csrc/cuda uses, so that the kernels' own source runs on a CPU.
 //
 // Each GPU thread is a host thread. A stream is a chain of tasks, but the null stream runs its work
 // at once. GPU memory is a memfd, which another process opens through /proc. Streams share no
@@ -189,7 +189,7 @@ inline cudaError_t cudaDeviceGetPCIBusId(char* bus, int length, int device) {
 inline cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* bus) {
   return host_cuda::status(std::sscanf(bus, "%d", device) == 1);
 }
-// Each eight devices are joined among themselves.
+// Devices have peer access within each group of eight.
 inline cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer) {
   *can = device / 8 == peer / 8;
   return host_cuda::status();
