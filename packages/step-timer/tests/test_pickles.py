@@ -1,14 +1,11 @@
 """Objects that version 0.1.0 pickled still load and work."""
 
-import copy
 import pickle
 from pathlib import Path
 
 import pytest
 
 import step_timer
-
-from .simulation import simulated
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "pickles-v1.pkl"
 """The release's code wrote this file. Never write it again."""

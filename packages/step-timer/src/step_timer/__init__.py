@@ -1,4 +1,8 @@
-"""Tell where training time goes, in PyTorch or Paddle. Importing loads neither."""
+"""Tell where training time goes, in PyTorch or Paddle. Importing loads neither, nor NumPy.
+
+`auto` times an unedited program, and `Recorder` times phases that you mark yourself. Both write
+logs, which `report` turns into findings. `StepTimer` is a separate timer that synchronizes.
+"""
 
 import os
 from typing import Any
@@ -16,7 +20,32 @@ __path__.append(os.path.join(__path__[0], "_pickle_compat"))  # noqa: PTH118 (pa
 
 
 def report(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `step-timer report --json` prints. Raises `LogError` if no log there can be read."""
+    """Analyze the latest run in a folder of logs. The run may be live, finished or killed.
+
+    Args:
+        folder: The folder that was given to `auto`, `Recorder` or `step-timer run --out`, or the
+            path of one log.
+
+    Returns:
+        The data that `step-timer report --json` prints. `findings` lists what cost the run time,
+        largest first, and `phases` accounts for all of its wall time. Missing ranks and damaged
+        lines are listed in `warnings`.
+
+    Raises:
+        LogError: The folder cannot be read, or holds no readable log.
+
+    Example:
+        ```python
+        import step_timer
+
+        with step_timer.Recorder("logs") as recorder:
+            for _ in range(5):
+                recorder.mark("forward")
+                recorder.step(tokens=100)
+        report = step_timer.report("logs")
+        print(report["steps"], report["rates"]["tokens"]["total"])  # 5 500.0
+        ```
+    """
     from step_timer._analysis import job, logs, summary  # loads NumPy
 
     return summary.summarize(job.aggregate(logs.find(folder)))

@@ -1,3 +1,5 @@
+"""`python -m step_timer` is the `step-timer` command."""
+
 from step_timer._cli import app
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ HOOKS = {
         ("paddle.jit.sot.opcode_translator.executor.executor_cache", "start_translate", COMPILE),
     ],
 }
-"""By framework: a module, a function in it, and the phase that its calls belong to."""
+"""For each framework, a list of a module, a function in it, and the phase of its calls."""
 
 for _package in "lightning.pytorch", "pytorch_lightning":
     HOOKS["torch"].append((f"{_package}.loops.evaluation_loop", "_EvaluationLoop.run", EVALUATION))
@@ -26,7 +26,7 @@ DYNAMO_CALLBACKS = "torch._dynamo.callback"
 
 
 def on_torch_compile(module: Any, start: Callable[[], None], end: Callable[[], None]) -> None:
-    """Not by its public registration, which `torch.compiler.reset` undoes."""
+    """Hook each compilation. `torch.compiler.reset` would undo the public registration."""
     handler = module.CompilationCallbackHandler
 
     def precede(name: str, action: Callable[[], None]) -> None:
@@ -43,7 +43,7 @@ def on_torch_compile(module: Any, start: Callable[[], None], end: Callable[[], N
 
 
 def hide_from_dynamo(torch: Any, code: CodeType, *, with_callees: bool) -> None:
-    """Keep `torch.compile` from starting a graph at this code. It may still inline it."""
+    """Keep `torch.compile` from starting a graph at this code, which it may still inline."""
     frames = torch._C._dynamo.eval_frame
     actions = frames._FrameAction
     callees = actions.SKIP if with_callees else actions.DEFAULT
@@ -51,7 +51,7 @@ def hide_from_dynamo(torch: Any, code: CodeType, *, with_callees: bool) -> None:
 
 
 def after_gradients(torch: Any, loss: Any, action: Callable[[], None]) -> Any:
-    """Act when the next backward pass has computed everything, before DDP waits for the others."""
+    """Call `action` when the next backward pass has its gradients, before DDP waits for them."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     if getattr(compiled, "compiled_autograd_enabled", False) or not getattr(loss, "grad_fn", None):
         return None
@@ -61,7 +61,7 @@ def after_gradients(torch: Any, loss: Any, action: Callable[[], None]) -> Any:
 
 
 def on_hard_exit(action: Callable[[], None]) -> None:
-    """A forked process ends in `os._exit`, which runs no exit handler."""
+    """Call `action` before `os._exit`, which ends a forked process and runs no exit handler."""
     import os
 
     original = os._exit
@@ -82,5 +82,6 @@ def is_pickling_a_tensor(depth: int) -> bool:
 
 
 def paddle_is_tracing(paddle: Any) -> Callable[[], bool]:
+    """Return a function that tells whether `to_static` is tracing its caller."""
     state = paddle.base.dygraph.base
     return lambda: not paddle.in_dynamic_mode() or state.in_sot_simulation_mode()

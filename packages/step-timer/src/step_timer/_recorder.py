@@ -1,4 +1,4 @@
-"""The timer that never waits for the device."""
+"""`Recorder`, the timer that never waits for the device."""
 
 import os
 import sys
@@ -18,20 +18,49 @@ from step_timer._events.names import GC, OTHER
 
 Callback = Callable[[dict[str, float], int], object]
 
-_WRITE_SECONDS, _WRITE_EVENTS = 1.0, 4096
+_FIRST_WRITE_SECONDS, _WRITE_SECONDS = 0.01, 1.0
+"""The interval between writes starts at the first value, and doubles up to the second."""
+_WRITE_EVENTS = 4096
+_COUNTS_PER_STEP = 3
 
 
 class Recorder:
     """Times the phases of every step. It is cheap enough to leave on, and never synchronizes.
 
+    Call `mark` at the end of each phase and `step` at the end of each step, from one thread. After
+    construction, a failure of the recorder raises nothing: it prints one line on standard error,
+    and training goes on.
+
     Args:
-        out: A folder for this rank's log, which `step-timer report` reads.
-        callback: Gets flat metrics and the step count, as `wandb.log` does.
-        every: The steps between calls of `callback`.
+        out: A folder for this rank's log, which `report` reads. With None, no log is written.
+        callback: A function that is called with a flat dict of metrics and the step count, such
+            as `wandb.log`.
+        every: The number of steps between calls of `callback`.
         flops_per_step: The model's FLOPs in one step of one rank, for MFU.
-        flops_per_token: Or those for each token, padding included.
-        peak_flops: The FLOPs that one device can do in a second.
-        clock: By default, that of the accelerator which the program has started, if any.
+        flops_per_token: The model's FLOPs for each token, padding included. It is an alternative
+            to `flops_per_step`.
+        peak_flops: The peak FLOP/s of one device, for MFU.
+        clock: The source of device time. By default it is the accelerator that the program has
+            initialized, if any.
+
+    Raises:
+        ValueError: A FLOP count is not positive, both `flops_per_step` and `flops_per_token` are
+            given, or `every` is not a positive integer.
+        TypeError: `callback` is not callable.
+
+    Example:
+        ```python
+        import step_timer
+
+        with step_timer.Recorder("logs") as recorder:
+            for _ in range(10):
+                batch = list(range(64))
+                recorder.mark("fetch")
+                loss = sum(batch)
+                recorder.mark("forward")
+                recorder.step(samples=len(batch))
+        print(step_timer.report("logs")["steps"])  # 10
+        ```
     """
 
     def __init__(
@@ -53,14 +82,31 @@ class Recorder:
         self._sections: list[InSection] = []
         self._callback, self._every, self._reported = callback, every, 0
         self._is_closed = False
-        self._interval, self._write_at = 0.01, -inf
+        self._interval, self._write_at = _FIRST_WRITE_SECONDS, -inf
         self._due = -inf
-        """From this time on, an event needs `_slow_path`. It is the fast path's only check."""
+        """Events from this time on take `_slow_path`. This is the fast path's only check."""
         self._guarded(self._start)
         self._close_at_exit()
 
     def mark(self, name: str) -> None:
-        """End the phase `name`, which began at the previous mark or step."""
+        """End a phase, which began at the previous mark or step.
+
+        Args:
+            name: The phase's name. A log holds up to 61 names. A report gives specific advice for
+                standard names such as `fetch`, `forward`, `backward` and `optimizer`.
+
+        Example:
+            ```python
+            import step_timer
+
+            with step_timer.Recorder() as recorder:
+                for _ in range(3):
+                    tokens = "some text".split()
+                    recorder.mark("tokenize")
+                    recorder.step()
+                print("tokenize_ms" in recorder.metrics())  # True
+            ```
+        """
         now = perf_counter()
         self._labels.append(name)
         self._times.append(now)
@@ -68,19 +114,34 @@ class Recorder:
             self._slow_path(now)
 
     def step(self, tokens: Any = None, samples: Any = None, padded_tokens: Any = None) -> None:
-        """End a step. The time since the last mark is `other`.
+        """End a step. The time since the last mark belongs to the phase `other`.
+
+        Each count is a number or a one-element tensor. A tensor on the device is copied to the
+        host without synchronizing.
 
         Args:
             tokens: The real tokens of this rank's step, over all its micro-batches.
-            samples: Its samples.
-            padded_tokens: Its tokens with their padding. Each may be a tensor on the device.
+            samples: The samples of this rank's step.
+            padded_tokens: The tokens of this rank's step, padding included.
+
+        Example:
+            ```python
+            import step_timer
+
+            with step_timer.Recorder("logs") as recorder:
+                for _ in range(3):
+                    recorder.step(tokens=80, samples=4, padded_tokens=128)
+            print(step_timer.report("logs")["rates"]["samples"]["total"])  # 12.0
+            ```
         """
         if not (
             (tokens is None or type(tokens) is int)
             and (samples is None or type(samples) is int)
             and (padded_tokens is None or type(padded_tokens) is int)
         ):
-            tokens, samples, padded_tokens = map(self._count, (tokens, samples, padded_tokens))
+            tokens, samples, padded_tokens = map(
+                self._convert_count, (tokens, samples, padded_tokens)
+            )
         now = perf_counter()
         self._counts += tokens, padded_tokens, samples
         self._labels.append(STEP)
@@ -90,7 +151,28 @@ class Recorder:
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Book all the time of a `with` block to `name`, and take it out of the phase around it."""
+        """Time a `with` block as a phase of its own, and leave it out of the surrounding phase.
+
+        Args:
+            name: The phase's name, such as `checkpoint` or `evaluation`. Marks inside the block
+                are ignored.
+
+        Yields:
+            Nothing.
+
+        Example:
+            ```python
+            import pathlib
+            import step_timer
+
+            with step_timer.Recorder() as recorder:
+                for step in range(3):
+                    with recorder.section("checkpoint"):
+                        pathlib.Path("step.txt").write_text(str(step))
+                    recorder.step()
+                print("checkpoint_ms" in recorder.metrics())  # True
+            ```
+        """
         self._enter(name)
         try:
             yield
@@ -99,23 +181,55 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        return self._buffer.written_steps + len(self._counts) // 3
+        """The number of steps that have been recorded."""
+        return self._buffer.written_steps + len(self._counts) // _COUNTS_PER_STEP
 
     def metrics(self, last: int = 100) -> dict[str, float]:
-        """Flat figures of up to `last` recent steps, with no key for what was not measured."""
+        """Summarize the latest steps, for a dashboard. The first call imports NumPy.
+
+        Args:
+            last: The largest number of steps to include. Warm-up steps are left out, as are steps
+                that the device has not finished.
+
+        Returns:
+            A flat dict with `step_ms`, `step_p50_ms`, `step_p90_ms`, `step_p99_ms`, `PHASE_ms` and
+            `PHASE_device_ms` for each phase, `steps_per_s`, `tokens_per_s`, `padded_tokens_per_s`,
+            `samples_per_s` and `mfu`. A figure that was not measured has no key.
+
+        Example:
+            ```python
+            import step_timer
+
+            with step_timer.Recorder() as recorder:
+                for _ in range(5):
+                    recorder.step(tokens=100)
+                metrics = recorder.metrics()
+            print("tokens_per_s" in metrics, "mfu" in metrics)  # True False
+            ```
+        """
         self._guarded(self._write)
         return self._written_metrics(last)
 
     def close(self) -> None:
-        """Write the rest of the log. A recorder that is still open at exit closes itself."""
+        """Write the rest of the log and stop timing. An open recorder closes itself at exit."""
         if not self._is_closed:
             self._guarded(self._finish)
             self._stop()
 
     def __enter__(self) -> Self:
+        """Begin a `with` block, at whose end the recorder closes.
+
+        Returns:
+            This recorder.
+        """
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Close the recorder.
+
+        Args:
+            *_: The block's exception, which propagates.
+        """
         self.close()
 
     @cached_property
@@ -130,7 +244,7 @@ class Recorder:
             self.mark(OTHER)  # the first phase needs an event to start from
 
     def _enter(self, name: str, interrupted: Any = PENDING) -> None:
-        """`interrupted` labels the time before the section."""
+        """Open a section. `interrupted` is the label of the time before it."""
         self.mark(interrupted)
         self._sections.append(InSection(name))
         self._due = -inf
@@ -139,7 +253,8 @@ class Recorder:
         self.mark(OTHER)
         self._sections.pop()
 
-    def _count(self, count: Any) -> Any:
+    def _convert_count(self, count: Any) -> Any:
+        """Return a float, a staged copy of a device tensor, or None if it cannot be read."""
         if count is None or self._is_closed:
             return None
         try:
@@ -153,6 +268,7 @@ class Recorder:
             return None
 
     def _slow_path(self, now: float) -> None:
+        """Handle the latest event's device time and section, and write or call back if due."""
         buffer = self._buffer
         if self._is_closed:
             del self._labels[:], self._times[:], self._counts[:]
@@ -162,12 +278,12 @@ class Recorder:
             if buffer.device:
                 buffer.device.record()
             if self._sections:
+                self._labels[-1] = self._sections[-1]
                 if is_step:  # the section keeps its time, and the step ends after it
                     self._labels.append(STEP)
                     self._times.append(now)
                     if buffer.device:
                         buffer.device.record()
-                self._labels[-1 - is_step] = self._sections[-1]
             if now >= self._write_at or len(self._times) > _WRITE_EVENTS:
                 self._write_when_due(now, is_step)
             if is_step and self._callback and self.steps % self._every == 0:
@@ -178,7 +294,7 @@ class Recorder:
             self._fail(error)
 
     def _write_when_due(self, now: float, is_step: bool) -> None:
-        """Write each second, or so often that a line holds a few thousand events."""
+        """Write once a second, or often enough that a line holds a few thousand events."""
         if self._may_write(is_step):
             scale = 0.5 if len(self._times) > _WRITE_EVENTS else 2
             self._interval = min(self._interval * scale, _WRITE_SECONDS)
@@ -222,6 +338,7 @@ class Recorder:
                 self._call_back()
 
     def _guarded(self, work: Callable[[], object]) -> None:
+        """Run `work` unless the recorder is closed. An exception stops only the recorder."""
         if not self._is_closed:
             try:
                 work()
@@ -254,13 +371,14 @@ _open_recorders: set[Recorder] = set()
 
 
 def close_all() -> None:
+    """Close the open recorders of this process, but not those inherited through a fork."""
     for recorder in list(_open_recorders):
         if recorder._buffer.process == os.getpid():
             recorder.close()
 
 
 def absolute(out: str | os.PathLike[str] | None) -> str | None:
-    """The program may change its folder before the log opens."""
+    """Resolve the folder now, since the program may call `os.chdir` before the log opens."""
     return None if out is None else os.path.abspath(os.path.expanduser(out))  # noqa: PTH100, PTH111
 
 

@@ -1,1 +1,5 @@
-"""From logs to a report. Only this part needs NumPy."""
+"""Turns logs into a report. NumPy is used only here and in the views above.
+
+`logs` reads a folder, `timeline` decodes one rank, and `job` aggregates the ranks by step.
+`summary` then builds the report, with what `findings` finds.
+"""

@@ -14,7 +14,9 @@ PERIODIC_STALL = (
     "Look for what runs at that interval, such as logging, a metric or a sync with storage. Do it "
     "less often, or in a thread."
 )
-ODD_STALL = "Look at those steps with --trace, and in the logs of the host and of its storage."
+IRREGULAR_STALL = (
+    "Look at those steps with --trace, and in the logs of the host and of its storage."
+)
 SLOW_DOWN = (
     "Look for something that grows with each step, such as a list of losses that keep their "
     "graphs, or a cache. If there is none, check the device's temperature and free memory."

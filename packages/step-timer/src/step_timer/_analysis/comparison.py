@@ -1,4 +1,4 @@
-"""Whether one run's steps are slower than another's, beyond the noise."""
+"""Tests whether one run's steps are slower than another's, beyond the noise."""
 
 import math
 from typing import Any
@@ -12,31 +12,36 @@ from step_timer._events import names as phase
 
 _BLOCKS = 10
 _T_QUANTILE = 2.262  # two-sided 95%, with _BLOCKS - 1 degrees of freedom
+_BATCH_SIZE_TOLERANCE = 0.05
 
 
 def compare(before: Job, after: Job, limit: float | None) -> dict[str, Any]:
-    """By the mean step after warm-up, with all that happens between steps."""
+    """Compare the mean steps after warm-up, with evaluation and checkpoints included."""
     old, new = _steps(before), _steps(after)
-    (old_mean, old_error), (new_mean, new_error) = (_estimate(sum(x.values())) for x in (old, new))
+    old_mean, old_error = _estimate(sum(old.values()))
+    new_mean, new_error = _estimate(sum(new.values()))
     ratio = new_mean / old_mean
     margin = _T_QUANTILE * math.hypot(new_error, ratio * old_error) / old_mean
     change, low, high = ratio - 1, ratio - 1 - margin, ratio - 1 + margin
-    verdict = None
-    if limit is not None:
-        verdict = "fail" if low > limit else "pass" if high <= limit else "inconclusive"
     return {
         "before_ms": 1e3 * old_mean,
         "after_ms": 1e3 * new_mean,
         "change": change,
         "interval": [low, high],
         "limit": limit,
-        "verdict": verdict,
+        "verdict": None if limit is None else _verdict(low, high, limit),
         "phases": {
             name: [1e3 * float(side[name].mean()) if name in side else None for side in (old, new)]
             for name in old | new
         },
         "warnings": _mismatches(before, after),
     }
+
+
+def _verdict(low: float, high: float, limit: float) -> str:
+    if low > limit:
+        return "fail"
+    return "pass" if high <= limit else "inconclusive"
 
 
 def _steps(job: Job) -> dict[str, Array]:
@@ -47,13 +52,13 @@ def _steps(job: Job) -> dict[str, Array]:
             f"{job.run.folder} has {len(steady)} steps after warm-up, and it takes {_BLOCKS} to "
             "judge the noise. Run for longer."
         )
-    if phase.COMPILE in columns:  # the second step's is a part of the first compilation
-        columns[phase.COMPILE] = columns[phase.COMPILE] * (steady > 1)
+    if phase.COMPILE in columns:  # compiling in the second step is still the first compilation
+        columns[phase.COMPILE] = np.where(steady > 1, columns[phase.COMPILE], 0.0)
     return columns
 
 
 def _estimate(series: Any) -> tuple[float, float]:
-    """The mean and its standard error. Neighbouring steps are alike, so that is taken on blocks."""
+    """Return the mean and its standard error, from blocks since adjacent steps are correlated."""
     means = [block.mean() for block in np.array_split(series, _BLOCKS)]
     return float(series.mean()), float(np.std(means, ddof=1)) / math.sqrt(_BLOCKS)
 
@@ -63,7 +68,7 @@ def _mismatches(before: Job, after: Job) -> list[str]:
     if len(before.ranks) != len(after.ranks):
         warnings.append(f"The runs have {len(before.ranks)} and {len(after.ranks)} ranks.")
     old, new = (float(job.batch_sizes[job.steady].mean()) for job in (before, after))
-    if old and new and not math.isclose(old, new, rel_tol=0.05):
+    if old and new and not math.isclose(old, new, rel_tol=_BATCH_SIZE_TOLERANCE):
         warnings.append(
             f"The second run's batches are {new / old:.2f} times the size of the first's."
         )

@@ -1,4 +1,4 @@
-"""What cost a run time, and how much."""
+"""Finds what cost a run time, and how much. A share is of the training time after warm-up."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +13,22 @@ from step_timer._analysis.logs import Array
 from step_timer._events import names as phase
 
 _MIN_SECONDS, _MIN_SHARE = 0.5, 0.05
+"""Every finding costs at least this much. Some kinds need a larger share."""
+_SOLE_RANK_SHARE = 0.8
+"""A finding names a rank that has this share of the phase's time on all ranks."""
+_MAX_LISTED_RANKS = 8
+
+_INPUT_SHARE = 0.1
+_LONG_WAIT_MEDIANS, _LONG_WAIT_SECONDS = 10, 0.02
+"""A long wait for data exceeds both this many times the median wait and this time."""
+_BURSTY_SHARE = 0.6
+"""Input is bursty if the long waits are this share of all waiting."""
+_BURST_SHARE_OF_P90 = 0.3
+"""A step is a burst if it waits for this share of the long waits' 90th percentile."""
+_COLLATE_SECONDS = 2e-3
+"""Collating a batch alone can take this long, which is a large share of a tiny step."""
+_COLLATE_ONLY_SHARE, _COLLATE_ONLY_SECONDS = 0.3, 5
+"""Waits that collating can explain are a finding only if they total this much."""
 
 _INTERRUPTIONS = {
     phase.CHECKPOINT: ("Saving a checkpoint", _MIN_SHARE),
@@ -20,9 +36,22 @@ _INTERRUPTIONS = {
     phase.GC: ("Garbage collection", _MIN_SHARE),
     phase.COMPILE: ("Compiling again", _MIN_SHARE),
 }
+"""By phase, the subject of the finding's summary, and the share that the phase must cost."""
+_SHARE_WITH_FINAL = 0.25
+"""An interruption may instead reach this share together with its time after the last step."""
+_OCCURRENCE_SHARE_OF_MAX = 0.05
+"""A step counts as one occurrence of an interruption if it has this share of the longest one."""
+
+_MIN_PATTERN_STEPS = 10
+_IRREGULAR_STALL_SHARE = 0.1
+_SEVERE_STALL_MEDIANS, _SEVERE_STALL_SECONDS = 10, 1
+"""Stalls with no period count only if one exceeds both this many median steps and this time."""
+_SAME_THROUGHPUT_RATIO = 0.95
+"""Steps have not slowed down if their throughput stays above this ratio."""
+_UNEXPLAINED_SHARE, _UNEXPLAINED_STEP_SECONDS = 0.3, 0.01
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Finding:
     kind: str
     seconds: float
@@ -34,12 +63,15 @@ class _Finding:
 
 
 def find(job: Job, wall: float) -> list[dict[str, Any]]:
+    """Return the report's findings, largest first."""
     if not len(job.steady):
         return []
     analysis = _Analysis(job)
     found = list(analysis.stragglers())
-    is_one_loader = any(phase.FETCH in finding.details["phases"] for finding in found)
-    found += [*analysis.input(is_one_loader), *analysis.interruptions(), *analysis.patterns()]
+    has_slow_loader = any(phase.FETCH in finding.details["phases"] for finding in found)
+    found += analysis.input(has_straggling_loader=has_slow_loader)
+    found += analysis.interruptions()
+    found += analysis.patterns()
     return [
         asdict(finding) | {"share": finding.seconds / wall if wall else 0.0}
         for finding in sorted(found, key=lambda finding: -finding.seconds)
@@ -49,26 +81,29 @@ def find(job: Job, wall: float) -> list[dict[str, Any]]:
 class _Analysis:
     def __init__(self, job: Job) -> None:
         self._job, self._steady = job, job.steady
-        whole_steps = sum(job.training().values(), np.zeros(job.length + 1))
-        self._clock = np.cumsum(whole_steps)
-        self._training = float(whole_steps[self._steady].sum())
+        step_seconds = sum(job.training().values(), np.zeros(job.length + 1))
+        self._clock = np.cumsum(step_seconds)
+        self._training = float(step_seconds[self._steady].sum())
 
     def _is_significant(self, seconds: float, share: float = _MIN_SHARE) -> bool:
         return seconds >= max(_MIN_SECONDS, share * self._training)
 
+    def _seconds_by_rank(self, name: str) -> list[float]:
+        return [rank.effective_seconds.get(name, 0.0) for rank in self._job.ranks]
+
     def _sole_rank(self, name: str) -> int | None:
-        """The rank that has nearly all of a phase's time, among several."""
-        totals = [rank.effective_seconds.get(name, 0.0) for rank in self._job.ranks]
-        is_alone = len(totals) > 1 and max(totals) > 0.8 * sum(totals)
+        """Return the one rank of several that has nearly all of a phase's time, if any."""
+        totals = self._seconds_by_rank(name)
+        is_alone = len(totals) > 1 and max(totals) > _SOLE_RANK_SHARE * sum(totals)
         return self._job.ranks[int(np.argmax(totals))].log.rank if is_alone else None
 
     def stragglers(self) -> Iterator[_Finding]:
-        """One finding for each phase, of the worst rank in it."""
+        """Yield one finding for each phase with a straggler, about the worst rank in it."""
         groups = defaultdict(list)
         for slow in stragglers.find(self._job.profiles):
             share = _MIN_SHARE * slow.steps / len(self._steady)
             if self._is_significant(sum(slow.seconds.values()), share):
-                groups[max(slow.seconds, key=slow.seconds.__getitem__)].append(slow)
+                groups[_largest(slow.seconds)].append(slow)
         for name, group in groups.items():
             worst, *rest = sorted(group, key=lambda slow: -sum(slow.seconds.values()))
             usual, extra = worst.usual[name] / worst.steps, worst.seconds[name] / worst.steps
@@ -77,67 +112,82 @@ class _Analysis:
                 f"step in {name}, where the others take {_duration(usual)}, and they wait for it."
             )
             if rest:
-                others = ", ".join(str(slow.log.rank) for slow in rest[:8])
-                summary += f" Also slow there: rank {others}{' and more' * (len(rest) > 8)}."
-            # The first steps are left out of the comparison, and were no faster.
+                others = ", ".join(str(slow.log.rank) for slow in rest[:_MAX_LISTED_RANKS])
+                more = " and more" if len(rest) > _MAX_LISTED_RANKS else ""
+                summary += f" Also slow there: rank {others}{more}."
+            # The comparison leaves out the first steps. Assume that they were just as slow.
             scale = self._job.common_steps / worst.steps
             phases = {slow_phase: lost * scale for slow_phase, lost in worst.seconds.items()}
-            details = {"ranks": sorted(slow.log.rank or 0 for slow in group), "phases": phases}
-            seconds, remedy = sum(phases.values()), advice.straggler(name)
-            yield _Finding("straggler", seconds, name, summary, remedy, worst.log.rank, details)
+            yield _Finding(
+                kind="straggler",
+                seconds=sum(phases.values()),
+                phase=name,
+                summary=summary,
+                advice=advice.straggler(name),
+                rank=worst.log.rank,
+                details={"ranks": sorted(slow.log.rank or 0 for slow in group), "phases": phases},
+            )
 
-    def input(self, is_one_loader: bool) -> Iterator[_Finding]:
+    def input(self, *, has_straggling_loader: bool) -> Iterator[_Finding]:
         if (waits := self._job.worst.get(phase.FETCH)) is None:
             return
         seconds, each = float(waits.sum()), waits[self._steady]
-        if is_one_loader:  # its part is the straggler's
-            totals = sorted(
-                rank.effective_seconds.get(phase.FETCH, 0.0) for rank in self._job.ranks
-            )
+        if has_straggling_loader:  # the straggler's finding has the excess over the median rank
+            totals = sorted(self._seconds_by_rank(phase.FETCH))
             seconds = totals[(len(totals) - 1) // 2]
-        long_waits = each[each > max(10 * np.median(each), 0.02)]
-        is_bursty = long_waits.sum() > 0.6 * each.sum()
-        # Collating a batch takes a millisecond or so, which is a large share of a tiny step.
-        is_negligible = seconds < 2e-3 * self._job.length and not is_bursty
-        if not self._is_significant(seconds, 0.3 if is_negligible else 0.1) or (
-            is_negligible and seconds < 5
-        ):
+        long_waits = each[each > max(_LONG_WAIT_MEDIANS * np.median(each), _LONG_WAIT_SECONDS)]
+        is_bursty = long_waits.sum() > _BURSTY_SHARE * each.sum()
+        if is_bursty or seconds >= _COLLATE_SECONDS * self._job.length:
+            is_finding = self._is_significant(seconds, _INPUT_SHARE)
+        else:
+            is_long = seconds >= _COLLATE_ONLY_SECONDS
+            is_finding = is_long and self._is_significant(seconds, _COLLATE_ONLY_SHARE)
+        if not is_finding:
             return
         summary = f"Training waits {_duration(seconds / self._job.length)} a step for data"
         if is_bursty:
-            bursts = self._steady[each > 0.3 * np.percentile(long_waits, 90)]
+            bursts = self._steady[each > _BURST_SHARE_OF_P90 * np.percentile(long_waits, 90)]
             summary += f", in bursts {patterns.period(bursts, self._clock) or 'at odd times'}"
-        remedy, rank = (
-            advice.INPUT_BURSTS if is_bursty else advice.INPUT,
-            self._sole_rank(phase.FETCH),
+        yield _Finding(
+            kind="input",
+            seconds=seconds,
+            phase=phase.FETCH,
+            summary=f"{summary}.",
+            advice=advice.INPUT_BURSTS if is_bursty else advice.INPUT,
+            rank=self._sole_rank(phase.FETCH),
         )
-        yield _Finding("input", seconds, phase.FETCH, f"{summary}.", remedy, rank)
 
     def interruptions(self) -> Iterator[_Finding]:
-        for name, (noun, share) in _INTERRUPTIONS.items():
+        for name, (subject, share) in _INTERRUPTIONS.items():
             if (series := self._job.worst.get(name)) is None:
                 continue
+            first_step = 1
             if name == phase.COMPILE:  # a healthy program compiles in its first step or two
-                series = np.append(0, series[1:])
-            during = float(series[2 if name == phase.COMPILE else 1 : -1].sum())
-            if self._is_significant(during, share) or (
-                during and self._is_significant(during + series[-1], 0.25)
-            ):
-                steps = np.flatnonzero(series > 0.05 * series.max())
-                times = "once" if len(steps) == 1 else f"at a time, {len(steps):,} times"
-                rhythm = patterns.period(steps, self._clock)
-                summary = f"{noun} took {_duration(series[steps].mean())} {times}"
-                summary += f", {rhythm}." if rhythm else "."
-                remedy, rank = advice.INTERRUPTIONS[name], self._sole_rank(name)
-                details = {"count": len(steps), "period": rhythm}
-                yield _Finding(name, float(series.sum()), name, summary, remedy, rank, details)
+                series, first_step = np.append(0, series[1:]), 2
+            during, final = float(series[first_step:-1].sum()), series[-1]
+            counts_with_final = during and self._is_significant(during + final, _SHARE_WITH_FINAL)
+            if not (self._is_significant(during, share) or counts_with_final):
+                continue
+            steps = np.flatnonzero(series > _OCCURRENCE_SHARE_OF_MAX * series.max())
+            times = "once" if len(steps) == 1 else f"at a time, {len(steps):,} times"
+            period = patterns.period(steps, self._clock)
+            summary = f"{subject} took {_duration(series[steps].mean())} {times}"
+            yield _Finding(
+                kind=name,
+                seconds=float(series.sum()),
+                phase=name,
+                summary=f"{summary}, {period}." if period else f"{summary}.",
+                advice=advice.INTERRUPTIONS[name],
+                rank=self._sole_rank(name),
+                details={"count": len(steps), "period": period},
+            )
 
     def patterns(self) -> Iterator[_Finding]:
-        """Each takes what it explains out of `parts`, so that the next does not report it again."""
+        """Each search subtracts what it explains from `parts`, so that nothing is found twice."""
         job = self._job
         steps = self._steady[np.isfinite(job.work[self._steady])]
         parts = {name: column[steps] for name, column in job.work_by_phase.items()}
-        if len(steps) >= 10 and parts:
+        if len(steps) >= _MIN_PATTERN_STEPS and parts:
             yield from self._stalls(parts, steps)
             yield from self._slow_down(parts, job.batch_sizes[steps])
             yield from self._unexplained(parts)
@@ -148,21 +198,30 @@ class _Analysis:
             return
         seconds, count = float(stalls.excess.sum()), len(stalls.steps)
         rises = {name: (c[stalls.excess > 0] - np.median(c)).sum() for name, c in parts.items()}
-        name = max(rises, key=rises.__getitem__)
+        name = _largest(rises)
         parts[name] = parts[name] - stalls.excess
-        is_severe = stalls.excess.max() > max(1, 10 * np.median(series))
-        if (stalls.period or is_severe) and self._is_significant(
-            seconds, 0.05 if stalls.period else 0.1
-        ):
-            when = f"{count:,} times" if count > 1 else "once"
-            when += f", {stalls.period}" if stalls.period else ""
-            summary = (
+        if stalls.period:
+            is_finding = self._is_significant(seconds)
+        else:
+            severe = max(_SEVERE_STALL_SECONDS, _SEVERE_STALL_MEDIANS * np.median(series))
+            is_severe = stalls.excess.max() > severe
+            is_finding = is_severe and self._is_significant(seconds, _IRREGULAR_STALL_SHARE)
+        if not is_finding:
+            return
+        when = f"{count:,} times" if count > 1 else "once"
+        if stalls.period:
+            when += f", {stalls.period}"
+        yield _Finding(
+            kind="stall",
+            seconds=seconds,
+            phase=name,
+            summary=(
                 f"Training stalled in {name} for {_duration(seconds / count)}, {when}, from step "
                 f"{steps[stalls.steps[0]] + 1:,}."
-            )
-            remedy = advice.PERIODIC_STALL if stalls.period else advice.ODD_STALL
-            details = {"count": count, "period": stalls.period}
-            yield _Finding("stall", seconds, name, summary, remedy, None, details)
+            ),
+            advice=advice.PERIODIC_STALL if stalls.period else advice.IRREGULAR_STALL,
+            details={"count": count, "period": stalls.period},
+        )
 
     def _slow_down(self, parts: dict[str, Array], sizes: Array) -> Iterator[_Finding]:
         series = np.sum(list(parts.values()), axis=0)
@@ -170,19 +229,27 @@ class _Analysis:
         if not (drift and self._is_significant(drift.seconds)):
             return
         early, late = slice(quarter), slice(-quarter, None)
-        if sizes[late].sum() * series[early].sum() > 0.95 * sizes[early].sum() * series[late].sum():
-            return  # the batches grew as much
+        # The throughputs are cross-multiplied, since the sizes are zero if nothing was counted.
+        late_throughput = sizes[late].sum() * series[early].sum()
+        early_throughput = sizes[early].sum() * series[late].sum()
+        if late_throughput > _SAME_THROUGHPUT_RATIO * early_throughput:
+            return  # the batches grew as much as the steps
         rises = {name: np.median(c[late]) - np.median(c[early]) for name, c in parts.items()}
-        name = max(rises, key=rises.__getitem__)
+        name = _largest(rises)
         parts[name] = parts[name] - drift.seconds / len(series)
-        summary = (
-            f"Steps slowed from {_duration(drift.before)} to {_duration(drift.after)}, most of it "
-            f"in {name}."
+        yield _Finding(
+            kind="slowdown",
+            seconds=drift.seconds,
+            phase=name,
+            summary=(
+                f"Steps slowed from {_duration(drift.before)} to {_duration(drift.after)}, most of "
+                f"it in {name}."
+            ),
+            advice=advice.SLOW_DOWN,
         )
-        yield _Finding("slowdown", drift.seconds, name, summary, advice.SLOW_DOWN)
 
     def _unexplained(self, parts: dict[str, Array]) -> Iterator[_Finding]:
-        """Much time between the steps, where a loader of the program's own making would be."""
+        """Find much time before the model's call, where a hand-written loader would run."""
         if phase.OTHER not in parts or not self._job.profiles:
             return
         between = min(
@@ -190,10 +257,21 @@ class _Analysis:
             for p in self._job.profiles
         )
         each = min(between, float(parts[phase.OTHER].mean()))
-        if each > 0.01 and self._is_significant(seconds := each * self._job.length, 0.3):
-            summary = f"{_duration(each)} of each step passes in no known phase."
-            yield _Finding("other", seconds, phase.OTHER, summary, advice.UNEXPLAINED)
+        seconds = each * self._job.length
+        if each > _UNEXPLAINED_STEP_SECONDS and self._is_significant(seconds, _UNEXPLAINED_SHARE):
+            yield _Finding(
+                kind="other",
+                seconds=seconds,
+                phase=phase.OTHER,
+                summary=f"{_duration(each)} of each step passes in no known phase.",
+                advice=advice.UNEXPLAINED,
+            )
+
+
+def _largest(seconds_by_phase: dict[str, Any]) -> str:
+    return max(seconds_by_phase, key=seconds_by_phase.__getitem__)
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:,.1f} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
+    rounds_to_a_second = seconds >= 0.9995
+    return f"{seconds:,.1f} s" if rounds_to_a_second else f"{1e3 * seconds:.3g} ms"

@@ -1,4 +1,4 @@
-"""Folds a run's ranks, one at a time, into series by step. Memory does not grow with the ranks."""
+"""Aggregates a run's ranks into series by step, one rank at a time to bound the memory."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,17 +16,19 @@ PHASES_WITH_FINDINGS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
 """The phases that have findings of their own."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Rank:
+    """What is kept of one rank after its log has been aggregated."""
+
     log: Log
     steps: int
     wall: float
     warmup_steps: int
     host: dict[str, float]
-    """Seconds by phase."""
+    """The host's seconds by phase."""
     effective_seconds: dict[str, float]
+    """The device's seconds by phase where they are known, and otherwise the host's."""
     has_device: bool
-    """Whether `effective_seconds` is the device's time."""
     counts: dict[str, float]
     steady_rates: dict[str, float | None]
     bins: dict[str, Array]
@@ -35,7 +37,7 @@ class Rank:
 
 
 class Job:
-    """Each series has an entry for each step, and one for what follows the last."""
+    """All ranks of a run. A series has an entry for each step, and one for the time after them."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.warnings = run, list(run.warnings)
@@ -44,17 +46,17 @@ class Job:
         self.common_steps = min(log.steps for log in run.logs)
         self.edges = np.unique(np.linspace(0, length, min(length, MAX_BINS) + 1).astype(int))
         self.reporting = np.zeros(length + 1)
-        """The ranks that have each step."""
+        """For each step, the number of ranks that recorded it."""
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
         self.worst: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
-        """Of each named cost, the most on any rank. The others wait for that one."""
+        """For `PHASES_WITH_FINDINGS`, the slowest rank's time, for which the other ranks wait."""
         self.work = np.full(length, np.inf)
-        """The least that any rank took, named costs apart, and so with the least waiting."""
+        """The least time of any rank in the remaining phases, which includes the least waiting."""
         self.work_by_phase: dict[str, Array] = defaultdict(lambda: np.zeros(length))
         self.batch_sizes = np.zeros(length)
 
     def mean(self, name: str) -> Array:
-        """Host seconds of a phase in each step, over the ranks."""
+        """Return a phase's host seconds in each step, averaged over the ranks."""
         return self._sums.get(name, 0) / np.maximum(self.reporting, 1)
 
     @property
@@ -63,7 +65,7 @@ class Job:
 
     @property
     def steady(self) -> Array:
-        """The steps after warm-up."""
+        """The indices of the steps after warm-up."""
         first = max(rank.warmup_steps for rank in self.ranks)
         return np.flatnonzero(self.reporting[first : self.length]) + first
 
@@ -72,63 +74,59 @@ class Job:
         return [rank.profile for rank in self.ranks if rank.profile]
 
     def training(self) -> dict[str, Array]:
-        """The `mean` of every phase from the end of warm-up to the last step."""
+        """Return the `mean` of every phase except start-up, warm-up and shutdown."""
         return {name: self.mean(name) for name in self.names if name not in warmup.OUTSIDE_TRAINING}
 
     def add(self, log: Log) -> None:
+        """Read one rank's log, and add it to the series."""
         line = timeline.decode(*logs.read(log, self.warnings))
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
         warmup_steps = warmup.split_off(host, line.steps)
-        effective_seconds = host
+        effective = host
         if line.device is not None:
-            effective_seconds = line.by_step(line.effective_seconds())
-            warmup.split_off(effective_seconds, line.steps)
+            effective = line.by_step(line.effective_seconds())
+            warmup.split_off(effective, line.steps)
         is_kept = ~line.is_lost[:steps]
         self.reporting[:steps] += is_kept
         self.reporting[-1] += 1
         for name, column in host.items():
-            self._sums[name][:steps] += column[:steps] * is_kept
+            self._sums[name][:steps] += np.where(is_kept, column[:steps], 0.0)
             self._sums[name][-1] += column[-1]
-        self._add_effective_seconds(effective_seconds, steps, is_kept)
-        sizes = next(
-            (line.counts[n] for n in ("padded_tokens", "tokens", "samples") if n in line.counts),
-            None,
-        )
-        if sizes is not None:
-            self.batch_sizes[:steps] += np.nan_to_num(sizes[:steps])
+        self._add_effective_seconds(effective, steps, is_kept)
+        for name in "padded_tokens", "tokens", "samples":  # the best measure of a batch's size
+            if name in line.counts:
+                self.batch_sizes[:steps] += np.nan_to_num(line.counts[name][:steps])
+                break
 
         is_steady = ~line.is_lost & (np.arange(line.steps) >= warmup_steps)
         seconds = warmup.step_seconds(host, line.steps)[is_steady]
         counts = {"steps": np.ones(line.steps), **line.counts}
         is_comparable = is_kept.all() and steps >= self.common_steps
-        self.ranks.append(
-            Rank(
-                log,
-                steps,
-                float(line.host.sum()),
-                warmup_steps,
-                _totals(host),
-                _totals(effective_seconds),
-                line.device is not None and not np.isnan(line.device).all(),
-                {n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
-                {name: rate(column[is_steady], seconds) for name, column in counts.items()},
-                {name: self._binned(column[:steps]) for name, column in host.items()},
-                stragglers.profile(line, log, self.common_steps) if is_comparable else None,
-            )
+        rank = Rank(
+            log=log,
+            steps=steps,
+            wall=float(line.host.sum()),
+            warmup_steps=warmup_steps,
+            host=_totals(host),
+            effective_seconds=_totals(effective),
+            has_device=line.device is not None and not np.isnan(line.device).all(),
+            counts={n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
+            steady_rates={name: rate(c[is_steady], seconds) for name, c in counts.items()},
+            bins={name: self._binned(column[:steps]) for name, column in host.items()},
+            profile=stragglers.profile(line, log, self.common_steps) if is_comparable else None,
         )
+        self.ranks.append(rank)
 
-    def _add_effective_seconds(
-        self, effective_seconds: dict[str, Array], steps: int, is_kept: Array
-    ) -> None:
-        for name in effective_seconds.keys() & PHASES_WITH_FINDINGS:
+    def _add_effective_seconds(self, columns: dict[str, Array], steps: int, is_kept: Array) -> None:
+        for name in columns.keys() & PHASES_WITH_FINDINGS:
             worst = self.worst[name]
-            np.maximum(worst[:steps], effective_seconds[name][:steps], out=worst[:steps])
-            worst[-1] = max(worst[-1], effective_seconds[name][-1])
+            np.maximum(worst[:steps], columns[name][:steps], out=worst[:steps])
+            worst[-1] = max(worst[-1], columns[name][-1])
         parts = {
-            n: c[:steps]
-            for n, c in effective_seconds.items()
-            if warmup.is_steady(n) and n not in PHASES_WITH_FINDINGS
+            name: column[:steps]
+            for name, column in columns.items()
+            if warmup.is_steady(name) and name not in PHASES_WITH_FINDINGS
         }
         work = sum(parts.values(), np.zeros(steps))
         is_least = is_kept & (work < self.work[:steps])

@@ -1,4 +1,4 @@
-"""Finds the logs of a folder's latest run, and decodes them, whatever state they are in."""
+"""Finds the logs of a folder's latest run, and reads them even if they are live or damaged."""
 
 import binascii
 import json
@@ -22,13 +22,17 @@ RECORD = np.dtype([("kind", "u1"), ("value", "<f8")])
 _HEADER_LIMIT = 1 << 16
 _TAIL_BYTES = 1 << 20
 _MAX_RANKS = 1 << 20
+_MAX_STEPS = 1 << 40
+MAX_SECONDS = 1e12
+"""A time of a larger magnitude is taken for damage."""
 _SKEW_SECONDS = 2.0
+"""How far two hosts' clocks may disagree when their logs are assigned to a run."""
 _LINE_START = re.compile(rb"g[A-P]")  # STEPS_BEFORE, in base64
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Log:
-    """A log's header, and how far it goes."""
+    """A log's header, and the step and time at which it ends."""
 
     path: Path
     rank: int | None
@@ -36,7 +40,7 @@ class Log:
     host: str
     opened: float
     epoch: float
-    """What to add to its times for seconds since 1970."""
+    """Adding this to the log's times turns them into seconds since 1970."""
     started: float
     flops: Flops
     measured: list[str]
@@ -53,12 +57,13 @@ class Log:
 class Run:
     folder: Path
     logs: list[Log]
-    """By rank."""
+    """One log for each rank, in order."""
     warnings: list[str] = field(default_factory=list)
 
 
 def find(location: str | os.PathLike[str]) -> Run:
-    folder = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises for "~name")
+    """Open the latest run's logs in a folder, or one log. Raise `LogError` if there is none."""
+    folder = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's method raises for "~name")
     try:
         files = [folder] if folder.is_file() else sorted(folder.iterdir())
     except (OSError, ValueError) as error:
@@ -87,19 +92,20 @@ def _hint(folder: Path) -> str:
 
 
 def _latest(logs: list[Log]) -> list[Log]:
+    """Return the newest log, and the latest log of each other rank that overlaps it in time."""
     newest = max(logs, key=lambda log: log.opened)
     launched = newest.epoch + newest.started
-    by_rank = {
-        log.rank: log
-        for log in sorted(logs, key=lambda log: log.opened)
-        if log.world_size == newest.world_size
-        and log.epoch + log.ended > launched - _SKEW_SECONDS * (log.host != newest.host)
-    }
+    by_rank = {}
+    for log in sorted(logs, key=lambda log: log.opened):
+        skew = 0.0 if log.host == newest.host else _SKEW_SECONDS
+        if log.world_size == newest.world_size and log.epoch + log.ended > launched - skew:
+            by_rank[log.rank] = log
     by_rank[newest.rank] = newest
     return sorted(by_rank.values(), key=lambda log: log.rank or 0)
 
 
 def _open(path: Path) -> Log:
+    """Read only the header and the last valid line."""
     if not path.is_file():
         raise LogError("it is not a file")
     with path.open("rb") as file:
@@ -133,14 +139,19 @@ def _parse_header(path: Path, line: bytes) -> Log:
         rank, size = header["rank"], header["world_size"]
         if (rank, size) != (None, None) and not 0 <= int(rank) == rank < size <= _MAX_RANKS:
             raise ValueError
-        times = [float(header[key]) for key in ("opened", "epoch", "started")]
-        if not all(abs(value) < 1e12 for value in times):
+        opened, epoch, started = (float(header[key]) for key in ("opened", "epoch", "started"))
+        if not all(abs(value) < MAX_SECONDS for value in (opened, epoch, started)):
             raise ValueError
-        flops = Flops.validated(*(header["flops"][key] for key in Flops._fields))
-        rank, size = (None, None) if rank is None else (int(rank), int(size))
-        measured = list(map(str, header["measured"]))
         return Log(
-            path, rank, size, str(header["host"]), times[0], times[1], times[2], flops, measured
+            path=path,
+            rank=None if rank is None else int(rank),
+            world_size=None if rank is None else int(size),
+            host=str(header["host"]),
+            opened=opened,
+            epoch=epoch,
+            started=started,
+            flops=Flops.validated(*(header["flops"][key] for key in Flops._fields)),
+            measured=list(map(str, header["measured"])),
         )
     except LogError:
         raise
@@ -149,7 +160,7 @@ def _parse_header(path: Path, line: bytes) -> Log:
 
 
 def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
-    """The records of the sound lines, and the names of their kinds."""
+    """Return the records of the valid lines, and the phases' names. Append to `warnings`."""
     try:
         data = log.path.read_bytes()
     except OSError as error:
@@ -166,12 +177,12 @@ def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
             names = _names(bytes(block), names)
             continue
         records = _decode(block)
-        if not _are_valid(records):  # the slow way, to find the lines at fault
+        if not _are_valid(records):  # decode line by line, to find the damaged ones
             lines = [_valid_records(line) for line in bytes(block).split(b"\n") if line.strip()]
-            damaged += sum(not len(line) for line in lines)
+            damaged += sum(1 for line in lines if not len(line))
             records = np.concatenate([np.empty(0, RECORD), *lines])
         blocks.append(records)
-    # As bytes, since NumPy copies unaligned records one field at a time.
+    # They are joined as bytes, since NumPy copies unaligned records one field at a time.
     records = np.frombuffer(b"".join(block.data for block in blocks), RECORD)
     if damaged:
         warnings.append(f"Damaged lines of {log.label}'s log were left out: {damaged}.")
@@ -179,7 +190,7 @@ def read(log: Log, warnings: list[str]) -> tuple[Array, list[str]]:
 
 
 def _blocks(data: bytes, end: int) -> Iterator[memoryview]:
-    """Each JSON line, and each run of other lines."""
+    """Yield each JSON line, and each run of base64 lines between them."""
     view, start = memoryview(data), data.find(b"\n") + 1
     while 0 < start < end:
         brace = data.find(b"{", start, end)
@@ -213,7 +224,7 @@ def _valid_records(line: bytes) -> Array:
 
 
 def _are_valid(records: Array) -> bool:
-    """Whether these are whole lines, with known kinds, in which time and steps go forward."""
+    """Whether these are complete lines with known kinds, in which time and steps never go back."""
     kinds, values = np.ascontiguousarray(records["kind"]), records["value"]
     starts = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
     if not len(starts) or starts[0] or starts[-1] + 2 >= len(kinds):
@@ -226,7 +237,7 @@ def _are_valid(records: Array) -> bool:
     if (kinds[starts + 2] >= log_format.STEPS_BEFORE).any():
         return False
     times = values[(kinds < log_format.STEPS_BEFORE) | (kinds == log_format.TIME_BEFORE)]
-    return _rises(values[starts], 0, 2**40) and _rises(times, -1e12, 1e12)
+    return _rises(values[starts], 0, _MAX_STEPS) and _rises(times, -MAX_SECONDS, MAX_SECONDS)
 
 
 def _rises(values: Array, low: float, high: float) -> bool:

@@ -1,4 +1,4 @@
-"""A running recorder's flat figures, for a dashboard."""
+"""Computes a running recorder's flat metrics, for a dashboard."""
 
 import numpy as np
 
@@ -11,10 +11,12 @@ PERCENTILES = (50, 90, 99)
 
 
 def recent_metrics(buffer: EventBuffer, last: int) -> dict[str, float]:
+    """Summarize up to `last` of the steps that the buffer has written."""
     lines, wanted = [], buffer.written_steps - last
     for line in reversed(buffer.recent):
         lines.append(line)
-        if np.frombuffer(line, RECORD, 1)["value"][0] < wanted:
+        steps_before = np.frombuffer(line, RECORD, 1)["value"][0]
+        if steps_before < wanted:
             break
     records = np.frombuffer(b"".join(reversed(lines)), RECORD)
     recent = timeline.decode(records, buffer.kinds.names, is_complete=False)
@@ -37,14 +39,14 @@ def recent_metrics(buffer: EventBuffer, last: int) -> dict[str, float]:
     rates["steps"] = rate(np.ones_like(seconds), seconds)
     found |= {f"{name}_per_s": value for name, value in rates.items() if value is not None}
     flops = Flops(**buffer.settings["flops"])
-    done = flops.per_second(rates)
-    if done and flops.peak:
-        found["mfu"] = done / flops.peak
+    achieved = flops.per_second(rates)
+    if achieved and flops.peak:
+        found["mfu"] = achieved / flops.peak
     return {name: float(value) for name, value in found.items() if np.isfinite(value)}
 
 
 def rate(counts: Array, seconds: Array) -> float | None:
-    """A step with no count adds nothing: a loader that reads ahead counts its batches early."""
+    """Return the count per second. A missing count is zero, since a loader may read ahead."""
     if np.isnan(counts).all() or seconds.sum() <= 0:
         return None
     return float(np.nansum(counts) / seconds.sum())

@@ -1,4 +1,4 @@
-"""The report, as `--json` prints it."""
+"""Builds the report that `--json` prints."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -15,6 +15,7 @@ from step_timer._events import names as phase
 from step_timer._events.flops import Flops
 
 VERSION = 1
+_MAX_LISTED_RANKS = 8
 
 
 def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
 
 
 def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """The mean over the ranks. The standard phases are always there: null if not measured."""
+    """Yield each phase's mean over the ranks. A standard phase that was not measured is None."""
     occurring = [name for rank in job.ranks for name in rank.host]
     measured = {name for rank in job.ranks for name in rank.log.measured}
     own = [name for name in occurring if name not in phase.STANDARD]
@@ -76,7 +77,7 @@ def _distribution(seconds: Array) -> dict[str, float] | None:
 
 
 def _rates(job: Job, name: str, wall: float) -> dict[str, float | None] | None:
-    """Steps are those of one rank. The rest are summed over the ranks."""
+    """Steps are averaged over the ranks, and the other counts are summed."""
     totals = [rank.counts[name] for rank in job.ranks if name in rank.counts]
     steady = [value for rank in job.ranks if (value := rank.steady_rates.get(name)) is not None]
     if not totals:
@@ -102,7 +103,8 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
         numbers = [log.rank for log in unfinished if log.rank is not None]
         who = f"rank {_listed(numbers)}" if numbers else "the process"
         yield f"The log of {who} has no end: it is still running, was killed, or could not write."
-    least, most = (pick(job.ranks, key=lambda rank: rank.steps) for pick in (min, max))
+    least = min(job.ranks, key=lambda rank: rank.steps)
+    most = max(job.ranks, key=lambda rank: rank.steps)
     if least.steps != most.steps:
         ends = (f"{rank.log.label} at {rank.steps:,}" for rank in (least, most))
         yield f"The logs stop at different steps: {', '.join(ends)}."
@@ -114,5 +116,6 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
 
 
 def _listed(numbers: list[int]) -> str:
-    shown = ", ".join(map(str, numbers[:8]))
-    return shown if len(numbers) <= 8 else f"{shown} and {len(numbers) - 8:,} more"
+    shown = ", ".join(map(str, numbers[:_MAX_LISTED_RANKS]))
+    hidden = len(numbers) - _MAX_LISTED_RANKS
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown

@@ -1,10 +1,10 @@
-"""One rank's records, as intervals that cover its wall time and as seconds by step and phase."""
+"""Decodes one rank's records into intervals that cover its wall time, and sums them by step."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from step_timer._analysis.logs import Array
+from step_timer._analysis.logs import MAX_SECONDS, Array
 from step_timer._events import log_format
 from step_timer._events import names as phase
 
@@ -12,43 +12,49 @@ _ABSORBED_BY = {
     phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
     phase.GC: (phase.EVALUATION, phase.CHECKPOINT, phase.STARTUP),
 }
-"""The phases that keep the time of the pauses inside them."""
+"""For each kind of pause, the phases that keep its time when it occurs inside them."""
 
 _FIXED = (phase.OTHER, phase.GC, phase.COMPILE, phase.UNRECORDED, phase.SHUTDOWN)
-OTHER, _, _, _UNRECORDED, _SHUTDOWN = range(len(_FIXED))
+"""Every timeline's names start with these."""
+OTHER = _FIXED.index(phase.OTHER)
+_UNRECORDED = _FIXED.index(phase.UNRECORDED)
+_SHUTDOWN = _FIXED.index(phase.SHUTDOWN)
+
+_MAX_COUNT = 1e18
+_MAX_LOST_STEPS_PER_RECORD = 1000
+"""These limits keep a damaged value from overflowing a sum, or from exhausting the memory."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Timeline:
     """Each interval ends at an event. What follows the last step counts as one more step."""
 
     names: list[str]
     first_step: int
     steps: int
-    """Those after `first_step`, the lost ones included."""
+    """The number of steps after `first_step`, lost ones included."""
     ends: Array
     host: Array
+    """Each interval's seconds on the host."""
     device: Array | None
-    """NaN where it was not measured."""
+    """Each interval's seconds on the device, or NaN where they were not measured."""
     phases: Array
     """For each interval, an index into `names`."""
     step_of: Array
     pauses: dict[str, tuple[Array, Array, Array]]
-    """By name: their starts, their lengths, and the intervals that they take time from."""
+    """By name, the pauses' starts, their lengths, and the intervals that contain them."""
     counts: dict[str, Array]
     is_lost: Array
-    """For each step, whether a missing line has spoilt it."""
+    """For each step, whether some of its events were in a missing line."""
 
     def effective_seconds(self) -> Array:
-        """The device's intervals, where known. A host that is ahead of it loses nothing."""
-        return (
-            self.host
-            if self.device is None
-            else np.where(np.isnan(self.device), self.host, self.device)
-        )
+        """Return the device's time where known: a host that runs ahead of it loses nothing."""
+        if self.device is None:
+            return self.host
+        return np.where(np.isnan(self.device), self.host, self.device)
 
     def without_pauses(self, lengths: Array) -> tuple[Array, dict[str, tuple[Array, Array]]]:
-        """What is left of each interval, and by name, the pauses' intervals and what they took."""
+        """Subtract the pauses. Also return, by name, the intervals and the amounts taken."""
         taken = {}
         for name, (_, seconds, where) in self.pauses.items():
             intervals, inverse = np.unique(where, return_inverse=True)
@@ -59,7 +65,7 @@ class Timeline:
         return lengths, taken
 
     def by_step(self, lengths: Array) -> dict[str, Array]:
-        """For each phase that occurs, its seconds in each step, and after the last."""
+        """Return each occurring phase's seconds in each step, and after the last step."""
         rest, taken = self.without_pauses(lengths)
         rows = self.steps + 1
         table = np.bincount(self.phases * rows + self.step_of, rest, len(self.names) * rows)
@@ -77,7 +83,7 @@ class Timeline:
 
 
 def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Timeline:
-    """`is_complete` is False for recent records, which start at any step and have no end."""
+    """Decode a log, or with `is_complete` False its recent lines, which start at any step."""
     kinds, values = np.ascontiguousarray(records["kind"]), np.ascontiguousarray(records["value"])
     lines = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
     places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
@@ -89,10 +95,13 @@ def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Tim
 
     is_step = events == log_format.STEP
     step_of = np.cumsum(is_step) - is_step
-    skipped = np.maximum.accumulate(np.clip(line_steps - step_of[firsts], 0, len(records) * 1000))
+    max_lost = len(records) * _MAX_LOST_STEPS_PER_RECORD
+    skipped = np.maximum.accumulate(np.clip(line_steps - step_of[firsts], 0, max_lost))
     if skipped.any():
         step_of += np.repeat(skipped, np.diff(firsts, append=len(events)))
-    steps = int(step_of[-1] + is_step[-1]) if len(events) else 0
+    steps = 0
+    if len(events):
+        steps = int(step_of[-1]) + 1 if is_step[-1] else int(step_of[-1])
 
     all_names, phases = _phases(events, names)
     host = np.diff(ends, prepend=0.0)
@@ -100,7 +109,7 @@ def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Tim
     host[firsts] = ends[firsts] - before
 
     def column(kind: int, starts: Array, size: int) -> Array | None:
-        """Values that each line has for all of its events or steps, or for none."""
+        """Gather values that a line has either for all of its events or steps, or for none."""
         found = np.flatnonzero(kinds == kind)
         if not len(found):
             return None
@@ -110,7 +119,7 @@ def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Tim
         )
         result, numbers = np.full(size + 1, np.nan), values[found]
         result[np.minimum(index, size)] = np.where(
-            (numbers >= 0) & (numbers < 1e18), numbers, np.nan
+            (numbers >= 0) & (numbers < _MAX_COUNT), numbers, np.nan
         )
         return result[:size]
 
@@ -138,21 +147,22 @@ def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Tim
         counted = ~np.isin(all_names, _ABSORBED_BY[name])[phases[where]]
         pauses[name] = starts[counted], (stops - starts)[counted], where[counted]
     return Timeline(
-        all_names,
-        first_step,
-        steps,
-        ends,
-        host,
-        device,
-        phases,
-        step_of,
-        pauses,
-        counts,
-        is_lost[:steps],
+        names=all_names,
+        first_step=first_step,
+        steps=steps,
+        ends=ends,
+        host=host,
+        device=device,
+        phases=phases,
+        step_of=step_of,
+        pauses=pauses,
+        counts=counts,
+        is_lost=is_lost[:steps],
     )
 
 
 def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
+    """Return the timeline's names, and each event's index into them."""
     all_names = list(dict.fromkeys([*_FIXED, *names]))
     table = np.full(log_format.STEPS_BEFORE, OTHER)
     for kind, name in enumerate(names, log_format.FIRST_NAME):
@@ -165,13 +175,13 @@ def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
 
 
 def _pauses(kinds: Array, values: Array) -> dict[str, tuple[Array, Array]]:
-    """Compilation first. A pause inside another is a part of it."""
+    """Return the pauses' starts and stops. A pause inside another counts as part of the outer."""
     found: dict[str, tuple[Array, Array]] = {}
     outer_starts = outer_stops = np.empty(0)
     for name in phase.COMPILE, phase.GC:
         times = values[kinds == log_format.PAUSES[name]]
         starts, stops = times[: len(times) // 2 * 2].reshape(-1, 2).T
-        is_valid = (starts > -1e12) & (starts <= stops) & (stops < 1e12)
+        is_valid = (starts > -MAX_SECONDS) & (starts <= stops) & (stops < MAX_SECONDS)
         order = np.argsort(starts[is_valid])
         starts, stops = starts[is_valid][order], stops[is_valid][order]
         reach = np.maximum.accumulate(np.append(-np.inf, stops))[:-1]

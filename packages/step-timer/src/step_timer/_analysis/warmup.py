@@ -1,4 +1,4 @@
-"""Sets the first, slow steps apart."""
+"""Separates the slow first steps from the steady ones."""
 
 import numpy as np
 
@@ -8,9 +8,11 @@ from step_timer._events import names as phase
 OUTSIDE_STEPS = (phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED)
 OUTSIDE_TRAINING = (*OUTSIDE_STEPS, phase.WARMUP)
 OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.CHECKPOINT)
-"""No part of a steady step. Garbage collection is: it comes with the work."""
+"""These are not part of a steady step. Garbage collection is, since the work causes it."""
 
 _MAX_WARMUP_STEPS = 20
+_BASELINE_STEPS = 200
+"""The usual step time is the median of this many steps at the start."""
 
 
 def is_steady(name: str) -> bool:
@@ -22,16 +24,17 @@ def step_seconds(columns: dict[str, Array], steps: int) -> Array:
 
 
 def split_off(columns: dict[str, Array], steps: int) -> int:
-    """Move what the warm-up steps took beyond the usual to a phase of its own, and count them.
+    """Move the warm-up steps' excess time to the phase `warmup`, and return their number.
 
     The first step is warm-up, and so are those after it that take over twice the usual time.
     """
     if steps < 2:
         return 0
-    usual = slice(1, min(steps, 10 * _MAX_WARMUP_STEPS))
+    usual = slice(1, min(steps, _BASELINE_STEPS))
     seconds = step_seconds(columns, usual.stop)
     is_slow = seconds[1 : min(_MAX_WARMUP_STEPS, steps // 2)] > 2 * np.median(seconds[usual])
-    count = 1 + int(np.argmin(np.append(is_slow, False)))
+    leading_slow_steps = int(np.argmin(np.append(is_slow, False)))
+    count = 1 + leading_slow_steps
     extra = np.zeros(steps + 1)
     for name, column in columns.items():
         if is_steady(name):

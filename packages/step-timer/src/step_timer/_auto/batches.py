@@ -1,38 +1,42 @@
-"""Counts the samples and tokens of a batch, without reading a device."""
+"""Counts the samples and tokens of a batch, without synchronizing the device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from step_timer._events.clocks import is_on_device
 
 Counts = tuple[Any, int | None, int | None]
-"""The tokens that a mask keeps, perhaps as a device tensor; those with padding; and samples."""
+"""The real tokens (perhaps as a device tensor), the padded tokens, and the samples."""
+
+_MAX_NESTING = 4
 
 
 def count(batch: Any, tensor: type) -> Counts | None:
-    """Token ids are `input_ids`, or else a first tensor that is a matrix of wide integers."""
+    """Count a batch. Token ids are `input_ids`, or a first tensor that is an integer matrix."""
     mask: Any = None
     depth = 0
     while type(batch) is not tensor:
-        if (depth := depth + 1) > 4:
+        if (depth := depth + 1) > _MAX_NESTING:
             return None
         if isinstance(batch, (list, tuple)):
             batch = batch[0] if batch else None
         elif isinstance(batch, (dict, Mapping)):
             mask, first = batch.get("attention_mask"), batch.get("input_ids")
             batch = _first_tensor(batch, tensor) if first is None else first
-        elif isinstance(batch, tensor) and "Fake" not in type(batch).__name__:  # not an export's
-            break
+        elif isinstance(batch, tensor) and "Fake" not in type(batch).__name__:
+            break  # a subclass, but not a fake tensor of `torch.export`
         else:
             return None
     return _count(batch, mask if type(mask) is tensor else None)
 
 
 def count_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensor: type) -> Counts | None:
-    """From a model's arguments. The first of `args` is the model."""
+    """Count a model's arguments. The first of `args` is the model itself."""
     if len(args) > 1 and "attention_mask" in kwargs:
         kwargs = {"input_ids": args[1], **kwargs}
-    return count(kwargs if "input_ids" in kwargs or len(args) == 1 else args[1:], tensor)
+    if "input_ids" in kwargs or len(args) == 1:
+        return count(kwargs, tensor)
+    return count(args[1:], tensor)
 
 
 def _first_tensor(batch: Mapping[Any, Any], tensor: type) -> Any:
@@ -43,13 +47,12 @@ def _count(first: Any, mask: Any) -> Counts | None:
     try:
         shape = first.shape
         rows = shape[0]
-    except (RuntimeError, IndexError):  # nested, or a single number
+    except (RuntimeError, IndexError):  # a nested tensor, or a scalar
         return None
-    if (
-        len(shape) != 2
-        or not _IS_ID_DTYPE[first.dtype]
-        or type(padded := rows * shape[1]) is not int
-    ):
+    if len(shape) != 2 or not _IS_ID_DTYPE[first.dtype]:
+        return None, None, rows
+    padded = rows * shape[1]
+    if type(padded) is not int:  # a symbolic size
         return None, None, rows
     if mask is None or mask.shape != shape:
         return None, padded, rows
@@ -58,13 +61,19 @@ def _count(first: Any, mask: Any) -> Counts | None:
 
 
 def total(batches: list[Counts]) -> Counts:
-    batches = [(b[1], *b[1:]) if b[0] is None else b for b in batches]  # no mask, so no padding
-    known: list[list[Any]] = [[b[i] for b in batches if b[i] is not None] for i in range(3)]
-    tokens, padded, samples = (sum(column) if column else None for column in known)
-    return tokens, padded, samples
+    """Add up the counts. All the tokens of a batch with no mask are real."""
+    real = [padded if tokens is None else tokens for tokens, padded, _ in batches]
+    return _sum_known(real), _sum_known(b[1] for b in batches), _sum_known(b[2] for b in batches)
+
+
+def _sum_known(counts: Iterable[Any]) -> Any:
+    known = [value for value in counts if value is not None]
+    return sum(known) if known else None
 
 
 class _IsIdDtype(dict[Any, bool]):
+    """Caches whether a dtype of either framework can hold token ids."""
+
     def __missing__(self, dtype: Any) -> bool:
         return self.setdefault(dtype, str(dtype).lower().endswith(("int64", "int32")))
 

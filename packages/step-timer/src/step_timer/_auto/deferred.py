@@ -1,4 +1,4 @@
-"""A recorder whose latest events stay out of the log while they may yet prove to be evaluation."""
+"""A recorder that defers writing its latest events while they may still prove to be evaluation."""
 
 from math import inf
 
@@ -10,12 +10,19 @@ from step_timer._recorder import Callback, Recorder
 
 
 class DeferredRecorder(Recorder):
-    """A subclass says what the program does. This decides what is relabelled, and when to write."""
+    """Decides which events to relabel, and when to write. `Tracker` reports the calls."""
 
-    # Over 30 attributes in its dict would make every look-up on an instance slower.
+    # More than 30 attributes in an instance's dict would make every look-up slower.
     __slots__ = (
-        *("_candidate", "_batches", "_iterator", "_newest_iterator", "_pass_start", "_fetch_start"),
-        *("_has_started", "_has_loader", "_saw_forward"),
+        "_batches",
+        "_candidate",
+        "_fetch_start",
+        "_has_loader",
+        "_has_started",
+        "_iterator",
+        "_newest_iterator",
+        "_pass_start",
+        "_saw_forward",
     )
 
     def __init__(self, out: str | None, started: float) -> None:
@@ -23,11 +30,11 @@ class DeferredRecorder(Recorder):
         self._candidate: EvalCandidate | None = None
         self._batches: list[Counts] = []
         self._iterator = self._newest_iterator = 0
-        """The ids of the latest iterator to be used, and of the newest."""
+        """The ids of the iterator that was used last, and of the one that was created last."""
         self._pass_start: tuple[int, int] | None = None
-        """Where the newest iterator began, until a backward pass or an update."""
+        """The event and batch at which the newest iterator began. Training resets it to None."""
         self._fetch_start: tuple[int, int] | None = None
-        """Where the fetches that no pass has used yet begin, among the events and the batches."""
+        """The event and batch of the first fetch that no training has consumed yet."""
         super().__init__(out)
         self._buffer.written_time = started
         self._buffer.settings["measured"] += COMPILE, CHECKPOINT, EVALUATION
@@ -48,54 +55,62 @@ class DeferredRecorder(Recorder):
         return self._candidate
 
     def _classify_candidate(self, *, is_pass_over: bool) -> None:
-        """A batch that no backward pass followed was evaluation, as was the end of its loader."""
+        """Confirm a batch that no backward pass followed, or the end of an evaluation loader."""
         candidate = self._candidate
-        if candidate and (
-            candidate.has_batch or (is_pass_over and candidate.iterator == self._iterator != 0)
-        ):
+        if not candidate:
+            return
+        is_eval_loader = self._iterator != 0 and candidate.iterator == self._iterator
+        if candidate.has_batch or (is_pass_over and is_eval_loader):
             self._confirm(candidate)
 
     def _confirm(self, candidate: EvalCandidate) -> None:
         candidate.confirm(self._iterator)
         self._saw_forward, self._fetch_start = False, None
-        self._has_loader &= bool(self._batches)  # it may be that only evaluation has one
+        if not self._batches:  # perhaps only evaluation uses a loader
+            self._has_loader = False
 
     def _end_pass(self) -> None:
-        """A loader ran out with no backward pass. That needs neither `eval()` nor `no_grad`."""
+        """Count a loader pass with no backward as evaluation, even without `eval()`."""
         began, self._pass_start = self._pass_start, None
         if not began or self._newest_iterator != self._iterator:
             return
-        if not (
-            self._candidate and self._has_started
-        ):  # start-up between two passes stays start-up
-            self._candidate = EvalCandidate(self._buffer, began[0], self._batches, began[1])
+        # Before training starts, a new candidate leaves the time between two passes as start-up.
+        if not (self._candidate and self._has_started):
+            start, training_batches = began
+            self._candidate = EvalCandidate(self._buffer, start, self._batches, training_batches)
         self._candidate.has_batch = True
 
     def _start(self) -> None:
-        """The device is looked for at the first step: a forked loader must not touch it."""
+        """Leave the device until the first step, since a forked loader worker must not use it."""
 
     def _may_write(self, is_step: bool) -> bool:
-        """Only a process that trains has a log. Until then, it keeps its latest events."""
+        """Only a process that trains has a log. Before its first step, just bound the memory."""
         if len(self._batches) > MAX_DEFERRED_EVENTS:
             self._batches[:] = [total(self._batches)]
         if not self.steps and len(self._labels) > MAX_DEFERRED_EVENTS:
             self._buffer.written_events += len(self._labels) - 1
-            self._labels[:], self._times[:-1] = [STARTUP], []
+            self._labels[:] = [STARTUP]
+            del self._times[:-1]
         return self.steps > 0
 
     def _write(self) -> None:
-        settled = len(self._labels)
+        """Write the events whose labels are final, and those that are too many to defer."""
         if self._pass_start and self._saw_forward and not self._candidate:
             self._confirm_long_pass(*self._pass_start)
-        undecided = self._pass_start or self._fetch_start
-        held = self._candidate.start if self._candidate else undecided and undecided[0]
-        if held is not None:
-            settled = max(held - self._buffer.written_events, settled - MAX_DEFERRED_EVENTS, 0)
-        self._buffer.write(settled)
+        limit = len(self._labels)
+        if (first := self._first_deferred_event()) is not None:
+            limit = max(first - self._buffer.written_events, limit - MAX_DEFERRED_EVENTS, 0)
+        self._buffer.write(limit)
         self._buffer.find_device()
 
+    def _first_deferred_event(self) -> int | None:
+        if self._candidate:
+            return self._candidate.start
+        undecided = self._pass_start or self._fetch_start
+        return undecided[0] if undecided else None
+
     def _confirm_long_pass(self, start: int, training_batches: int) -> None:
-        """Hundreds of forward passes with no backward one are evaluation, and cannot all wait."""
+        """Confirm hundreds of forward passes with no backward, which cannot all be deferred."""
         candidate = EvalCandidate(self._buffer, start, self._batches, training_batches)
         candidate.extend()
         if candidate.stop - start > MAX_DEFERRED_EVENTS // 2:

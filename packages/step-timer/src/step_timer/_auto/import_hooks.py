@@ -1,4 +1,4 @@
-"""Acts on a module once the program has imported it, without importing it first."""
+"""Runs an action on a module after the program imports it, without importing it early."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,23 +12,23 @@ Action = Callable[[Any], object]
 
 
 class _ImportWatcher:
-    """A finder that finds nothing itself."""
+    """A meta path finder that asks the other finders, and hooks the loader that they return."""
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[Action]] = {}
-        self._asking: set[str] = set()
+        self._resolving: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.waiting or name in self._asking:
+        if name not in self.waiting or name in self._resolving:
             return None
-        self._asking.add(name)  # another watcher may ask all the finders in its turn
+        self._resolving.add(name)  # another watcher may ask all the finders in its turn
         try:
             finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
-            self._asking.discard(name)
+            self._resolving.discard(name)
         loader: Any = spec and spec.loader
         if hasattr(loader, "exec_module") and hasattr(loader, "__dict__"):
             load = loader.exec_module
@@ -46,6 +46,7 @@ _watcher = _ImportWatcher()
 
 
 def when_imported(name: str, action: Action) -> None:
+    """Call `action` with the module: now if it is loaded, or else right after it loads."""
     if (module := sys.modules.get(name)) is not None:
         _attempt(action, module)
         return

@@ -1,4 +1,4 @@
-"""Where the probes go in torch, Paddle and the libraries on top of them."""
+"""Installs the probes in torch, Paddle and the libraries on top of them."""
 
 import sys
 from collections.abc import Iterator
@@ -52,19 +52,25 @@ _HOOKS = {
 
 
 def install() -> None:
+    """Instrument each framework now, or when the program imports it."""
     when_imported("torch", _install_torch)
     when_imported("paddle", _install_paddle)
 
 
 def _install_torch(torch: Any) -> None:
     _hide_from_dynamo(torch)
-    classes = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
-    framework = Framework(*classes, torch.compiler.is_dynamo_compiling, torch.is_grad_enabled)
-    model = roots.Roots(framework, {"train": None})
+    framework = Framework(
+        tensor=torch.Tensor,
+        module=torch.nn.Module,
+        optimizer=torch.optim.Optimizer,
+        is_tracing=torch.compiler.is_dynamo_compiling,
+        has_grad=torch.is_grad_enabled,
+    )
+    root_modules = roots.RootModules(framework, modes={"train": None})
 
     def find_model() -> None:
-        model.search()
-        if torch.nn.parallel.DistributedDataParallel in model.wrapped:
+        root_modules.search()
+        if torch.nn.parallel.DistributedDataParallel in root_modules.wrapped:
             framework.after_gradients = partial(_private.after_gradients, torch)
 
     framework.find_model = find_model
@@ -83,36 +89,44 @@ def _time_compilation(module: Any) -> None:
 
 
 def _install_paddle(paddle: Any) -> None:
-    classes = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
-    framework = Framework(*classes, _private.paddle_is_tracing(paddle), paddle.is_grad_enabled)
-    framework.find_model = roots.Roots(framework, {"train": True, "eval": False}).search
+    framework = Framework(
+        tensor=paddle.Tensor,
+        module=paddle.nn.Layer,
+        optimizer=paddle.optimizer.Optimizer,
+        is_tracing=_private.paddle_is_tracing(paddle),
+        has_grad=paddle.is_grad_enabled,
+    )
+    framework.find_model = roots.RootModules(framework, modes={"train": True, "eval": False}).search
     _replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
     _replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
     _install_common("paddle", framework, ["step", "minimize"])
 
 
 def _install_common(name: str, framework: Framework, updates: list[str]) -> None:
+    # The compiler's own functions run while it traces, so their probes must not stand aside then.
+    in_compiler = replace(framework, is_tracing=lambda: False)
     for module, path, kind in _HOOKS[name] + _private.HOOKS[name]:
-        applies = replace(framework, is_tracing=bool) if kind == phase.COMPILE else framework
-        when_imported(module, partial(_replace, path=path, begin=_BEGINS[kind], framework=applies))
+        context = in_compiler if kind == phase.COMPILE else framework
+        when_imported(module, partial(_replace, path=path, begin=_BEGINS[kind], framework=context))
     _wrap_optimizers(framework, updates)
 
 
 def _replace(module: Any, path: str, begin: probes.Begin, framework: Framework) -> None:
+    """Replace the function at a dotted path in a module with a probe."""
     original = attrgetter(path)(module)
     timed = probes.wrap(original, begin, framework)
     owner, _, name = path.rpartition(".")
     if owner:
         setattr(attrgetter(owner)(module), name, timed)
         return
-    for other in list(sys.modules.values()):  # some have imported it by name
+    for other in list(sys.modules.values()):  # other modules may have imported it by name
         if type(other) is type(sys) and vars(other).get(name) is original:
             setattr(other, name, timed)
     setattr(module, name, timed)
 
 
 def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
-    """Each class that defines an update, now or later: few of them call their base's."""
+    """Wrap each present or future class that defines an update, since few call their base's."""
     base: Any = framework.optimizer
     earlier = vars(base).get("__init_subclass__")
 
@@ -124,18 +138,22 @@ def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
                 setattr(cls, name, probes.wrap(method, Tracker.begin_optimizer, framework))
 
     def on_subclass(cls: Any, /, **options: Any) -> None:
-        (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)
+        if earlier:
+            earlier.__get__(None, cls)(**options)
+        else:
+            super(base, cls).__init_subclass__(**options)
         wrap(cls)
 
     pending = [base]
     while pending:
-        wrap(cls := pending.pop())
+        cls = pending.pop()
+        wrap(cls)
         pending += cls.__subclasses__()
     base.__init_subclass__ = classmethod(on_subclass)
 
 
 def _hide_from_dynamo(torch: Any) -> None:
-    """A wrapper can run inside a compiled function, at a graph break."""
+    """Keep Dynamo out of the timer's code, which a compiled function runs at a graph break."""
     for name, module in list(sys.modules.items()):
         if name.startswith("step_timer."):
             for code in _code_of(vars(module), name):
@@ -144,11 +162,13 @@ def _hide_from_dynamo(torch: Any) -> None:
 
 
 def _code_of(namespace: Any, module: str) -> Iterator[CodeType]:
+    """Yield the code of a namespace's functions, methods and nested functions."""
     for value in namespace.values():
         if isinstance(value, type) and value.__module__ == module:
             yield from _code_of(vars(value), module)
         elif isinstance(value, FunctionType) and value.__module__ == module:
             pending = [getattr(value, "__wrapped__", value).__code__]
             while pending:
-                yield (code := pending.pop())
+                code = pending.pop()
+                yield code
                 pending += (inner for inner in code.co_consts if isinstance(inner, CodeType))

@@ -1,4 +1,8 @@
-"""The wrapper that reports a framework's calls to the process's tracker."""
+"""The wrapper that reports a framework's calls to the process's tracker.
+
+cloudpickle copies a script's model class together with its probe. Such pickles refer by name to
+`Process`, `_without_probes`, `Framework`, `Tracker.begin_forward` and `roots._begin_mode`.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -14,11 +18,11 @@ Begin = Callable[[Tracker, Framework, Arguments, Keywords], End | None]
 
 class Process:
     tracker: Tracker = None  # type: ignore[assignment]
-    """Replaced in a forked child. None in an untimed process, where a probe came by pickle."""
+    """A forked child replaces it. It is None in an untimed process that unpickled a probe."""
 
 
 def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
-    """Whatever goes wrong in the timer, `original` runs once and its result is untouched."""
+    """Return a probe. Whatever fails in the timer, it calls `original` once for its result."""
     is_tracing = framework.is_tracing
 
     @wraps(original)
@@ -34,7 +38,7 @@ def wrap(original: Function, begin: Begin, framework: Framework) -> Function:
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
-            # Not by assignment, which an exception that is a frozen dataclass refuses.
+            # Assigning `__traceback__` would fail on an exception that is a frozen dataclass.
             BaseException.with_traceback(error, _without_probes(error.__traceback__))
             raise
         finally:

@@ -17,9 +17,16 @@ from step_timer._auto.tracker import End, Tracker
 
 _MAX_SEARCHES = 6
 _MANY_INSTANCES = 16
+"""A class with more instances than this is unwrapped while its outermost instance runs."""
 
 
-class Roots:
+class RootModules:
+    """The outermost modules of one framework.
+
+    `modes` maps each method that switches between training and evaluation to the mode that it
+    sets, or to None if the mode is its argument.
+    """
+
     def __init__(self, framework: Framework, modes: dict[str, bool | None]) -> None:
         self._framework, self._modes = framework, modes
         self._searches = 0
@@ -28,9 +35,9 @@ class Roots:
         gc.freeze = probes.wrap(gc.freeze, self._before_freezing, framework)
 
     def search(self) -> None:
-        """Call when a backward pass came with no forward call in sight.
+        """Wrap the outermost modules' classes. Call it after a forward pass that went unseen.
 
-        If the outermost modules are wrapped already, then the program calls their children.
+        If they are wrapped already, then the program calls their children, so go one level deeper.
         """
         if self._searches == _MAX_SEARCHES:
             return
@@ -56,7 +63,7 @@ class Roots:
         return list({id(x): x for x in found if issubclass(type(x), base)}.values())
 
     def _before_freezing(self, *_: object) -> None:
-        """The collector does not list what `gc.freeze` has frozen."""
+        """Remember the modules, since `gc.get_objects` omits what `gc.freeze` has frozen."""
         if self._searches < _MAX_SEARCHES:
             self._frozen = list(map(weakref.ref, self._modules()))
 
@@ -64,11 +71,11 @@ class Roots:
         own = vars(cls).get("__call__")
 
         def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            """Looked up at each call, since tracers patch the base class."""
+            """Look the method up at each call, since tracers patch the base class."""
             return super(cls, self).__call__(*args, **kwargs)  # type: ignore[misc]
 
         def begin_outermost(tracker: Tracker, *call: Any) -> End | None:
-            """Inner modules of the same class, such as `Sequential`, go by with no wrapper."""
+            """Unwrap the class, so that inner instances, as of `Sequential`, cost nothing."""
             if (end := tracker.begin_forward(*call)) is None:
                 return None
             if own:
@@ -90,15 +97,15 @@ class Roots:
 
 
 def _begin_mode(mode: bool | None, tracker: Tracker, _: object, args: Any, kwargs: Any) -> None:
-    """torch's `train` takes the mode as an argument."""
-    given = args[1] if args[1:] else kwargs.get("mode", True)
+    """Report a call of `train` or `eval`. torch's `train` takes the mode as an argument."""
+    given = args[1] if len(args) > 1 else kwargs.get("mode", True)
     tracker.switch_mode(args[0], bool(given) if mode is None else mode)
 
 
 def _children(module: Any) -> Iterator[Any]:
     try:
         yield from module.children()
-    except Exception:  # half built, or half torn down
+    except Exception:  # the module is half built or half destroyed
         return
 
 

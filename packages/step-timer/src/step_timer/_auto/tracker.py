@@ -1,7 +1,8 @@
 """Turns the calls that a framework makes into phases and steps.
 
-Each `begin_*` gives the function to call when that call ends, or None to let it pass untimed. They
-run on every step with cold caches, where a call costs a third of a microsecond, so they make few.
+Each `begin_*` method returns the function to call when the framework's call ends, or None to leave
+the call untimed. These methods run on every step with cold caches, where a Python call costs a
+third of a microsecond, so they make few calls.
 """
 
 from collections.abc import Callable
@@ -30,46 +31,51 @@ from step_timer._events.names import (
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 End = Callable[[Any], None]
-"""Takes the call's result, or None if it raised."""
+"""A function that takes the call's result, or None if the call raised."""
 
 
 class Tracker(DeferredRecorder):
+    """The recorder of an automatically timed process."""
+
     __slots__ = (
-        *(
-            "_thread",
-            "_idle_thread",
-            "_gap_phase",
-            "_framework",
-            "_makes_iterator",
-            "_trained_modules",
-            "_switched_modules",
-        ),
-        *(
-            "_backward",
-            "_gradient_hook",
-            "_has_gradients",
-            "_optimizer",
-            "_stepped_optimizers",
-            "_has_worked",
-        ),
-        *("_stepped_in_backward", "_training_iterator"),
+        "_backward",
+        "_framework",
+        "_gap_phase",
+        "_gradient_hook",
+        "_has_gradients",
+        "_has_worked",
+        "_idle_thread",
+        "_makes_iterator",
+        "_optimizer",
+        "_stepped_in_backward",
+        "_stepped_optimizers",
+        "_switched_modules",
+        "_thread",
+        "_trained_modules",
+        "_training_iterator",
     )
 
     def __init__(self, out: str | None, started: float) -> None:
-        self._thread = self._idle_thread = get_ident()
-        """`_idle_thread` is 0 during a timed call. Its inner calls pass, as do other threads'."""
+        self._thread = get_ident()
+        self._idle_thread = self._thread
+        """The training thread, or 0 during a timed call. Only calls on this thread are timed."""
         self._gap_phase = STARTUP
-        """The phase of the time between calls."""
-        self._optimizer = self._training_iterator = 0
-        """The ids of objects. `_training_iterator` is the iterator before the latest backward pass."""
+        """The phase of the time between timed calls."""
+        self._optimizer = 0
+        """The id of the optimizer whose update is running, or 0."""
+        self._training_iterator = 0
+        """The id of the last iterator that was used before the latest backward pass."""
         self._trained_modules: set[int] = set()
+        """The ids of the modules that have been called with gradients enabled."""
         self._switched_modules: set[int] = set()
+        """The ids of the modules that were seen to switch between `train()` and `eval()`."""
         self._makes_iterator = self._has_gradients = self._stepped_in_backward = False
         self._backward: str | None = None
+        """The phase of the backward pass that is running, if any."""
         self._gradient_hook: Any = None
         self._stepped_optimizers: set[int] = set()
         self._has_worked: bool | None = None
-        """Since the last step. None in a program whose work has never been seen."""
+        """Whether a fetch or a pass has run since the last step, or None if none ever has."""
         super().__init__(out, started)
 
     def begin_iterator(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
@@ -96,9 +102,9 @@ class Tracker(DeferredRecorder):
         if self._makes_iterator:
             self._makes_iterator, self._iterator = False, id(batch)
             self._newest_iterator, self._pass_start = self._iterator, self._fetch_start
-            if self._training_iterator == self._iterator:  # the id of one that is gone
+            if self._training_iterator == self._iterator:  # a freed iterator's id was reused
                 self._training_iterator = 0
-        elif batch is None:
+        elif batch is None:  # the iterator raised `StopIteration`
             self._end_pass()
         elif counts := count(batch, self._framework.tensor):
             self._has_loader = True
@@ -114,32 +120,32 @@ class Tracker(DeferredRecorder):
         module, has_grad = args[0], framework.has_grad()
         if self._saw_forward:
             self.mark(FORWARD)
-        else:  # Lightning runs the whole step inside the optimizer's
-            self.mark(OTHER if self._optimizer and not self._has_gradients else self._gap_phase)
+        elif self._optimizer and not self._has_gradients:
+            self.mark(OTHER)  # Lightning runs the entire step inside the optimizer's
+        else:
+            self.mark(self._gap_phase)
         self._idle_thread, self._has_worked = 0, True
         if has_grad and module.training:
             self._candidate = self._fetch_start = None
-        elif (
-            not has_grad or id(module) in self._switched_modules
-        ):  # some train in eval mode throughout
+        elif not has_grad or id(module) in self._switched_modules:
+            # Eval mode alone is no sign of evaluation, since some programs train in it throughout.
             is_trained = id(module) in self._trained_modules
             is_new_loader = self._pass_start and self._newest_iterator == self._iterator
             may_be_teacher = not is_trained and self._fetch_start and not is_new_loader
-            if (
-                self._iterator == self._training_iterator
-            ):  # as with a prompt: its batch is for training
-                self._fetch_start = None
+            if self._iterator == self._training_iterator:
+                self._fetch_start = None  # the batch is for training, as a prompt to generate from
             candidate = self._open_candidate()
-            candidate.has_batch |= not may_be_teacher
-            is_model_in_eval_mode = is_trained and not module.training
+            if not may_be_teacher:
+                candidate.has_batch = True
             if not has_grad and candidate.count_no_grad_call(
-                id(module), is_model_in_eval_mode=is_model_in_eval_mode
+                id(module), is_model_in_eval_mode=is_trained and not module.training
             ):
                 return self._end_evaluation_forward
         if has_grad:
             batches = self._batches
             if not (self._has_loader or self._saw_forward):
-                batches += filter(None, [count_call(args, kwargs, framework.tensor)])
+                if counts := count_call(args, kwargs, framework.tensor):
+                    batches.append(counts)
             elif "attention_mask" in kwargs and batches and batches[-1][0] is None:
                 self._count_with_mask(count_call(args, kwargs, framework.tensor))
             self._trained_modules.add(id(module))
@@ -147,7 +153,7 @@ class Tracker(DeferredRecorder):
         return self._end_forward
 
     def _count_with_mask(self, counts: Counts | None) -> None:
-        """The loader's batch had no mask by name, and the model's call has one."""
+        """Count the latest batch again, if only the model's call names its attention mask."""
         if counts and counts[1:] == self._batches[-1][1:]:
             self._batches[-1] = counts
 
@@ -162,7 +168,7 @@ class Tracker(DeferredRecorder):
         self._classify_candidate(is_pass_over=False)
 
     def switch_mode(self, module: Any, is_training: bool) -> None:
-        """`eval()` and `train()` show where evaluation begins and ends."""
+        """Handle `eval()` and `train()`, which show where evaluation begins and ends."""
         if self._idle_thread != get_ident() or is_training == module.training:
             return
         self._switched_modules.add(id(module))
@@ -181,7 +187,7 @@ class Tracker(DeferredRecorder):
     def begin_backward(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
         if self._idle_thread != get_ident() and not self._adopts_this_thread():
             return None
-        # With no forward call in sight, as in a compiled function, the time before is its time.
+        # The time before is forward even if no call was seen, as in a compiled function.
         self.mark(FORWARD if self._has_started or self._has_worked else STARTUP)
         if not self._has_started:
             self._has_started, self._gap_phase = True, OTHER
@@ -210,8 +216,9 @@ class Tracker(DeferredRecorder):
             self._end_step()
 
     def begin_scaler(self, framework: Framework, args: Arguments, kwargs: Keywords) -> End | None:
-        """An update that a scaler skips is a step all the same."""
-        return self.begin_optimizer(framework, args[1:] or (kwargs.get("optimizer"),), {})
+        """Time `GradScaler.step` as an update, so that a skipped update still counts as a step."""
+        optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
+        return self.begin_optimizer(framework, (optimizer,), {})
 
     def begin_optimizer(self, framework: Framework, args: Arguments, _: Keywords) -> End | None:
         if self._backward:
@@ -226,10 +233,8 @@ class Tracker(DeferredRecorder):
 
     def _end_optimizer(self, _: object) -> None:
         """Several optimizers make one step, which ends with the first of them."""
-        if not (
-            self._has_gradients or self._trained_modules or self.steps
-        ):  # as with `autograd.grad`
-            self._framework.find_model()
+        if not (self._has_gradients or self._trained_modules or self.steps):
+            self._framework.find_model()  # there was no backward call, as with `autograd.grad`
         self.mark(OPTIMIZER)
         optimizer, stepped = self._optimizer, self._stepped_optimizers
         self._optimizer, self._saw_forward, self._gap_phase = 0, False, OTHER
@@ -249,7 +254,7 @@ class Tracker(DeferredRecorder):
         self.step(padded if tokens is None else tokens, samples, padded)
 
     def _adopts_this_thread(self) -> bool:
-        """The training thread is the one that makes the first backward pass or update."""
+        """Make this the training thread, if it runs the first backward pass or update."""
         if self._has_started or not self._idle_thread:
             return False
         self._thread = self._idle_thread = get_ident()
@@ -262,6 +267,7 @@ class Tracker(DeferredRecorder):
         return self._begin_section(EVALUATION)
 
     def _begin_section(self, name: str) -> End | None:
+        # A trainer may save a checkpoint inside its evaluation loop.
         may_nest = self._sections == [(EVALUATION,)] and name != EVALUATION
         if get_ident() != (self._thread if may_nest else self._idle_thread):
             return None
@@ -276,18 +282,20 @@ class Tracker(DeferredRecorder):
         self._idle_thread = 0 if self._sections else self._thread
 
     def begin_compilation(self, *_: object) -> End:
-        """It may happen on any thread, and within any phase."""
+        """Record a pause, since compilation may happen on any thread and inside any phase."""
         start = perf_counter()
         return lambda _: self._buffer.pauses[COMPILE].append((start, perf_counter()))
 
     def fail(self, error: Exception) -> None:
-        self._thread, self._idle_thread, self._has_started = 0, 0, True  # no call is timed any more
+        """Stop timing for good, after an exception in the timer."""
+        self._thread, self._idle_thread, self._has_started = 0, 0, True
         if not self._is_closed:
             self._fail(error)
 
     def for_forked_child(self, started: float) -> "Tracker":
-        """The tracker for a forked child, which leaves this one's log to the parent."""
-        child, flops = Tracker(self._buffer.out, started), Flops(**self._buffer.settings["flops"])
+        """Stop this copy, whose log is the parent's, and return a new tracker for the child."""
+        child = Tracker(self._buffer.out, started)
+        flops = Flops(**self._buffer.settings["flops"])
         child.configure(self._buffer.out, flops, self._callback, self._every)
         self._stop()
         return child

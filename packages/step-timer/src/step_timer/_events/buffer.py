@@ -1,4 +1,4 @@
-"""What a recorder has seen and not yet written, and the slow work of writing it."""
+"""The events that a recorder has not written yet, and the code that encodes and writes them."""
 
 import gc
 import os
@@ -18,56 +18,68 @@ from step_timer._events.log_writer import LogWriter
 from step_timer._events.names import GC
 
 STEP, PENDING = object(), object()
-"""Labels, beside a phase's name and an `InSection`."""
+"""An event's label is one of these two markers, a phase's name, or an `InSection`."""
 
 _MIN_GC_SECONDS = 1e-4
 _RECENT_BYTES = 1 << 20
+_MAX_PAUSES = 10_000
+_MAX_NAME_LENGTH = 200
+_MAX_CACHED_LABELS = 4 * log_format.MAX_NAMES
 _OVERFLOW = "(further names)"
 
 
 class InSection(NamedTuple):
+    """The label of an interval inside a section."""
+
     name: str
 
 
 class Staged(NamedTuple):
-    """A count on its way from the device."""
+    """A count that is being copied from the device."""
 
     tensor: Any
 
 
 class _Kinds(dict[object, int]):
-    """Numbers the labels as they appear."""
+    """Maps each label to its kind byte in the log, and assigns new kinds as names appear."""
 
     def __init__(self) -> None:
         super().__init__({STEP: log_format.STEP, PENDING: log_format.PENDING})
         self.names: list[str] = []
 
     def __missing__(self, label: object) -> int:
-        name = str(label.name if isinstance(label, InSection) else label)[:200]
+        name = str(label.name if isinstance(label, InSection) else label)[:_MAX_NAME_LENGTH]
         is_too_many = name not in self.names and len(self.names) >= log_format.MAX_NAMES - 1
         name = _OVERFLOW if is_too_many else name
         if name not in self.names:
             self.names.append(name)
         kind = log_format.FIRST_NAME + self.names.index(name)
-        kind += log_format.SECTION * isinstance(label, InSection)
-        if len(self) < 4 * log_format.MAX_NAMES:
+        if isinstance(label, InSection):
+            kind += log_format.SECTION
+        if len(self) < _MAX_CACHED_LABELS:
             self[label] = kind
         return kind
 
 
 class EventBuffer:
+    """The recorder appends to `labels`, `times` and `counts` directly, and `write` drains them.
+
+    Pickles of a `Recorder` hold this class's attribute names.
+    """
+
     def __init__(
         self, out: str | None, clock: Clock | None, started: float, settings: Mapping[str, Any]
     ) -> None:
         self.labels: list[object] = []
         self.times: list[float] = []
         self.counts: list[Any] = []
-        """Those of `log_format.COUNTS`, for each step."""
+        """A flat list with the values of `log_format.COUNTS` for each step."""
         self.pauses: dict[str, deque[tuple[float, float]]] = {
-            name: deque(maxlen=10_000) for name in log_format.PAUSES
+            name: deque(maxlen=_MAX_PAUSES) for name in log_format.PAUSES
         }
         self.written_events, self.written_steps, self.written_time = 0, 0, started
         self.recent: deque[bytearray] = deque()
+        """The latest encoded lines, from which `Recorder.metrics` is computed."""
         self.kinds, self.settings = _Kinds(), dict(settings)
         self.device: DeviceTimes | None = None
         self.clock, self._seeks_device = clock or HostClock(), clock is None
@@ -77,6 +89,7 @@ class EventBuffer:
         gc.callbacks.append(self.on_collection)
 
     def on_collection(self, stage: str, _: object) -> None:
+        """Record a garbage collection as a pause. This is one of `gc.callbacks`."""
         now = perf_counter()
         if stage == "start":
             self._collection_started = now
@@ -84,15 +97,16 @@ class EventBuffer:
             self.pauses[GC].append((self._collection_started, now))
 
     def find_device(self) -> None:
-        """The program may start its device at any time."""
+        """Start timing the device if there is one. The program may initialize it at any time."""
         if self.device is None:
             self.clock = current_clock() if self._seeks_device else self.clock
             if self.clock.event() is not None:
                 self.device = DeviceTimes(self.clock, len(self.times))
 
-    def write(self, most: int | None = None, *, is_last: bool = False) -> None:
-        """Write the events whose device time is known. At the last, write all."""
-        size, device = len(self.times) if most is None else most, self.device
+    def write(self, limit: int | None = None, *, is_last: bool = False) -> None:
+        """Write up to `limit` events whose device time is known, or with `is_last` all events."""
+        size = len(self.times) if limit is None else limit
+        device = self.device
         if device:
             device.poll()
             if is_last:
@@ -103,7 +117,7 @@ class EventBuffer:
         labels = self.labels if size == len(self.labels) else self.labels[:size]
         kinds = bytearray(map(self.kinds.__getitem__, labels))
         steps = kinds.count(log_format.STEP)
-        columns = self._counts(kinds, steps) | self._pauses(self.times[size - 1])
+        columns = self._count_columns(kinds, steps) | self._pause_columns(self.times[size - 1])
         if device:
             columns[log_format.DEVICE] = array("d", device.seconds[:size])
             del device.seconds[:size], device.was_reached[:size]
@@ -113,12 +127,12 @@ class EventBuffer:
         for kind, column in columns.items():
             kinds += bytes([kind]) * len(column)
             values += column
-        self._keep(log_format.pack(kinds, values))
+        self._append_line(log_format.pack(kinds, values))
         self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
         self.written_events += size
         del self.labels[:size], self.times[:size], self.counts[: len(log_format.COUNTS) * steps]
 
-    def _counts(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
+    def _count_columns(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
         columns, width = {}, len(log_format.COUNTS)
         for index, kind in enumerate(log_format.COUNTS.values()):
             column = self.counts[index : width * steps : width]
@@ -126,17 +140,17 @@ class EventBuffer:
                 continue
             try:
                 columns[kind] = array("d", column)
-            except TypeError:
+            except TypeError:  # some counts are missing, or are staged tensors
                 ends = [i for i, event in enumerate(kinds) if event == log_format.STEP]
-                columns[kind] = array("d", map(self._number, column, ends))
+                columns[kind] = array("d", map(self._read_count, column, ends))
         return columns
 
-    def _number(self, count: Any, event: int) -> float:
+    def _read_count(self, count: Any, event: int) -> float:
         if isinstance(count, Staged):
             return float(count.tensor) if self.device and self.device.was_reached[event] else nan
         return nan if count is None else float(count)
 
-    def _pauses(self, until: float) -> "dict[int, array[float]]":
+    def _pause_columns(self, until: float) -> "dict[int, array[float]]":
         columns = {}
         for name, pauses in self.pauses.items():
             columns[log_format.PAUSES[name]] = column = array("d")
@@ -144,7 +158,7 @@ class EventBuffer:
                 column.extend(pauses.popleft())
         return columns
 
-    def _keep(self, records: bytearray) -> None:
+    def _append_line(self, records: bytearray) -> None:
         self.recent.append(records)
         self._recent_bytes += len(records)
         while self._recent_bytes - len(self.recent[0]) > _RECENT_BYTES:

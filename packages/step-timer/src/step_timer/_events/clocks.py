@@ -1,6 +1,6 @@
-"""The clocks of the host, torch and Paddle, behind one interface. None of it waits for a device.
+"""The clocks of the host, torch and Paddle, behind one interface that never synchronizes.
 
-A framework is never imported here, and its device is used only once the program has started it.
+This module imports no framework, and uses a device only after the program has initialized it.
 """
 
 import sys
@@ -8,27 +8,103 @@ from typing import Any, Protocol
 
 
 class Clock(Protocol):
-    """Events that a device stamps when its queue reaches them."""
+    """A source of timing events, which a device timestamps when its queue reaches them.
+
+    `Recorder` finds torch's or Paddle's accelerator by itself. Implement this protocol to time
+    another device, and pass an instance as `clock`. No method may wait for the device.
+
+    Example:
+        ```python
+        import step_timer
+
+
+        class PretendDevice:
+            now = 0.0
+
+            def event(self):
+                return {}
+
+            def is_usable(self):
+                return True
+
+            def record(self, event):
+                event["time"] = self.now
+
+            def is_ready(self, event):
+                return True
+
+            def seconds(self, start, end):
+                return end["time"] - start["time"]
+
+            def stage(self, count):
+                return count
+
+
+        device = PretendDevice()
+        with step_timer.Recorder(clock=device) as recorder:
+            for _ in range(5):
+                device.now += 0.25
+                recorder.mark("forward")
+                recorder.step()
+            print(recorder.metrics()["forward_device_ms"])  # 250.0
+        ```
+    """
 
     def event(self) -> Any:
-        """A new event, or None if there is no device."""
+        """Create an event. The recorder pools its events, and records each one many times.
+
+        Returns:
+            An object that the other methods accept, or None if there is no device.
+        """
 
     def is_usable(self) -> bool:
-        """False while a graph is captured, when events may be neither recorded nor asked about."""
+        """Tell whether events may be recorded and queried now.
 
-    def record(self, event: Any) -> None: ...
+        Returns:
+            False while a graph is being captured, and otherwise True.
+        """
 
-    def is_ready(self, event: Any) -> bool: ...
+    def record(self, event: Any) -> None:
+        """Queue an event behind the work that the device has been given so far.
+
+        Args:
+            event: A result of `event()`.
+        """
+
+    def is_ready(self, event: Any) -> bool:
+        """Query an event without waiting for it.
+
+        Args:
+            event: An event that was recorded.
+
+        Returns:
+            Whether the device has reached the event.
+        """
 
     def seconds(self, start: Any, end: Any) -> float:
-        """Called only for ready events."""
+        """Measure the device time between two events that are both ready.
+
+        Args:
+            start: The earlier event.
+            end: The later event.
+
+        Returns:
+            The elapsed seconds.
+        """
 
     def stage(self, count: Any) -> Any:
-        """Start copying a device tensor to the host. It is read once a later event is ready."""
+        """Start a non-blocking copy of a count to the host.
+
+        Args:
+            count: A device tensor with one element, which was passed to `Recorder.step`.
+
+        Returns:
+            The host copy. The recorder calls `float` on it only after a later event is ready.
+        """
 
 
 class HostClock:
-    """With no device, the host's time is all there is."""
+    """The clock of a program with no accelerator. It has no events."""
 
     def event(self) -> None:
         return None
@@ -50,7 +126,7 @@ class HostClock:
 
 
 class _FrameworkClock:
-    """torch's and Paddle's device modules share these names."""
+    """The part of the event API that torch's and Paddle's device modules share."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -83,9 +159,11 @@ class PaddleClock(_FrameworkClock):
 
 
 def current_clock() -> Clock:
+    """Return the clock of the accelerator that the program has initialized, if any."""
     for name in "cuda", "xpu":
         module = sys.modules.get(f"torch.{name}")
-        if getattr(module, "is_initialized", bool)():
+        is_initialized = getattr(module, "is_initialized", None)  # the module may be mid-import
+        if is_initialized and is_initialized():
             return TorchClock(module)
     paddle = sys.modules.get("paddle")
     if hasattr(paddle, "get_device") and paddle.get_device() != "cpu":  # type: ignore[union-attr]
@@ -94,6 +172,7 @@ def current_clock() -> Clock:
 
 
 def is_on_device(count: Any) -> bool:
+    """Whether a count is a Paddle or torch tensor on an accelerator."""
     if (place := getattr(count, "place", None)) is not None:
         return not place.is_cpu_place()
     return not getattr(count, "is_cpu", True)

@@ -1,4 +1,4 @@
-"""Device time for each event of a recorder, read only once the device has got there."""
+"""The device time of each recorded event, which is read only after the device has reached it."""
 
 from collections import deque
 from math import nan
@@ -7,17 +7,19 @@ from typing import Any
 from step_timer._events.clocks import Clock
 
 MAX_IN_FLIGHT = 4096
-"""If the device falls further behind, the oldest events go unmeasured."""
+"""If the device falls further behind, the oldest events are left unmeasured."""
 
 
 class DeviceTimes:
+    """A queue of device events in flight, and a pool of those that can be recorded again."""
+
     def __init__(self, clock: Clock, earlier_events: int) -> None:
         self._clock = clock
         self._in_flight: deque[Any] = deque()
         self._free: list[Any] = []
         self._previous: Any = None
         self.seconds: list[float] = [nan] * earlier_events
-        """For each event in turn, as far as is known. The recorder removes what it has written."""
+        """Each resolved event's interval, or NaN. The buffer removes the ones it has written."""
         self.was_reached: list[bool] = [False] * earlier_events
 
     def record(self) -> None:
@@ -47,4 +49,7 @@ class DeviceTimes:
         self.seconds.append(self._clock.seconds(previous, event) if is_known else nan)
         self.was_reached.append(is_ready)
         self._previous = event if is_ready else None
-        self._free += (e for e in (previous, None if is_ready else event) if e is not None)
+        if previous is not None:
+            self._free.append(previous)
+        if event is not None and not is_ready:  # a ready event is still the next interval's start
+            self._free.append(event)

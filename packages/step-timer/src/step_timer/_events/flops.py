@@ -1,4 +1,4 @@
-"""What the user says of the model's and the device's FLOPs."""
+"""The FLOP counts that the user supplies for MFU."""
 
 from collections.abc import Mapping
 from math import inf
@@ -23,12 +23,12 @@ class Flops(NamedTuple):
         return cls(*(None if value is None else float(value) for value in given.values()))
 
     def with_defaults(self, other: "Flops") -> "Flops":
-        """These, with `other`'s where they are silent."""
+        """Return these values, with the missing ones taken from `other`."""
         model = self if self.per_step or self.per_token else other
         return Flops(model.per_step, model.per_token, self.peak or other.peak)
 
     def per_second(self, rates: Mapping[str, float | None]) -> float | None:
-        """From one rank's rates, by the name of what they count."""
+        """Return the FLOP/s achieved, given one rank's steps and tokens per second."""
         tokens = rates.get("padded_tokens") or rates.get("tokens")
         work, rate = (self.per_step, rates["steps"]) if self.per_step else (self.per_token, tokens)
         return work * rate if work and rate else None

@@ -1,7 +1,7 @@
 """The log format. `docs/step-timer-formats.md` describes it.
 
 A line is a JSON object, or records in base64. Every record is a kind byte and a float64, which
-makes 12 characters. So a step is cheap to write, and a whole file decodes in one call.
+makes 12 characters. A step is therefore cheap to write, and a whole file decodes in one call.
 """
 
 import sys
@@ -13,27 +13,28 @@ RECORD_BYTES, RECORD_CHARACTERS = 9, 12
 
 # An event is a time, which ends the interval that its kind names.
 STEP = 0
-"""Ends a step. The interval is `other`."""
+"""This kind ends a step. The interval belongs to `other`."""
 PENDING = 1
-"""The interval belongs to the next mark: a section has interrupted it."""
+"""A section interrupted this interval, which belongs to the next mark's phase."""
 FIRST_NAME, MAX_NAMES = 2, 62
 SECTION = 64
-"""Added to a name's kind, for an interval in a section."""
+"""This offset is added to a name's kind for an interval inside a section."""
 
-# Every line starts with these two.
+# Every line starts with these two records.
 STEPS_BEFORE, TIME_BEFORE = 128, 129
 
 DEVICE = 130
-"""One for each event of the line, or none: the seconds since the event before, on the device."""
+"""The device's seconds since the previous event. A line has one for each event, or none."""
 
 COUNTS = {"tokens": 131, "padded_tokens": 132, "samples": 133}
-"""Of each, one for each step of the line, or none. NaN was not measured."""
+"""A line has one of each count for each step, or none. NaN means not measured."""
 
 PAUSES = {"gc": 134, "compile": 135}
-"""Pairs of a start and an end, which take their time from the interval that they fall in."""
+"""Pairs of a start and an end. A pause's time is subtracted from the interval that contains it."""
 
 
 def pack(kinds: bytes | bytearray, values: "array[float]") -> bytearray:
+    """Interleave kinds and values into little-endian records."""
     if sys.byteorder == "big":
         values.byteswap()
     records, data = bytearray(RECORD_BYTES * len(kinds)), values.tobytes()

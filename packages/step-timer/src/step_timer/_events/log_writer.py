@@ -1,4 +1,4 @@
-"""Appends to one rank's log."""
+"""Writes one rank's log file."""
 
 import os
 import sys
@@ -17,9 +17,9 @@ _RANK_VARIABLES = (
 
 
 def current_rank() -> tuple[int, int] | tuple[None, None]:
-    """This process's rank and world size, if it is part of a distributed job."""
+    """Return this process's rank and world size, if it is part of a distributed job."""
     dist: Any = sys.modules.get("torch.distributed")
-    if getattr(dist, "is_initialized", bool)():
+    if hasattr(dist, "is_initialized") and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     for names in _RANK_VARIABLES:
         rank, size = (os.environ.get(name, "") for name in names)
@@ -29,14 +29,14 @@ def current_rank() -> tuple[int, int] | tuple[None, None]:
 
 
 class LogWriter:
-    """Unbuffered, so that a reader, or a kill, finds whole lines."""
+    """Appends without buffering, so that the log of a live or killed run has complete lines."""
 
     def __init__(self, folder: str, started: float, settings: Mapping[str, Any]) -> None:
         from pathlib import Path  # these are slow to import
         from platform import node
 
         rank, world_size = current_rank()
-        self._names = 0
+        self._written_names = 0
         label = "process" if rank is None else f"rank{rank}"
         name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{log_format.SUFFIX}"
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -47,9 +47,9 @@ class LogWriter:
         self._write_json({**header, **settings})
 
     def append(self, names: list[str], records: bytearray) -> None:
-        if len(names) > self._names:
+        if len(names) > self._written_names:
             self._write_json({"names": names})
-            self._names = len(names)
+            self._written_names = len(names)
         self._write(b2a_base64(records))
 
     def close(self, *, is_complete: bool) -> None:

@@ -1,1 +1,1 @@
-"""A report as text, as a page and as a trace."""
+"""Presents a report as text, as an offline HTML page and as a trace for Perfetto."""

@@ -1,4 +1,4 @@
-"""A report as one page that needs nothing else."""
+"""Renders a report as one self-contained HTML page."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -50,12 +50,13 @@ def _findings(report: text.Report) -> Iterator[str]:
 
 
 def _charts(job: Job, report: text.Report) -> dict[str, Any]:
-    """Microseconds a step, by phase, row of ranks and bin of steps."""
+    """Return the charts' data: microseconds per step, by phase, row of ranks and bin of steps."""
     hidden = warmup.OUTSIDE_TRAINING
     totals = {n: row["seconds"] for n, row in report["phases"].items() if row and n not in hidden}
-    kept = sorted(filter(totals.get, totals), key=lambda name: -totals[name])[:_MAX_PHASES]
+    occurring = [name for name, seconds in totals.items() if seconds]
+    kept = sorted(occurring, key=lambda name: -totals[name])[:_MAX_PHASES]
     groups = {name: [name] for name in totals if name in kept}
-    if rest := [name for name in totals if totals[name] and name not in kept]:
+    if rest := [name for name in occurring if name not in kept]:
         groups["the rest"] = rest
     rows = np.array_split(np.arange(len(job.ranks)), min(len(job.ranks), _MAX_ROWS))
     stacked, heat, nothing = {}, {}, np.zeros(len(job.edges) - 1)
@@ -76,5 +77,5 @@ def _charts(job: Job, report: text.Report) -> dict[str, Any]:
 
 
 def _integers(seconds: Any) -> list[int]:
-    """-1 stands for steps that a rank's log does not reach."""
+    """Convert to microseconds, with -1 for the steps that a rank's log does not reach."""
     return [round(value) for value in (1e6 * seconds).filled(-1).tolist()]

@@ -1,4 +1,4 @@
-"""Words that the terminal and the page share."""
+"""The text that the terminal report and the HTML page share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,14 +7,14 @@ Report = dict[str, Any]
 
 
 def printable(text: str) -> str:
-    """Names come from users' programs, and must not drive a terminal."""
+    """Escape control characters, since names come from users' programs and logs."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def headline(report: Report) -> str:
     ranks = f" on {report['ranks']:,} ranks" if report["ranks"] > 1 else ""
-    steps = report["steps"]
-    return f"{steps:,} step{'s' * (steps != 1)}{ranks} in {report['wall_s']:,.1f} s"
+    steps = "1 step" if report["steps"] == 1 else f"{report['steps']:,} steps"
+    return f"{steps}{ranks} in {report['wall_s']:,.1f} s"
 
 
 def cost(finding: dict[str, Any]) -> str:
@@ -24,18 +24,19 @@ def cost(finding: dict[str, Any]) -> str:
 
 
 def table(report: Report) -> tuple[list[str], list[list[str]]]:
-    """A header that starts with `>` is of numbers."""
+    """Return the headers and rows of the phases. A header that starts with `>` is of numbers."""
     phases = {name: row for name, row in report["phases"].items() if row and row["share"]}
-    has_device = any(row["device_seconds"] is not None for row in phases.values())
-    rows = [
-        [printable(name), _number(row["seconds"])]
-        + [_number(row["device_seconds"])] * has_device
-        + [f"{row['share']:.0%}", *_percentiles(row["step_ms"])]
-        for name, row in phases.items()
-    ]
-    rows.append(["whole step", "", *[""] * has_device, "", *_percentiles(report["step_ms"])])
-    headers = ["phase", ">seconds", *[">on device"] * has_device, ">share"]
-    return [*headers, ">p50 ms", ">p90 ms", ">p99 ms"], rows
+    totals = {">seconds": "seconds"}
+    if any(row["device_seconds"] is not None for row in phases.values()):
+        totals[">on device"] = "device_seconds"
+    rows = []
+    for name, row in phases.items():
+        seconds = [_number(row[key]) for key in totals.values()]
+        share = f"{row['share']:.0%}"
+        rows.append([printable(name), *seconds, share, *_percentiles(row["step_ms"])])
+    blanks = [""] * (len(totals) + 1)
+    rows.append(["whole step", *blanks, *_percentiles(report["step_ms"])])
+    return ["phase", *totals, ">share", ">p50 ms", ">p90 ms", ">p99 ms"], rows
 
 
 def rates(report: Report) -> Iterator[str]:
@@ -57,4 +58,6 @@ def _percentiles(figures: dict[str, float] | None) -> list[str]:
 def _number(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 100 else f"{value:.2f}"
+    if value >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 100 else f"{value:.2f}"

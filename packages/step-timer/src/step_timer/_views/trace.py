@@ -1,4 +1,4 @@
-"""A run as Chrome trace events, which Perfetto opens."""
+"""Renders a run as Chrome trace events, which Perfetto opens."""
 
 import json
 from collections.abc import Iterator
@@ -9,19 +9,21 @@ from step_timer._analysis import logs, timeline
 from step_timer._analysis.logs import Array, Run
 
 DEFAULT_RANK_STEPS = 50_000
-"""About half a million events, which a browser still opens."""
+"""This many steps, over all ranks, make half a million events, which a browser still opens."""
 
 
 def events(run: Run, steps: range) -> Iterator[str]:
+    """Yield the trace's JSON in pieces, with one process for each rank."""
     origin = min(log.epoch + log.started for log in run.logs)
     yield '{"displayTimeUnit":"ms","traceEvents":[\n'
     for index, log in enumerate(run.logs):
         line, process = timeline.decode(*logs.read(log, [])), (log.rank or 0) + 1
         label = {"name": f"{log.label} on {log.host}"}
-        yield "," * bool(index) + json.dumps(
-            {"ph": "M", "name": "process_name", "pid": process, "args": label}
-        )
-        stop = steps.stop + (steps.stop >= line.steps)  # with what follows the last step
+        if index:
+            yield ","
+        yield json.dumps({"ph": "M", "name": "process_name", "pid": process, "args": label})
+        # A range that reaches the last step also includes what follows that step.
+        stop = steps.stop + 1 if steps.stop >= line.steps else steps.stop
         window = slice(*np.searchsorted(line.step_of, [steps.start, stop]))
         ends = line.ends + (log.epoch - origin)
         starts = ends - line.host
@@ -30,25 +32,41 @@ def events(run: Run, steps: range) -> Iterator[str]:
         shown = np.flatnonzero(is_shown) + window.start
         numbers, firsts = np.unique(line.step_of[window], return_index=True)
         bounds = np.append(firsts + window.start, window.stop)
-        whole = numbers < line.steps
-        names = [f"step {number + 1}" for number in numbers[whole]]
+        is_step = numbers < line.steps
         yield from _track(
-            process, 1, "steps", names, starts[bounds[:-1][whole]], ends[bounds[1:][whole] - 1]
+            process,
+            thread=1,
+            title="steps",
+            names=[f"step {number + 1}" for number in numbers[is_step]],
+            starts=starts[bounds[:-1][is_step]],
+            ends=ends[bounds[1:][is_step] - 1],
         )
-        names = [line.names[phase] for phase in line.phases[shown]]
-        device = None if line.device is None else line.device[shown]
-        yield from _track(process, 2, "phases", names, starts[shown], ends[shown], device)
+        yield from _track(
+            process,
+            thread=2,
+            title="phases",
+            names=[line.names[phase] for phase in line.phases[shown]],
+            starts=starts[shown],
+            ends=ends[shown],
+            device=None if line.device is None else line.device[shown],
+        )
         for thread, (name, (begins, lengths, where)) in enumerate(line.pauses.items(), 3):
             inside = (where >= window.start) & (where < window.stop)
             begins = begins[inside] + (log.epoch - origin)
             yield from _track(
-                process, thread, name, [name] * len(begins), begins, begins + lengths[inside]
+                process,
+                thread=thread,
+                title=name,
+                names=[name] * len(begins),
+                starts=begins,
+                ends=begins + lengths[inside],
             )
     yield "\n]}\n"
 
 
 def _track(
     process: int,
+    *,
     thread: int,
     title: str,
     names: list[str],
@@ -60,11 +78,10 @@ def _track(
         return
     place = f'"pid":{process},"tid":{process * 10 + thread}'
     yield f',\n{{"ph":"M","name":"thread_name",{place},"args":{{"name":"{title}"}}}}'
-    # Whole microseconds, so that neighbours never overlap by a rounding error.
+    # Times are integer microseconds, so that neighbours never overlap by a rounding error.
     stops = np.round(ends * 1e6).astype(np.int64)
-    begins = np.minimum(np.maximum(np.round(starts * 1e6), np.append(0, stops[:-1])), stops).astype(
-        np.int64
-    )
+    begins = np.maximum(np.round(starts * 1e6), np.append(0, stops[:-1]))
+    begins = np.minimum(begins, stops).astype(np.int64)
     on_device = [np.nan] * len(names) if device is None else device.tolist()
     quoted = {name: json.dumps(name) for name in set(names)}
     for name, begin, stop, seconds in zip(

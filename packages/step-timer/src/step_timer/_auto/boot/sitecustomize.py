@@ -1,4 +1,4 @@
-"""Python runs this at start when its folder is on PYTHONPATH. It may be any Python, of any age."""
+"""Python runs this at start-up if its folder is on PYTHONPATH. That may be any Python version."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ def _start_timing() -> None:
 
 
 def _run_shadowed_sitecustomize() -> None:
-    """The environment may have a `sitecustomize` of its own."""
+    """Run the environment's own `sitecustomize`, which this file hides."""
     here = os.path.dirname(__file__)  # noqa: PTH120
     sys.path[:] = [path for path in sys.path if path != here]
     ours = sys.modules.pop(__name__)
