@@ -50,7 +50,7 @@ def main(name, device, widths=(256, 1024, 4096)):
             ways = [(len, int), (recorder.mark, recorder.step), (timer.mark, timer.now)]
             samples = [[milliseconds(training, *way) for way in ways] for _ in range(7)]
         medians = (median(column) for column in zip(*samples, strict=True))
-        print(f"{f'width {width}':20}", *(f"{it:10.3f}" for it in medians), sep="")
+        print(f"{f'width {width}':20}", *(f"{ms:10.3f}" for ms in medians), sep="")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ def write_logs(folder):
     kinds = [log_format.STEPS_BEFORE, log_format.TIME_BEFORE, *EVENTS, *log_format.COUNTS.values()]
     for rank in range(RANKS):
         lengths = SECONDS * rng.uniform(0.95, 1.05, (STEPS, len(EVENTS)))
-        lengths[:, 3] += 0.2 * (rank == SLOW_RANK)
+        if rank == SLOW_RANK:
+            lengths[:, 3] += 0.2
         lengths[:, 5] += 1.2 - lengths.sum(axis=1)  # all meet in backward
         ends = lengths.cumsum().reshape(lengths.shape)
         records = np.empty((STEPS, len(kinds)), RECORD)

@@ -7,7 +7,8 @@ import toy
 
 class RemoteFile(io.BytesIO):
     def write(self, data):
-        toy.delay(0.25 * (self.tell() == 0))
+        if self.tell() == 0:
+            toy.delay(0.25)
         return super().write(data)
 
 

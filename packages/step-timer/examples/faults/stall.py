@@ -7,5 +7,6 @@ optimizer = toy.optimizer_for(model)
 for step, batch in enumerate(toy.loader(100), 1):
     model(batch).backward()
     toy.update(optimizer)
-    toy.delay(0.15 * (step % 15 == 0))
+    if step % 15 == 0:
+        toy.delay(0.15)
 toy.finish()

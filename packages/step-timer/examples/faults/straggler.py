@@ -13,7 +13,8 @@ SLOW = os.environ.get("SLOW", "forward")
 
 def train(rank, parallel):
     def lag(phase):
-        toy.delay(0.02 * (rank == 1 and phase == SLOW))
+        if rank == 1 and phase == SLOW:
+            toy.delay(0.02)
 
     def tracked(x):
         x.register_hook(lambda gradient: lag("backward"))
@@ -23,7 +24,8 @@ def train(rank, parallel):
     if toy.IS_TORCH:
         inner.second.register_forward_hook(lambda module, args, output: tracked(output))
     model, optimizer = parallel(inner), toy.optimizer_for(inner)
-    for batch in toy.loader(50, read_seconds=0.02 * (rank == 1 and SLOW == "fetch")):
+    read_seconds = 0.02 if rank == 1 and SLOW == "fetch" else 0
+    for batch in toy.loader(50, read_seconds):
         model(batch).backward()
         if not toy.IS_TORCH:
             for parameter in inner.parameters():

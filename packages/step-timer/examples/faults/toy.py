@@ -34,10 +34,16 @@ def planted():
     _planted.append(time.perf_counter() - start)
 
 
+def work(seconds):
+    """Stand in for work that the healthy control does too."""
+    time.sleep(seconds)
+
+
 def delay(seconds):
+    """Lose time to the fault."""
     if FAULT and seconds:
         with planted():
-            time.sleep(seconds * FAULT)
+            work(seconds * FAULT)
 
 
 def finish():
@@ -54,7 +60,8 @@ class Rows(Dataset):
         return len(self.rows)
 
     def __getitem__(self, index):
-        delay(self.read_seconds * (index % 4 == 0))
+        if index % 4 == 0:  # once for each batch
+            delay(self.read_seconds)
         return self.rows[index]
 
 
@@ -82,4 +89,7 @@ def optimizer_for(model):
 
 def update(optimizer):
     optimizer.step()
-    optimizer.zero_grad() if IS_TORCH else optimizer.clear_grad()
+    if IS_TORCH:
+        optimizer.zero_grad()
+    else:
+        optimizer.clear_grad()

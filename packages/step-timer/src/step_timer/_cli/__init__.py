@@ -1,6 +1,10 @@
-"""The `step-timer` command."""
+"""The `step-timer` command.
 
-import json
+This module only parses arguments. Each subcommand imports its work when it runs, so that `--help`
+loads neither NumPy nor a framework.
+"""
+
+import math
 import os
 import re
 import time
@@ -13,17 +17,19 @@ from typing import Annotated
 import typer
 
 from step_timer import _auto, _frameworks
-from step_timer._analysis import comparison, job, logs
-from step_timer._cli import demo, launch, reports, shell
+from step_timer._cli import launch, shell
 from step_timer._cli.workloads import Framework
 from step_timer._errors import LogError
 from step_timer._events.flops import Flops
 
 app = shell.make_app("step-timer", "Tell where training time goes, in PyTorch or Paddle.")
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of logs.", readable=False)]
+# Paths arrive as `str`, since `Path` would drop the `./` that makes `./~name` a literal name.
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder of logs.")]
 FlopsPerStep = Annotated[float | None, typer.Option(help="The FLOPs of one rank's step, for MFU.")]
-FlopsPerToken = Annotated[float | None, typer.Option(help="Or those for each token.")]
+FlopsPerToken = Annotated[
+    float | None, typer.Option(help="Or the FLOPs of each token, padding included.")
+]
 PeakFlops = Annotated[float | None, typer.Option(help="One device's peak, in FLOPs a second.")]
 
 
@@ -40,8 +46,8 @@ def run_program(
         ),
     ] = None,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for the logs.", readable=False)
-    ] = Path(_auto.DEFAULT_FOLDER),
+        str, typer.Option(metavar="DIR", help="The folder for the logs.")
+    ] = _auto.DEFAULT_FOLDER,
     is_module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module.")] = False,
     flops_per_step: FlopsPerStep = None,
     flops_per_token: FlopsPerToken = None,
@@ -50,22 +56,32 @@ def run_program(
     """Time an unedited program, then report on standard error. Exits as the program does."""
     command = launch.command_for(words or [], is_module)
     flops = _flops(flops_per_step, flops_per_token, peak_flops)
-    folder, launched = Path(os.path.expanduser(out)).absolute(), time.time()  # noqa: PTH111
+    folder, launched = _path(out).absolute(), time.time()
     status = launch.run(command, _auto.environment(str(folder), flops, launched))
-    if os.environ.get("RANK", "0") == "0":  # a launcher may have started one of us for each rank
-        with suppress(OSError, KeyboardInterrupt):
-            reports.after_run(folder, launched)
+    if os.environ.get("RANK", "0") == "0":  # a launcher may have started `run` once for each rank
+        with suppress(KeyboardInterrupt):
+            _report_after_run(folder, launched)
     launch.exit_as(status)
+
+
+def _report_after_run(folder: Path, launched: float) -> None:
+    """No failure here may replace the program's exit status."""
+    try:
+        from step_timer._cli import reports
+
+        reports.print_after_run(folder, launched)
+    except Exception as error:
+        shell.echo(f"step-timer: no report: {shell.escape(error)}", err=True)
 
 
 @app.command("report", epilog="Example: step-timer report logs --html report.html")
 def run_report(
     folder: Folder,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write an offline page.")
+        str | None, typer.Option(metavar="FILE", help="Also write an offline page.")
     ] = None,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a trace for Perfetto.")
+        str | None, typer.Option(metavar="FILE", help="Also write a trace for Perfetto.")
     ] = None,
     trace_steps: Annotated[
         str | None, typer.Option(metavar="FIRST:LAST", help="The steps to trace.")
@@ -76,10 +92,18 @@ def run_report(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Say what cost a run time, and what to do about it. The run may be under way, or killed."""
+    from step_timer._cli import reports
+
     flops = _flops(flops_per_step, flops_per_token, peak_flops)
     steps = None if trace_steps is None else _steps(trace_steps)
     with _refuse_log_errors():
-        result = reports.make(folder, flops, html, trace, steps)
+        result = reports.make(
+            _path(folder),
+            flops,
+            html=None if html is None else _path(html),
+            trace_file=None if trace is None else _path(trace),
+            steps=steps,
+        )
     shell.emit(result, reports.render, as_json=as_json)
 
 
@@ -87,44 +111,46 @@ def run_report(
 def run_watch(
     folder: Folder,
     interval: Annotated[
-        float, typer.Option(min=0.1, max=3600, help="Seconds between looks.")
+        float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")
     ] = 2.0,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each report as a line of JSON.")
     ] = False,
 ) -> None:
     """Show the report as it changes, until the run ends or you press Ctrl-C."""
-    updates = reports.follow(folder, interval)
+    from step_timer._cli import watch
+
+    if math.isnan(interval):  # it passes the check of the range
+        shell.refuse("--interval takes a number of seconds, not nan.")
+    updates = watch.follow(_path(folder), interval)
     with suppress(KeyboardInterrupt):
-        if not as_json:
-            reports.show(updates)
-            return
-        for news in updates:
-            typer.echo(
-                news if isinstance(news, str) else json.dumps(news), err=isinstance(news, str)
-            )
+        if as_json:
+            watch.print_json_lines(updates)
+        else:
+            watch.show(updates)
 
 
 @app.command("compare", epilog="Example: step-timer compare main-logs branch-logs --fail-above 5%")
 def run_compare(
-    before: Annotated[Path, typer.Argument(metavar="A", help="The baseline's logs.")],
-    after: Annotated[Path, typer.Argument(metavar="B", help="The logs to judge.")],
+    before: Annotated[str, typer.Argument(metavar="A", help="The baseline's logs.")],
+    after: Annotated[str, typer.Argument(metavar="B", help="The logs to judge.")],
     fail_above: Annotated[
         str | None,
         typer.Option(
-            metavar="PERCENT", help="Exit 1 if B is slower by more than this, noise apart."
+            metavar="PERCENT", help="Exit 1 if B is slower by more than this, beyond the noise."
         ),
     ] = None,
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Compare two runs' step times, with a confidence interval."""
+    from step_timer._cli import reports
+
     limit = None if fail_above is None else _fraction(fail_above)
     with _refuse_log_errors():
-        result = comparison.compare(
-            job.aggregate(logs.find(before)), job.aggregate(logs.find(after)), limit
-        )
+        result = reports.compare(_path(before), _path(after), limit)
     shell.emit(result, reports.render_comparison, as_json=as_json)
-    raise typer.Exit(int(result["verdict"] == "fail"))
+    if result["verdict"] == "fail":
+        raise typer.Exit(1)
 
 
 @app.command("demo", epilog="Example: step-timer demo --framework torch --steps 50")
@@ -137,6 +163,8 @@ def run_demo(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Train a small model with a slow loader, and report where its time went."""
+    from step_timer._cli import demo
+
     installed = [name for name in Framework if name is Framework.PYTHON or find_spec(name)]
     framework = framework or installed[0]
     if framework is not Framework.PYTHON:
@@ -144,7 +172,7 @@ def run_demo(
             _frameworks.require(framework)
         except ModuleNotFoundError as error:
             shell.refuse(f"{error}\nOr choose from: {', '.join(installed)}.")
-    with shell.progress() as announce:
+    with _refuse_log_errors(), shell.progress() as announce:
         result = demo.run(framework, steps, announce)
     shell.emit(result, demo.render, as_json=as_json)
 
@@ -154,13 +182,20 @@ def _refuse_log_errors() -> Iterator[None]:
     try:
         yield
     except LogError as error:
-        shell.refuse(error)
+        shell.refuse(shell.escape(error))
+
+
+def _path(text: str) -> Path:
+    path = shell.expand_path(text)
+    # A `~` that is still there is part of a file's name, and must not be expanded again.
+    return path.absolute() if str(path).startswith("~") else path
 
 
 def _flops(per_step: float | None, per_token: float | None, peak: float | None) -> Flops:
     try:
         return Flops.validated(per_step, per_token, peak)
     except ValueError as error:
+        # The message names Python arguments, such as `peak_flops`. Spell them as options.
         shell.refuse(re.sub(r"\w+_\w+", lambda name: "--" + name[0].replace("_", "-"), str(error)))
 
 

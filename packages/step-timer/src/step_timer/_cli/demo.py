@@ -14,9 +14,9 @@ from step_timer._events.names import BACKWARD, FETCH, FORWARD, OPTIMIZER
 from step_timer._recorder import Recorder
 
 PHASES = FETCH, FORWARD, BACKWARD, OPTIMIZER
-WARM_UP = 3
+WARMUP_STEPS = 3
 STORAGE_SECONDS = 0.03
-"""The fault to be found: each batch takes so long to arrive."""
+"""The planted fault: each batch takes this long to arrive."""
 
 
 def run(
@@ -40,7 +40,7 @@ def run(
         return loss
 
     with Recorder() as unlogged:
-        losses = [train(unlogged) for _ in range(WARM_UP)]
+        losses = [train(unlogged) for _ in range(WARMUP_STEPS)]
     with TemporaryDirectory() as folder:
         with Recorder(folder) as recorder:
             losses += [train(recorder) for _ in range(steps)]
@@ -48,7 +48,6 @@ def run(
 
     phases_ms = {name: 1e3 * report["phases"][name]["seconds"] / steps for name in PHASES}
     step_ms = sum(phases_ms.values())
-    first, last = (it if isinstance(it, float) else it.item() for it in (losses[0], losses[-1]))
     return {
         "framework": framework,
         "model": workload.model,
@@ -56,10 +55,14 @@ def run(
         "step_ms": step_ms,
         "phases_ms": phases_ms,
         "tokens_per_s": tokens / step_ms * 1000,
-        "first_loss": first,
-        "last_loss": last,
+        "first_loss": _to_float(losses[0]),
+        "last_loss": _to_float(losses[-1]),
         "report": report,
     }
+
+
+def _to_float(loss: Any) -> float:
+    return loss if isinstance(loss, float) else float(loss.item())
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:

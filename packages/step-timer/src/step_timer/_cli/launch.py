@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import typer
+
 from step_timer._cli import shell
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -17,31 +19,35 @@ _PARENT_DEATH_SIGNAL = 1  # an option of Linux's prctl
 
 
 def command_for(words: list[str], is_module: bool) -> list[str]:
+    """Return the command line that runs a script, a module or an executable."""
     if not words:
         shell.refuse("name a program: step-timer run --out DIR script.py ARGS, or -m module ARGS.")
     if is_module:
         return [sys.executable, "-m", *words]
-    first, beside = words[0], str(Path(sys.executable).parent)
+    first, *arguments = words
+    shown = shell.escape(first)
     if first.startswith("-"):
-        shell.refuse(f"run has no option {first}. Put Python's own after `python`.")
-    program = (
-        None if first.endswith(".py") else shutil.which(first, path=beside) or shutil.which(first)
-    )
-    if program:
-        return [program, *words[1:]]
-    if not os.path.exists(first):  # noqa: PTH110 (Path's raises for a long name)
-        shell.refuse(f"{first} is neither a script nor a command. For a module, use -m {first}.")
-    return [sys.executable, *words]
+        shell.refuse(f"run has no option {shown}. Put Python's own after `python`.")
+    if first.startswith("~"):
+        first = str(shell.expand_path(first))
+    if not first.endswith(".py"):
+        # An executable beside this Python, such as torchrun, shares its environment.
+        program = shutil.which(first, path=Path(sys.executable).parent) or shutil.which(first)
+        if program:
+            return [program, *arguments]
+    if not os.path.exists(first):  # noqa: PTH110 (Path's method raises for a long name)
+        shell.refuse(f"{shown} is neither a script nor a command. For a module, use -m {shown}.")
+    return [sys.executable, first, *arguments]
 
 
 def run(command: list[str], environment: Mapping[str, str]) -> int:
-    """The exit status, or minus the signal that ended it."""
+    """Run the program, and return its exit status, or minus the signal that ended it."""
     try:
         child = subprocess.Popen(
             command, env={**os.environ, **environment}, close_fds=False, preexec_fn=_die_with_parent
         )
     except OSError as error:
-        shell.refuse(f"cannot start {command[0]}: {error.strerror}.")
+        shell.refuse(f"cannot start {shell.escape(command[0])}: {error.strerror}.")
 
     def forward(number: int, _: object) -> None:
         if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_the_foreground()):
@@ -56,19 +62,20 @@ def run(command: list[str], environment: Mapping[str, str]) -> int:
 
 
 def exit_as(status: int) -> NoReturn:
+    """End this process as the program ended: with its exit status, or by its signal."""
     if status < 0:
         import resource
 
         sys.stderr.flush()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core is the one to keep
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # keep only the program's core dump
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
+    raise typer.Exit(status if status >= 0 else 128 - status)
 
 
 def _is_in_the_foreground() -> bool:
-    """If so, the terminal has sent its signal to the program too."""
+    """Whether the terminal sends its signals to this process group, and so to the program too."""
     for stream in range(3):
         with suppress(OSError):
             return os.tcgetpgrp(stream) == os.getpgrp()

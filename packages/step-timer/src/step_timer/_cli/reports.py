@@ -1,16 +1,14 @@
-"""The work of `report`, `watch` and `compare`, and how their results are shown."""
+"""The work of `report` and `compare`, and how a report is shown in a terminal."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
 
-from step_timer._analysis import job, logs, summary
+from step_timer._analysis import comparison, job, logs, summary
 from step_timer._cli import shell
 from step_timer._errors import LogError
 from step_timer._events.flops import Flops
@@ -18,27 +16,28 @@ from step_timer._views import files, page, text, trace
 
 
 def make(
-    folder: Path, flops: Flops, html: Path | None, trace_file: Path | None, steps: range | None
+    folder: Path, flops: Flops, *, html: Path | None, trace_file: Path | None, steps: range | None
 ) -> text.Report:
-    folded = job.aggregate(logs.find(folder))
-    report = summary.summarize(folded, flops)
+    """Return the report, after writing the page and the trace if they were asked for."""
+    aggregated = job.aggregate(logs.find(folder))
+    report = summary.summarize(aggregated, flops)
     if html:
-        _write(html, [page.render(folded, report)])
+        _write(html, [page.render(aggregated, report)])
     if trace_file:
-        most = max(trace.DEFAULT_RANK_STEPS // len(folded.ranks), 1)
-        if steps is None and folded.length > most:
+        limit = max(trace.DEFAULT_RANK_STEPS // len(aggregated.ranks), 1)
+        if steps is None and aggregated.length > limit:
             report["warnings"].append(
-                f"The trace has the first {most:,} steps. Choose others with --trace-steps."
+                f"The trace has the first {limit:,} steps. Choose others with --trace-steps."
             )
-        _write(trace_file, trace.events(folded.run, steps or range(most)))
+        _write(trace_file, trace.events(aggregated.run, steps or range(limit)))
     return report
 
 
-def _write(path: Path, parts: Any) -> None:
+def _write(path: Path, parts: Iterable[str]) -> None:
     try:
-        files.write_atomically(path.expanduser(), parts)
+        files.write_atomically(path, parts)
     except OSError as error:
-        shell.refuse(f"cannot write {path}: {error.strerror}.")
+        shell.refuse(f"cannot write {shell.escape(path)}: {error.strerror}.")
 
 
 def render(report: text.Report) -> Iterator[RenderableType]:
@@ -54,47 +53,18 @@ def render(report: text.Report) -> Iterator[RenderableType]:
         yield Text(f"warning: {text.printable(warning)}", "yellow")
 
 
-def after_run(folder: Path, launched: float) -> None:
-    """Whatever happens here, the program's exit status stands."""
-    output = shell.console(stderr=True)
-    try:
-        run = logs.find(folder)
-        if all(log.opened < launched for log in run.logs):
-            raise LogError("the program made no optimizer step, or could not write its log.")
-        output.print(Group("", *render(summary.summarize(job.aggregate(run)))))
-    except Exception as error:
-        output.print(f"step-timer: no report: {error}", soft_wrap=True)
+def print_after_run(folder: Path, launched: float) -> None:
+    """Print the report on standard error. Raise `LogError` if no log is newer than the launch."""
+    run = logs.find(folder)
+    if all(log.opened < launched for log in run.logs):
+        raise LogError("the program made no optimizer step, or could not write its log.")
+    report = summary.summarize(job.aggregate(run))
+    shell.console(stderr=True).print(Group("", *render(report)))
 
 
-def follow(folder: Path, interval: float) -> Iterator[text.Report | str]:
-    """A report whenever there is news, until the run ends. Before that, why there is none."""
-    previous: object = None
-    while True:
-        started = time.monotonic()
-        try:
-            run = logs.find(folder)
-            if (state := [(log.path, log.ended, log.is_closed) for log in run.logs]) != previous:
-                previous = state
-                yield (report := summary.summarize(job.aggregate(run)))
-                if report["finished"]:
-                    return
-        except LogError as error:
-            if previous != str(error):
-                yield f"Waiting: {(previous := str(error))}"
-        # A large run is read less often, so that watching takes a fraction of a core.
-        time.sleep(max(interval, 4 * (time.monotonic() - started)))
-
-
-def show(updates: Iterator[text.Report | str]) -> None:
-    output = shell.console()
-    views = (Text(news) if isinstance(news, str) else Group(*render(news)) for news in updates)
-    if not output.is_terminal:
-        for view in views:
-            output.print(view, "")
-        return
-    with Live(console=output, auto_refresh=False) as live:
-        for view in views:
-            live.update(view, refresh=True)
+def compare(before: Path, after: Path, limit: float | None) -> dict[str, Any]:
+    old, new = job.aggregate(logs.find(before)), job.aggregate(logs.find(after))
+    return comparison.compare(old, new, limit)
 
 
 def render_comparison(result: dict[str, Any]) -> Iterator[RenderableType]:

@@ -17,7 +17,7 @@ class Framework(StrEnum):
 
 
 class Workload(NamedTuple):
-    """The phases of a step. `forward` gives the loss, which `backward` takes."""
+    """The phases of a step. `forward` returns the loss, which `backward` takes."""
 
     model: str
     forward: Callable[[Batch], Any]
