@@ -92,7 +92,7 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     weights = "torchao int8" if result["int8"] else "float32"
     yield shell.table(
-        f"A transformer with {weights} weights, copied into a differently seeded replica",
+        f"A transformer with {weights} weights, copied into one with another seed",
         ["method", ">stale", ">largest logit difference"],
         (
             [name, len(row["stale"]), f"{row['largest_logit_difference']:.3g}"]
