@@ -1,4 +1,8 @@
-"""The `torch-optim-patch` command."""
+"""The `torch-optim-patch` command.
+
+This module declares the subcommands. Each one imports its work when it runs, so that `--help` and
+`--version` do not import torch.
+"""
 
 import sys
 from enum import StrEnum, auto
@@ -7,8 +11,7 @@ from typing import Annotated
 
 import typer
 
-from torch_optim_patch._cli import check, demo, inspect, options, shell
-from torch_optim_patch._trial.optimizers import OptimizerSpec
+from torch_optim_patch._cli import options, shell
 
 app = shell.make_app(
     "torch-optim-patch", "Optimizers that step, save, resume and reshard correctly under FSDP2."
@@ -23,7 +26,9 @@ class DType(StrEnum):
 
 @app.command("demo", epilog="Example: torch-optim-patch demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and compare with an unbroken run."""
+    """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and report the error."""
+    from torch_optim_patch._cli import demo
+
     with shell.progress() as announce:
         result = demo.run(announce)
     shell.emit(result, demo.render, as_json=as_json)
@@ -56,7 +61,13 @@ def run_check(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Step, save, resume and reshard an optimizer on CPU ranks, with and without the patch."""
-    sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, for the user's own modules
+    _check_file_path(optimizer)
+    _check_file_path(model or "")
+
+    from torch_optim_patch._cli import check
+    from torch_optim_patch._trial.optimizers import OptimizerSpec
+
+    sys.path.insert(0, str(Path.cwd()))  # a file in another folder may also import from this one
     try:
         if shapes and model:
             raise ValueError("give --shapes or --model, not both")
@@ -76,16 +87,26 @@ def run_check(
 
 @app.command("inspect", epilog="Example: torch-optim-patch inspect checkpoints/step-100")
 def run_inspect(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A distributed checkpoint.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A distributed checkpoint.")],
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Summarize a checkpoint's optimizer state, and say what would stop it from loading."""
-    folder = folder.expanduser()
+    path = shell.expand_path(folder)
+
+    from torch_optim_patch._cli import inspect
+
     try:
-        result = inspect.run(folder.parent if folder.is_file() else folder)
+        result = inspect.run(path.parent if path.is_file() else path)
     except (OSError, ValueError) as error:
         shell.refuse(error)
     except (AttributeError, TypeError) as error:
-        shell.refuse(f"the index of {folder} is damaged: {error}")
+        shell.refuse(f"the index of {path} is damaged: {error}")
     shell.emit(result, inspect.render, as_json=as_json)
     raise typer.Exit(1 if result["findings"] else 0)
+
+
+def _check_file_path(name: str) -> None:
+    """Refuse a `FILE.py:NAME` whose path starts with a mistyped `~name`."""
+    source = name.rpartition(":")[0].strip()
+    if source.endswith(".py"):
+        shell.expand_path(source)

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from rich.console import RenderableType
 
+from torch_optim_patch import _loader
 from torch_optim_patch._cli import shell
 from torch_optim_patch._cli.metadata import Checkpoint
 from torch_optim_patch._cli.options import Shape
 from torch_optim_patch._state.scales_format import SCALES
 from torch_optim_patch._trial.launch import RankError
-from torch_optim_patch._trial.names import resolve
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, Weights, update_error
@@ -34,9 +34,11 @@ def model_shapes(factory: str) -> list[Shape]:
     """Return the shapes of the trainable parameters of the model that `factory` builds."""
     try:
         with redirect_stdout(sys.stderr):  # standard output is for the result
-            found = resolve(factory)
+            found = _loader.load(factory)
             with torch.device("meta"):
                 model = found if isinstance(found, torch.nn.Module) else found()
+    except SystemExit as stop:
+        raise ValueError(f"cannot build {factory}: it called sys.exit({stop.code!r})") from None
     except Exception as error:
         raise ValueError(f"cannot build {factory}: {type(error).__name__}: {error}") from None
     if not isinstance(model, torch.nn.Module):
@@ -113,6 +115,8 @@ class _Stages:
         try:
             weights = run_ranks(ranks, *call)
         except RankError as failure:
+            if str(failure).startswith("SystemExit"):  # the trial was stopped, and has no result
+                raise ValueError(f"the optimizer called sys.exit in the {stage} stage") from None
             # A checkpoint's exception holds each rank's traceback, which ends with the cause.
             lines = str(failure).strip().splitlines()
             cell["failure"] = lines[-1] if "Traceback" in str(failure) else " ".join(lines)
@@ -143,7 +147,7 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     first, second = result["world_sizes"]
     rows = {"no": result["unpatched"], "gather" if result["gather"] else "yes": result["patched"]}
     yield shell.table(
-        f"{result['optimizer']} under FSDP2, from {first} ranks to {second}",
+        f"{shell.escape(result['optimizer'])} under FSDP2, from {first} ranks to {second}",
         ["patched", *STAGES],
         ([name, *map(format_cell, row.values())] for name, row in rows.items()),
     )

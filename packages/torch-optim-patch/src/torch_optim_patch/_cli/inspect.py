@@ -17,6 +17,7 @@ from torch_optim_patch._state import scales_format
 from torch_optim_patch._state.fields import is_blank
 
 _PLANNER = "Load it with planner=torch_optim_patch.LoadPlanner(optimizer)."
+_NAMES_SHOWN = 5
 _GROUP_KEY = re.compile(r"((?:.*\.)?)param_groups\.(.+)\.(params|lr)")
 
 
@@ -111,25 +112,38 @@ def _problem(checkpoint: Checkpoint, key: str, entry: dict[str, str]) -> str | N
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     for optimizer in result["optimizers"]:
-        steps = " to ".join(dict.fromkeys(optimizer["steps"][:1] + optimizer["steps"][-1:]))
-        yield shell.table(
-            f"{optimizer['key'] or 'Optimizer'}: {optimizer['parameters']} parameters in {optimizer['shards']} shards"
-            + (f", at step {steps}" if steps else ""),
-            ["state", "dtype", ">parameters", ">MB"],
-            (
-                [row["key"], row["dtype"], row["parameters"], f"{row['bytes'] / 1e6:,.2f}"]
-                for row in optimizer["state"]
-            ),
-        )
+        rows = [
+            [
+                shell.escape(row["key"]),
+                shell.escape(row["dtype"]),
+                row["parameters"],
+                f"{row['bytes'] / 1e6:,.2f}",
+            ]
+            for row in optimizer["state"]
+        ]
+        yield shell.table(_title(optimizer), ["state", "dtype", ">parameters", ">MB"], rows)
         if optimizer["never_stepped"]:
             yield f"Never stepped: {_first_names(optimizer['never_stepped'])}"
         if optimizer["without_state"] and optimizer["state"]:
             yield (
-                f"Without state: {_first_names(optimizer['without_state'])}. Unless these are frozen when it is "
-                "loaded, that needs LoadPlanner."
+                f"Without state: {_first_names(optimizer['without_state'])}. Unless these are "
+                "frozen when it is loaded, that needs LoadPlanner."
             )
-    yield "\n".join(f"Finding: {finding}" for finding in result["findings"]) or "No findings."
+    for finding in result["findings"]:
+        yield f"Finding: {shell.escape(finding)}"
+    if not result["findings"]:
+        yield "No findings."
+
+
+def _title(optimizer: dict[str, Any]) -> str:
+    name, steps = shell.escape(optimizer["key"] or "Optimizer"), optimizer["steps"]
+    title = f"{name}: {optimizer['parameters']} parameters in {optimizer['shards']} shards"
+    if len(steps) > 1:
+        return f"{title}, at step {steps[0]} to {steps[-1]}"
+    return f"{title}, at step {steps[0]}" if steps else title
 
 
 def _first_names(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    shown = ", ".join(map(shell.escape, names[:_NAMES_SHOWN]))
+    hidden = len(names) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

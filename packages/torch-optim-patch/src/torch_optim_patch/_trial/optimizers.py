@@ -8,12 +8,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from torch_optim_patch import _private
+from torch_optim_patch import _loader, _private
 from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
 from torch_optim_patch._patch import patch
 from torch_optim_patch._sharding.groups import params_of
 from torch_optim_patch._sharding.shard import local_tensor
-from torch_optim_patch._trial.names import resolve
 
 
 def flashoptim_on_cpu(
@@ -39,7 +38,7 @@ class OptimizerSpec:
     def __call__(self, params: Iterable[Any]) -> torch.optim.Optimizer:
         if self.name.startswith("flashoptim") and self.device == "cpu":
             _private.run_flashoptim_on_cpu()
-        optimizer: torch.optim.Optimizer = resolve(self.name)(params, **self.arguments)
+        optimizer: torch.optim.Optimizer = _loader.load(self.name)(params, **self.arguments)
         return patch(optimizer, gather=self.gather) if self.patched else optimizer
 
 
