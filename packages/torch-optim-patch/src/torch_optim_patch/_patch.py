@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from functools import wraps
+from functools import cached_property, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torch_optim_patch import _private
+from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._checkpoint import load, save
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._probe import global_state
 from torch_optim_patch._probe.clone import OptimizerCloner
+from torch_optim_patch._probe.schema import Schemas
 from torch_optim_patch._sharding.groups import nested_optimizers, param_positions
 from torch_optim_patch._state.fields import BLANK
 from torch_optim_patch._step import Stepper
@@ -100,13 +102,40 @@ class _Patch:
 
     def __init__(self, optimizer: Any, gather: bool, cloner: OptimizerCloner | None = None) -> None:
         _private.require_known_dcp()
-        self.optimizer, self.gather, self.has_stepped = optimizer, gather, False
+        self._reset(optimizer, gather=gather, has_stepped=False)
         self.cloner = cloner or OptimizerCloner(optimizer)
-        self._stepper = Stepper(self.cloner, gather)
-        self.adapter, self.schemas = self._stepper.adapter, self._stepper.schemas
+        self._stepper.check_can_patch()
+
+    def _reset(self, optimizer: Any, *, gather: bool, has_stepped: bool) -> None:
+        self.optimizer, self.gather, self.has_stepped = optimizer, gather, has_stepped
         self._template: save.LoadTemplate | None = None
         self._positions: dict[Tensor, tuple[int, int]] | None = None
         self._temporary_options: list[tuple[dict[str, Any], str]] = []
+
+    # An optimizer whose `__getstate__` returns all of its attributes pickles this object too. The
+    # cloner and the stepper are left out, and are built again once the optimizer is complete.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "gather": self.gather, "has_stepped": self.has_stepped}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset(state["optimizer"], gather=state["gather"], has_stepped=state["has_stepped"])
+
+    @cached_property
+    def cloner(self) -> OptimizerCloner:
+        return OptimizerCloner(self.optimizer)
+
+    @cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self.cloner, self.gather)
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._stepper.adapter
+
+    @property
+    def schemas(self) -> Schemas:
+        return self._stepper.schemas
 
     def install(self) -> None:
         optimizer, earlier_step = self.optimizer, vars(self.optimizer).get("step")

@@ -28,8 +28,7 @@ class Stepper:
         self.optimizer = optimizer = cloner.optimizer
         self.cloner, self.gather = cloner, gather
         adapter, overridden = find_adapter(optimizer)
-        if adapter is not None and adapter.local_state:
-            _check_local_state(adapter, overridden, gather)
+        self._overridden = overridden
         self._is_known = adapter is not None and (
             adapter.local_state or not overridden & _STEP_METHODS
         )
@@ -41,6 +40,11 @@ class Stepper:
         self._swapper = ParamSwapper(self.adapter, replicate=gather)
         self._planned: object = None
         self._is_sharded = False
+
+    def check_can_patch(self) -> None:
+        """Raise if the adapter cannot handle this subclass, or the state that already exists."""
+        if self.adapter.local_state:
+            _check_local_state(self.adapter, self._overridden, self.gather)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         self.plan()
@@ -92,7 +96,6 @@ class Stepper:
 
 
 def _check_local_state(adapter: Adapter, overridden: set[str], gather: bool) -> None:
-    """Raise if an adapter of local state cannot handle this subclass or its existing state."""
     optimizer = adapter.optimizer
     if "step" in overridden and not gather:
         raise needs_gather_error(optimizer, "has a step of its own")

@@ -1,0 +1,3 @@
+from torch_optim_patch._pickle_compat import DiscardedCache
+
+Shard = DiscardedCache
