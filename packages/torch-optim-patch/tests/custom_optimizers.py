@@ -55,6 +55,11 @@ class CountsEverywhere(CustomOptimizer):
         super().__init__(params, lr)
         self.steps = 0
 
+    def step(self, closure=None):
+        loss = closure() if closure else None
+        super().step()
+        return loss
+
     def begin(self):
         self.steps += 1
         self.state["total"] = self.state.get("total", 0) + 1
@@ -91,7 +96,9 @@ class ClipsRarely(CustomOptimizer):
     """Takes the norm of all gradients, and acts on it only when it is large."""
 
     def begin(self):
-        grads = [p.grad for it in self.param_groups for p in it["params"] if p.grad is not None]
+        grads = [
+            p.grad for group in self.param_groups for p in group["params"] if p.grad is not None
+        ]
         if (norm := sum(grad.square().sum().item() for grad in grads) ** 0.5) > 100:
             for grad in grads:
                 grad.mul_(100 / norm)
@@ -198,7 +205,7 @@ class Masked(CustomOptimizer):
 
 
 class Wrapper(torch.optim.Optimizer):
-    """Forwards all but its step, and passes over Optimizer's constructor."""
+    """Forwards all but its step, and skips Optimizer's constructor."""
 
     state = property(lambda self: self.optimizer.state)
     param_groups = property(lambda self: self.optimizer.param_groups)

@@ -1,3 +1,5 @@
+"""What the three subcommands do with good input, and with users' mistakes."""
+
 import json
 import os
 import pickle
@@ -12,13 +14,14 @@ from torch_optim_patch._cli import app, check, demo, options
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 
-from .test_stock_calls import UsesOneLate
+from .trials import UsesOneLate
 
 
 def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.slow
 def test_without_flashoptim_the_demo_patches_a_stand_in(monkeypatch):
     monkeypatch.setattr(demo, "find_spec", lambda name: None)
     outcome = CliRunner().invoke(app, ["demo", "--json"])
@@ -34,7 +37,8 @@ def large_model():
     return torch.nn.Sequential(torch.nn.Embedding(50257, 768), torch.nn.Linear(768, 1))
 
 
-def test_check_shrinks_a_model_and_shows_what_the_patch_mends():
+@pytest.mark.slow
+def test_check_shrinks_a_model_and_shows_what_the_patch_fixes():
     model = ["--model", f"{__name__}:large_model"]
     done = invoke(
         "check", "tests.custom_optimizers:CountsEverywhere", *model, "-a", "lr=0.1", "--json"
@@ -46,6 +50,7 @@ def test_check_shrinks_a_model_and_shows_what_the_patch_mends():
     assert [cell["error"] for cell in result["patched"].values()] == [0, None, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_check_shows_a_silent_error_and_the_refusal():
     done = invoke(
         "check", "tests.custom_optimizers:NormalizedAdam", "--shapes", "8x5", "--world-sizes", "2 1"
@@ -114,10 +119,10 @@ def test_check_refuses_bad_input(arguments, message):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
+def checkpoint(ranks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("my run") / "step [3]"
     trial = UsesOneLate(OptimizerSpec("bitsandbytes.optim:AdamW8bit"), [(5,), (33, 256), (7,)])
-    run_ranks(2, trial.train_and_save, folder)
+    ranks(2, trial.train_and_save, folder)
     return folder
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from torch_optim_patch._trial.optimizers import OptimizerSpec
@@ -23,6 +24,7 @@ def resume_errors(trial, folder):
     return update_error(*trial.run_unsharded(), expected), trial.resume(folder) == expected
 
 
+@pytest.mark.slow
 def test_compiled_steps_resume(tmp_path):
     program = [sys.executable, "-m", "tests.test_compiled", str(tmp_path)]
     subprocess.run(program, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "0"})

@@ -13,13 +13,11 @@ import torch
 
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 
-from .batch import Batch
-
 FIXTURES = Path(__file__).with_name("fixtures")
 SHAPE = (2, 2176)  # whose shards end in half a block
 NAMES = [
     "bitsandbytes.optim:Lion8bit",
-    *(f"torchao.optim:AdamW{it}" for it in ["8bit", "4bit", "Fp8"]),
+    *(f"torchao.optim:AdamW{bits}" for bits in ["8bit", "4bit", "Fp8"]),
 ]
 
 
@@ -28,7 +26,7 @@ def first_moment(state):
         return state["exp_avg"].dequantize().flatten()
     from bitsandbytes.functional import dequantize_blockwise
 
-    codes, scales, table = (state[it] for it in ("state1", "absmax1", "qmap1"))
+    codes, scales, table = (state[key] for key in ("state1", "absmax1", "qmap1"))
     return dequantize_blockwise(codes.flatten(), absmax=scales, code=table, blocksize=256)
 
 
@@ -51,22 +49,23 @@ def load_fixture(name):
     return distance(first_moment(state)[::8], expected)
 
 
-def load_flashoptims():
+def load_flashoptim_fixture():
     stored = json.loads((FIXTURES / "scales-v1.json").read_text())
     entry = {
-        k: torch.tensor(it, dtype=getattr(torch, dtype))
-        for k, (dtype, it) in stored["state"].items()
+        k: torch.tensor(values, dtype=getattr(torch, dtype))
+        for k, (dtype, values) in stored["state"].items()
     }
     state = load("flashoptim:FlashLion", entry, torch.nn.Parameter(torch.zeros(5, 15).bfloat16()))
     assert state["error_bits"].tolist() == stored["state"]["error_bits"][1]
     return distance(state["exp_avg"].materialize(), torch.tensor(stored["exp_avg"]))
 
 
-@pytest.fixture(scope="module")
-def distances():
-    return Batch(1, {"flashoptim": (load_flashoptims,)} | {it: (load_fixture, it) for it in NAMES})
+@pytest.mark.on_ranks(1)
+@pytest.mark.parametrize("name", NAMES)
+def test_version_1_loads(name):
+    assert load_fixture(name) < 0.025
 
 
-@pytest.mark.parametrize("name", ["flashoptim", *NAMES])
-def test_version_1_loads(distances, name):
-    assert distances[name] < 0.025
+@pytest.mark.on_ranks(1)
+def test_flashoptims_version_1_loads():
+    assert load_flashoptim_fixture() < 0.025

@@ -15,8 +15,10 @@ from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import update_error
 
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+
 MODEL = "distilbert/distilgpt2"
-RECIPE = OptimizerSpec("bitsandbytes.optim:AdamW8bit", {"lr": 1e-4}, patched=False)
+SPEC = OptimizerSpec("bitsandbytes.optim:AdamW8bit", {"lr": 1e-4}, patched=False)
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +35,14 @@ def pretrained(path):
 
 
 def train(model, optimizer, steps):
-    """Every rank has the same batch. Gives a sample of each weight."""
+    """Train with the same batch on every rank, and return a sample of each weight."""
     for step in steps:
         ids = torch.randint(50257, (1, 8), generator=torch.Generator().manual_seed(step))
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     flat = (full_tensor(param.detach()).flatten() for param in model.parameters())
-    return [it[:: max(len(it) // 4001, 1)].tolist() for it in flat]
+    return [weights[:: max(len(weights) // 4001, 1)].tolist() for weights in flat]
 
 
 def in_a_plain_loop(path, folder, resume):
@@ -48,7 +50,7 @@ def in_a_plain_loop(path, folder, resume):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in *model.transformer.h, model:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
-    optimizer = patch(RECIPE(model.parameters()))
+    optimizer = patch(SPEC(model.parameters()))
     start = train(model, optimizer, range(0 if resume else 2))
     (load if resume else save)(model, optimizer, folder)
     return start, train(model, optimizer, range(2, 3))
@@ -75,7 +77,7 @@ def through_accelerate(path, folder, resume):
     torch.manual_seed(resume)
     config = GPT2Config.from_pretrained(path, n_layer=2, n_embd=24, n_head=2)  # for speed
     model = GPT2LMHeadModel(config).eval()
-    model, optimizer = accelerator.prepare(model, RECIPE(model.parameters()))
+    model, optimizer = accelerator.prepare(model, SPEC(model.parameters()))
     assert patch(optimizer) is optimizer
     start = train(model, optimizer, range(0 if resume else 2))
     (accelerator.load_state if resume else accelerator.save_state)(str(folder))

@@ -20,6 +20,9 @@ from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import FixedGradientModel, Trial
 
 FIXTURE = Path(__file__).with_name("fixtures") / "scales-v1.json"
+SHARDED, UNSHARDED = True, False
+
+pytestmark = pytest.mark.slow
 
 
 def build(sharded, steps=0, **options):
@@ -55,24 +58,24 @@ def through_full_state_dict(source_sharded, target_sharded, broadcast, **setting
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
-def test_a_full_state_dict_loads_exactly(broadcast):
-    assert run_ranks(2, through_full_state_dict, True, True, broadcast) == 0
+def test_a_full_state_dict_loads_exactly(ranks, broadcast):
+    assert ranks(2, through_full_state_dict, SHARDED, SHARDED, broadcast) == 0
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
-def test_a_full_state_dict_loads_into_an_unsharded_optimizer(broadcast):
-    assert run_ranks(2, through_full_state_dict, True, False, broadcast) < 0.01
+def test_a_full_state_dict_loads_into_an_unsharded_optimizer(ranks, broadcast):
+    assert ranks(2, through_full_state_dict, SHARDED, UNSHARDED, broadcast) < 0.01
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
-def test_an_unsharded_runs_scales_are_refused_and_not_misread(broadcast):
+def test_an_unsharded_runs_scales_are_refused_and_not_misread(ranks, broadcast):
     with pytest.raises(RankError, match="compress_state_dict=False on both sides"):
-        run_ranks(2, through_full_state_dict, False, True, broadcast)
+        ranks(2, through_full_state_dict, UNSHARDED, SHARDED, broadcast)
 
 
-def test_an_unsharded_runs_state_carries_over_uncompressed():
-    carry = partial(through_full_state_dict, compress_state_dict=False)
-    assert run_ranks(2, carry, False, True, True) < 0.01
+def test_an_unsharded_runs_state_carries_over_uncompressed(ranks):
+    carry = partial(through_full_state_dict, broadcast=True, compress_state_dict=False)
+    assert ranks(2, carry, UNSHARDED, SHARDED) < 0.01
 
 
 def into_an_optimizer_that_does_not_compress():
@@ -82,9 +85,9 @@ def into_an_optimizer_that_does_not_compress():
     set_optimizer_state_dict(model, target, state, options=options)
 
 
-def test_a_change_of_compression_is_refused_and_not_lost():
+def test_a_change_of_compression_is_refused_and_not_lost(ranks):
     with pytest.raises(RankError, match="both quantized and not"):
-        run_ranks(2, into_an_optimizer_that_does_not_compress)
+        ranks(2, into_an_optimizer_that_does_not_compress)
 
 
 def through_flattened_state_dict():
@@ -94,18 +97,18 @@ def through_flattened_state_dict():
     set_optimizer_state_dict(model, optimizer, state, options=options)
 
 
-def test_a_flattened_state_dict_is_refused_and_not_lost():
+def test_a_flattened_state_dict_is_refused_and_not_lost(ranks):
     with pytest.raises(RankError, match=r"weights\.0.*exp_avg"):
-        run_ranks(2, through_flattened_state_dict)
+        ranks(2, through_flattened_state_dict)
 
 
-def load_whole_tensors_into_shards():
+def load_full_tensors_into_shards():
     build(sharded=True)[1].load_state_dict(build(sharded=False, steps=1)[1].state_dict())
 
 
-def test_whole_tensors_are_not_taken_for_a_shard():
+def test_full_tensors_are_not_taken_for_a_shard(ranks):
     with pytest.raises(RankError, match=r"shape \(13, 15\), and this rank holds"):
-        run_ranks(2, load_whole_tensors_into_shards)
+        ranks(2, load_full_tensors_into_shards)
 
 
 def unsharded_keys_after_a_round_trip():
@@ -116,8 +119,8 @@ def unsharded_keys_after_a_round_trip():
     return sorted(key for key in optimizer.state_dict()["state"][0] if "exp_avg::" in key)
 
 
-def test_unsharded_state_keeps_flashoptims_own_form():
-    keys = run_ranks(1, unsharded_keys_after_a_round_trip)
+def test_unsharded_state_keeps_flashoptims_own_form(ranks):
+    keys = ranks(1, unsharded_keys_after_a_round_trip)
     assert keys == ["exp_avg::quantized", "exp_avg::scales"]
 
 
@@ -133,10 +136,10 @@ def load_fixture(patched):
     return distance(first_moment(optimizer), torch.tensor(stored["exp_avg"]))
 
 
-def test_format_version_1_still_loads():
-    assert run_ranks(1, load_fixture, True) < 0.01
+def test_format_version_1_still_loads(ranks):
+    assert ranks(1, load_fixture, True) < 0.01
 
 
 def test_an_unpatched_optimizer_refuses_the_stored_form():
     with pytest.raises(RankError, match="exp_avg::scales"):
-        run_ranks(1, partial(load_fixture, patched=False))
+        run_ranks(1, partial(load_fixture, patched=False))  # new ranks, with the class unpatched

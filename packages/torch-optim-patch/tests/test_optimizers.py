@@ -1,6 +1,7 @@
 """Real optimizers on real ranks, against their unsharded and their uninterrupted runs."""
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import pytest
@@ -9,8 +10,8 @@ import torch
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.training import Trial, update_error
 
-from .batch import Batch
 from .meshes import ByColumns, OnTwoByTwo
+from .trials import quick_only
 
 UNEVEN = ((101, 256), (67, 130), (101,), (1, 64))
 OFF_GRID = (*UNEVEN, (66, 384), (1, 4096))
@@ -51,7 +52,7 @@ CASES = {
     "NAdam, bfloat16": case("torch.optim:NAdam", BYTE, dtype=torch.bfloat16),
     "momentum": case("torch.optim:SGD", FULL, momentum=0.9, dampening=0.5),
     "Adafactor": case("torch.optim:Adafactor"),
-    "Muon": case("torch.optim:Muon", shapes=[it for it in UNEVEN if len(it) == 2]),
+    "Muon": case("torch.optim:Muon", shapes=[shape for shape in UNEVEN if len(shape) == 2]),
     "Prodigy": prodigy(),
     "Prodigy, sliced": prodigy(slice_p=11),
     "Prodigy, gathered": prodigy(gather=True),
@@ -75,61 +76,65 @@ CASES = {
     "bitsandbytes, AdEMAMix": case("bitsandbytes.optim:AdEMAMix8bit", BYTE),
     "bitsandbytes, LAMB": case("bitsandbytes.optim:LAMB", gather=True),
     **{
-        it: custom(it) for it in ["Lion", "AssignsData", "PlainState", "CountsEverywhere", "Nested"]
+        name: custom(name)
+        for name in ["Lion", "AssignsData", "PlainState", "CountsEverywhere", "Nested"]
     },
-    **{it: custom(it, EXACT, gather=True) for it in ["Lamb", "ClipsRarely", "NormalizedAdam"]},
+    **{
+        name: custom(name, EXACT, gather=True) for name in ["Lamb", "ClipsRarely", "NormalizedAdam"]
+    },
     "registered adapter": custom("Int8Momentum", BYTE),
 }
 ALL_FORMS = ["AdamW", "SGD", "Prodigy", "Adafactor", "FlashAdamW", "torchao 4-bit", "torchao fp8"]
 ALL_FORMS += ["bitsandbytes", "CountsEverywhere", "Nested"]
-RUNS = [(name, "sharded") for name in CASES]
-RUNS += [
-    (name, form) for form in ["async", "flattened", "full", "full everywhere"] for name in ALL_FORMS
-]
-
-
-def unsharded(trial):
-    stock = replace(trial.make_optimizer, patched=False)
-    return Trial(stock, trial.shapes, trial.dtype).run_unsharded()
-
-
-def save_all(world_size, trials, root):
-    for name in trials:
-        (root / name).mkdir()
-    calls = {it: (trial.train_and_save, root / it, form) for it, (trial, form) in trials.items()}
-    return Batch(world_size, calls)
-
-
-def resume_all(world_size, trials, root):
-    calls = {it: (trial.resume, root / it, form) for it, (trial, form) in trials.items()}
-    return Batch(world_size, calls)
+QUICK = ["AdamW", "Adafactor", "Prodigy", "torchao 8-bit", "bitsandbytes"]
 
 
 @pytest.fixture(scope="module")
-def two_to_three(tmp_path_factory):
-    trials = {f"{name} {form}": (CASES[name].trial, form) for name, form in RUNS}
-    root = tmp_path_factory.mktemp("checkpoints")
-    references = Batch(1, {name: (unsharded, it.trial) for name, it in CASES.items()})
-    saves = save_all(2, trials, root)
-    return references, saves, resume_all(2, trials, root), resume_all(3, trials, root)
+def reference(ranks):
+    """Return a function that trains a case unpatched and unsharded, once for each set of shapes."""
+
+    @cache
+    def run(name, shapes):
+        trial = CASES[name].trial
+        unpatched = replace(trial.make_optimizer, patched=False)
+        return ranks(1, Trial(unpatched, shapes, trial.dtype).run_unsharded)
+
+    return lambda name, trial: run(name, tuple(trial.shapes))
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(("name", "form"), RUNS)
-def test_step_resume_and_reshard(two_to_three, name, form):
-    references, *runs = two_to_three
-    (start, expected), resumed, resharded = (it[f"{name} {form}"] for it in runs)
-    assert update_error(*references[name], expected) <= CASES[name].step
-    assert resumed == expected
-    assert update_error(start, expected, resharded) <= CASES[name].reshard
+@pytest.fixture
+def check_case(reference, ranks, other_ranks, tmp_path):
+    """Return a function that steps and saves a trial, resumes it, and reshards it to 3 ranks."""
+
+    def check(name, trial, world_size, form):
+        start, expected = ranks(world_size, trial.train_and_save, tmp_path, form)
+        assert update_error(*reference(name, trial), expected) <= CASES[name].step
+        assert other_ranks(world_size, trial.resume, tmp_path, form) == expected
+        under_fsdp = Trial(trial.make_optimizer, trial.shapes, trial.dtype)
+        resharded = other_ranks(3, under_fsdp.resume, tmp_path, form)
+        assert update_error(start, expected, resharded) <= CASES[name].reshard
+
+    return check
+
+
+@pytest.mark.parametrize("name", quick_only(QUICK, list(CASES)))
+def test_step_resume_and_reshard(check_case, name):
+    check_case(name, CASES[name].trial, world_size=2, form="sharded")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["async", "flattened", "full", "full everywhere"])
+@pytest.mark.parametrize("name", ALL_FORMS)
+def test_other_forms_of_checkpoint(check_case, name, form):
+    check_case(name, CASES[name].trial, world_size=2, form=form)
 
 
 ON_MESHES = ["AdamW", "Adafactor", "Prodigy, sliced", "schedulefree", "FlashAdamW"]
 ON_MESHES += ["torchao 4-bit", "bitsandbytes", "Lamb"]
 MESHES = {
-    "hsdp": lambda *it: OnTwoByTwo(*it),
-    "fsdp over rows": lambda *it: OnTwoByTwo(*it, tp_dim=0),
-    "fsdp over columns": lambda *it: OnTwoByTwo(*it, tp_dim=1),
+    "hsdp": OnTwoByTwo,
+    "fsdp over rows": partial(OnTwoByTwo, tp_dim=0),
+    "fsdp over columns": partial(OnTwoByTwo, tp_dim=1),
     "uneven columns": ByColumns,
 }
 
@@ -140,25 +145,8 @@ def on_mesh(name, mesh):
     return MESHES[mesh](trial.make_optimizer, shapes, trial.dtype)
 
 
-@pytest.fixture(scope="module")
-def four_to_three(tmp_path_factory):
-    trials = {f"{it} {mesh}": (on_mesh(it, mesh), "sharded") for it in ON_MESHES for mesh in MESHES}
-    plain = {
-        key: (Trial(it.make_optimizer, it.shapes, it.dtype), form)
-        for key, (it, form) in trials.items()
-    }
-    root = tmp_path_factory.mktemp("checkpoints")
-    references = Batch(1, {name: (unsharded, on_mesh(name, "hsdp")) for name in ON_MESHES})
-    saves = save_all(4, trials, root)
-    return references, saves, resume_all(4, trials, root), resume_all(3, plain, root)
-
-
-@pytest.mark.timeout(900)
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("name", ON_MESHES)
-def test_other_meshes(four_to_three, name, mesh):
-    references, *runs = four_to_three
-    (start, expected), resumed, resharded = (it[f"{name} {mesh}"] for it in runs)
-    assert update_error(*references[name], expected) <= CASES[name].step
-    assert resumed == expected
-    assert update_error(start, expected, resharded) <= CASES[name].reshard
+def test_other_meshes(check_case, name, mesh):
+    check_case(name, on_mesh(name, mesh), world_size=4, form="sharded")

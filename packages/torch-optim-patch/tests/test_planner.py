@@ -1,6 +1,7 @@
 """Checkpoints that `patch` did not write: saved on two ranks, and loaded with it on three."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -10,17 +11,16 @@ from torch.distributed.tensor import DTensor
 
 from torch_optim_patch import LoadPlanner
 from torch_optim_patch._cli import inspect
-from torch_optim_patch._trial.checkpoints import load, save
+from torch_optim_patch._trial.checkpoints import load
 from torch_optim_patch._trial.optimizers import OptimizerSpec, flashoptim_on_cpu
 from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
-from .batch import Batch
-from .test_stock_calls import UsesOneLate
+from .trials import UsesOneLate, quick_only
 
 UNEVEN, EVEN, LARGE = [(13, 50), (101,), (1, 64)], [(12, 15), (6, 64)], [(34, 256), (66, 130), (6,)]
 
 
-def stock(name, **arguments):
+def unpatched(name, **arguments):
     return OptimizerSpec(name, {"lr": 0.01, **arguments}, patched=False)
 
 
@@ -29,7 +29,7 @@ def patched(spec):
 
 
 def with_nemos_patch(params):
-    """It gives every tensor of the state the parameter's shape."""
+    """Emulate NeMo's patch, which gives every tensor of the state the parameter's shape."""
 
     def wrap(state, param):
         for key, value in state.items():
@@ -60,11 +60,11 @@ class Unsharded(Trial):
         return model, self.make_optimizer(list(model.parameters()))
 
 
-ADAMW, FLASH = stock("torch.optim:AdamW"), stock("flashoptim:FlashAdamW")
-UNCOMPRESSED = stock("flashoptim:FlashAdamW", compress_state_dict=False)
-BNB, BNB8 = stock("bitsandbytes.optim:AdamW"), stock("bitsandbytes.optim:AdamW8bit")
-AO, PRODIGY = stock("torchao.optim:AdamW8bit"), stock("prodigyopt:Prodigy", lr=1.0, d0=1e-3)
-FREE, FACTOR = stock("schedulefree:AdamWScheduleFree"), stock("torch.optim:Adafactor")
+ADAMW, FLASH = unpatched("torch.optim:AdamW"), unpatched("flashoptim:FlashAdamW")
+UNCOMPRESSED = unpatched("flashoptim:FlashAdamW", compress_state_dict=False)
+BNB, BNB8 = unpatched("bitsandbytes.optim:AdamW"), unpatched("bitsandbytes.optim:AdamW8bit")
+AO, PRODIGY = unpatched("torchao.optim:AdamW8bit"), unpatched("prodigyopt:Prodigy", lr=1.0, d0=1e-3)
+FREE, FACTOR = unpatched("schedulefree:AdamWScheduleFree"), unpatched("torch.optim:Adafactor")
 BF16 = torch.bfloat16
 
 # What saves, what loads, whether that needs the planner, and the largest error.
@@ -100,57 +100,65 @@ def resume(folder, source, spec, needs_planner):
     model, optimizer = trial.build(seed=1)
     load(model, optimizer, folder, planner=LoadPlanner(optimizer))
     if spec.gather:  # the weights would not show what a rank has wrong outside its own shard
-        moments = [it["exp_avg"].materialize().tolist() for it in optimizer.state.values()]
-        dist.all_gather_object(everyones := [None] * dist.get_world_size(), moments)
-        assert all(theirs == moments for theirs in everyones)
+        moments = [state["exp_avg"].materialize().tolist() for state in optimizer.state.values()]
+        dist.all_gather_object(by_rank := [None] * dist.get_world_size(), moments)
+        assert all(other == moments for other in by_rank)
     return trial.finish(model, optimizer)
 
 
-def refuse_frozen_and_renamed(folder):
+@pytest.fixture(scope="module")
+def saved(ranks, tmp_path_factory):
+    """Return a function that saves a case's checkpoint, once for each trial that saves."""
+
+    @cache
+    def save_trial(index):
+        folder = tmp_path_factory.mktemp("checkpoint")
+        return folder, *ranks(2, trials[index].train_and_save, folder)
+
+    trials = [case[0] for case in CASES.values()]
+    return lambda name: save_trial(trials.index(CASES[name][0]))
+
+
+@pytest.mark.parametrize("name", quick_only(["AdamW", "a never-used parameter"], list(CASES)))
+def test_it_loads(saved, other_ranks, name):
+    source, spec, needs_planner, limit = CASES[name]
+    folder, start, expected = saved(name)
+    resumed = other_ranks(3, resume, folder, source, spec, needs_planner)
+    assert update_error(start, expected, resumed) <= limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["NeMo, uneven", "native flashoptim"])
+def test_on_the_same_shards_it_is_exact(saved, other_ranks, name):
+    source, spec, needs_planner, _ = CASES[name]
+    folder, _, expected = saved(name)
+    assert other_ranks(2, resume, folder, source, spec, needs_planner) == expected
+
+
+@pytest.mark.on_ranks(2)
+def test_the_planner_refuses_a_frozen_parameters_state(tmp_path):
     trial = Trial(patched(ADAMW), UNEVEN)
-    model, optimizer = trial.build(seed=0)
-    trial.train(model, optimizer, range(1))
-    save(model, optimizer, folder)
+    trial.train_and_save(tmp_path)
     model, optimizer = trial.build(seed=0)
     optimizer.param_groups[0]["params"][1].requires_grad = False
     with pytest.raises(CheckpointException, match=r"'weights\.1': it is frozen"):
-        load(model, optimizer, folder, planner=LoadPlanner(optimizer))
+        load(model, optimizer, tmp_path, planner=LoadPlanner(optimizer))
+
+
+@pytest.mark.on_ranks(2)
+def test_the_planner_refuses_a_parameter_that_the_optimizer_lacks(tmp_path):
+    Trial(patched(ADAMW), UNEVEN).train_and_save(tmp_path)
     model, optimizer = Trial(patched(ADAMW), UNEVEN[:2]).build(seed=0)
     with pytest.raises(CheckpointException, match=r"'weights\.2': only one of"):
-        load(model, optimizer, folder, planner=LoadPlanner(optimizer))
-    return True
+        load(model, optimizer, tmp_path, planner=LoadPlanner(optimizer))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("checkpoints")
-    saves = Batch(2, {name: (it[0].train_and_save, root / name) for name, it in CASES.items()})
-    loads = {name: (resume, root / name, *it[:3]) for name, it in CASES.items()}
-    same = {name: loads[name] for name in ["NeMo, uneven", "native flashoptim"]}
-    same["refusals"] = refuse_frozen_and_renamed, root / "refusals"
-    return root, saves, Batch(3, loads), Batch(2, same)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_it_loads(runs, name):
-    _, saves, loads, _ = runs
-    assert update_error(*saves[name], loads[name]) <= CASES[name][-1]
-
-
-@pytest.mark.parametrize("name", ["NeMo, uneven", "native flashoptim"])
-def test_on_the_same_shards_it_is_exact(runs, name):
-    _, saves, _, same = runs
-    assert same[name] == saves[name][1]
-
-
-def test_the_planner_refuses_what_it_cannot_restore(runs):
-    assert runs[-1]["refusals"]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"), [("NeMo, even", "NeMo's patch"), ("native flashoptim", "unpatched")]
 )
-def test_inspect_says_that_it_needs_the_planner(runs, name, words):
-    (finding,) = inspect.run(runs[0] / name)["findings"]
+def test_inspect_says_that_it_needs_the_planner(saved, name, words):
+    folder, *_ = saved(name)
+    (finding,) = inspect.run(folder)["findings"]
     assert words in finding
     assert "LoadPlanner" in finding

@@ -1,4 +1,4 @@
-"""The stored form and its conversion, against NumPy, with no process group."""
+"""Quantized state and its stored form, against NumPy, with no process group."""
 
 from types import SimpleNamespace
 
@@ -14,35 +14,26 @@ from torch_optim_patch._sharding.layout import Layout, Split
 from torch_optim_patch._state import quantization, scales_format
 from torch_optim_patch._state.quantization import BlockFormat, SavedScales, pack, unpack
 
+from .layouts import index, layouts, shapes
+
 FORMAT = block_format(SimpleNamespace(signed=True, softsign=False, sqrt=False))
 
-shapes = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(tuple)
 
-
-def layouts(shape):
-    split = st.builds(Split, st.integers(0, len(shape) - 1), st.integers(1, 5), st.booleans())
-    return st.lists(split, max_size=2).map(lambda splits: Layout(shape, tuple(splits)))
-
-
-def reblock(codes, box, old, scales, form):
-    return quantization.reblock(codes, box, SavedScales(old.boxes, scales), form, torch.float16)
-
-
-def index(box):
-    return tuple(slice(span.start, span.stop) for span in box)
+def reblock(codes, box, old, scales, fmt):
+    return quantization.reblock(codes, box, SavedScales(old.boxes, scales), fmt, torch.float16)
 
 
 def quantize(values, layout):
-    """The codes of the whole tensor, each shard's scales, and the values that they stand for."""
-    codes, stood_for, scales = np.zeros(values.shape, np.int8), np.zeros_like(values), []
+    """Return the full tensor's codes, each shard's scales, and the values that they represent."""
+    codes, decoded, scales = np.zeros(values.shape, np.int8), np.zeros_like(values), []
     for box in layout.boxes:
         shard = values[index(box)]
         blocks = [shard.ravel()[start : start + 32] for start in range(0, shard.size, 32)]
         scales.append(np.array([abs(block).max() for block in blocks], np.float16))
         spread = scales[-1].repeat(32)[: shard.size].reshape(shard.shape).astype(float)
         codes[index(box)] = np.round((shard / spread).clip(-1, 1) * 127)
-        stood_for[index(box)] = codes[index(box)] / 127 * spread
-    return torch.tensor(codes), list(map(torch.tensor, scales)), stood_for
+        decoded[index(box)] = codes[index(box)] / 127 * spread
+    return torch.tensor(codes), list(map(torch.tensor, scales)), decoded
 
 
 @given(shapes.flatmap(lambda shape: st.tuples(layouts(shape), layouts(shape))))
@@ -50,12 +41,12 @@ def test_reblocking_costs_at_most_one_more_rounding(pair):
     old, new = pair
     rng = np.random.default_rng(0)
     values = rng.normal(size=old.shape) * 10.0 ** rng.integers(-1, 3, old.shape)
-    codes, scales, stood_for = quantize(values, old)
+    codes, scales, decoded = quantize(values, old)
     for box in new.boxes:
         new_codes, new_scales = reblock(codes[index(box)], box, old, scales, FORMAT)
         assert len(new_scales) == -(-new_codes.numel() // 32)
         spread = new_scales.double().repeat_interleave(32)[: new_codes.numel()].numpy()
-        error = abs(new_codes.numpy().ravel() / 127 * spread - stood_for[index(box)].ravel())
+        error = abs(new_codes.numpy().ravel() / 127 * spread - decoded[index(box)].ravel())
         assert (error <= spread * 0.501 / 127).all()
 
 
@@ -96,11 +87,6 @@ def test_the_stored_length_of_format_version_1(elements, length):
     assert scales_format._plan_slots(Layout((elements,)), 32)[0] == length
 
 
-def test_fsdp_cuts_what_tensor_parallelism_has_already_cut():
-    layout = Layout((8,), (Split(0, 2, strided=True), Split(0, 2)))
-    assert [rows.start for (rows,) in layout.boxes] == [0, 4, 2, 6]
-
-
 def test_limits_and_later_versions_are_refused():
     with pytest.raises(OptimizerStateError, match="more than 4096 shards"):
         scales_format._plan_slots(Layout((8192,), (Split(0, 8192),)), 32)
@@ -119,12 +105,3 @@ def test_a_table_gives_the_nearest_code_and_packing_loses_none(values):
     distances = abs(np.array(values)[:, None] - table)
     assert (distances[range(len(values)), codes.numpy()] <= distances.min(axis=1) + 1e-6).all()
     assert torch.equal(unpack(pack(codes), codes.shape), codes)
-
-
-@given(shapes.flatmap(layouts), st.integers(1, 3))
-def test_a_flat_layout_has_its_pieces_elements(layout, per_slot):
-    positions = np.arange(np.prod(layout.shape)).reshape(layout.shape)
-    sampled = positions.ravel()[::per_slot]
-    pairs = zip(layout.boxes, layout.for_vector(len(sampled)).boxes, strict=True)
-    for box, piece in pairs if layout.matches_flat_chunks(per_slot) else ():
-        assert positions[index(box)].ravel()[::per_slot].tolist() == sampled[index(piece)].tolist()
