@@ -1,4 +1,4 @@
-"""Decoders as their users write them, with no thought of sharding."""
+"""Decoder models written the way users write them, with no code for sharding."""
 
 import paddle
 from paddle import nn
@@ -79,7 +79,7 @@ class MLP(nn.Layer):
 
 
 class Experts(nn.Layer):
-    """Every expert sees every token, and the router's top choices weigh their answers."""
+    """Runs every expert on every token, and weights the outputs by the router's top choices."""
 
     def __init__(self, width, hidden, experts, top_k):
         super().__init__()
@@ -96,8 +96,8 @@ class Experts(nn.Layer):
         choices = F.one_hot(chosen, self.gate.shape[0]).astype(x.dtype)
         weights = (choices * scores.unsqueeze(-1)).sum(1)
         hidden = F.silu(paddle.matmul(tokens, self.gate)) * paddle.matmul(tokens, self.up)
-        answers = paddle.matmul(hidden, self.down)
-        return (answers * weights.transpose([1, 0]).unsqueeze(-1)).sum(0).reshape(x.shape)
+        outputs = paddle.matmul(hidden, self.down)
+        return (outputs * weights.transpose([1, 0]).unsqueeze(-1)).sum(0).reshape(x.shape)
 
 
 class Block(nn.Layer):
@@ -137,7 +137,7 @@ class MixtureOfExperts(Llama):
 
 
 class Calls(nn.Layer):
-    """Gives `function` some parameters: it is called with this layer and the inputs."""
+    """Returns `function(self, *inputs)`. The function can use this layer's `linear`."""
 
     def __init__(self, function, width=4):
         super().__init__()

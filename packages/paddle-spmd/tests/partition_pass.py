@@ -1,4 +1,4 @@
-"""Paddle's own static propagation, in one process: the oracle for `propagate`.
+"""Runs Paddle's own static propagation in one process, as the oracle for `propagate`.
 
 The steps are those of Paddle's `Engine._parallel_pir`. Nothing here uses `paddle_spmd`.
 """
@@ -7,7 +7,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from math import prod
+from functools import cached_property
+from math import ceil, prod
 
 import numpy as np
 import paddle
@@ -24,9 +25,6 @@ class Layout:
     partial: tuple[int, ...]
     """The indices of the mesh axes over which it has yet to be reduced."""
 
-    def __repr__(self):
-        return f"{list(self.dims_mapping)}" + (f"+partial{list(self.partial)}" * bool(self.partial))
-
 
 @dataclass(frozen=True)
 class Reshard:
@@ -34,23 +32,11 @@ class Reshard:
     dtype: str
     source: Layout
     target: Layout
-    producer: str
-    consumer: str
-    """The first op to use the result, or "" if none does."""
-    follows_producer: bool
-    """Whether it converts the result that the producer's rule gave to the layout that was declared
-    for it, as a gradient's is. Otherwise it is the consumer's rule that asks for it."""
-
-    @property
-    def all_reduces(self):
-        """The mesh axes over which a partial value becomes replicated."""
-        reduced = set(self.source.partial) - set(self.target.partial)
-        return sorted(reduced - set(self.target.dims_mapping))
 
 
 @dataclass(frozen=True)
 class DistOp:
-    """The layouts that an op's rule chose: for a list, a list of them; if absent, None."""
+    """The layouts that an op's rule chose. Each is a `Layout`, a list of them, or None."""
 
     name: str
     operands: dict
@@ -59,128 +45,136 @@ class DistOp:
 
 @dataclass(frozen=True)
 class Partition:
+    program: paddle.static.Program
     reshards: list[Reshard]
-    ops: list[DistOp]
-    outputs: list[Layout]
     gradients: dict[str, Layout]
-    """By parameter name, as the backward pass leaves them."""
+    """The layout of each parameter's gradient after the backward pass, by the parameter's name."""
     seconds: float
-    """Of building the program, which is when Paddle asks its rules, and of the passes."""
+    """The time to build the program, which queries the rules, and to run the passes.
+
+    Only the benchmark reads the times.
+    """
     pass_seconds: float
-    """Of the passes alone."""
+    """The time to run the passes."""
+
+    @cached_property
+    def ops(self):
+        """A `DistOp` for each op that has a sharding."""
+        ops = self.program.global_block().ops
+        return [_read_op(op) for op in ops if op.name().startswith("pd_op.") and op.dist_attr]
 
 
 def partition(factory, input_spec, mesh, shardings, *, training=False, optimizer=False, fold=True):
-    """Find the reshards that Paddle inserts.
+    """Builds a sharded static program, and returns the reshards that Paddle inserts into it.
 
     Args:
         factory: Returns the layer. It is called in static mode, so no weight is allocated.
-        input_spec: As for `trace`.
-        mesh: Each axis's size, by name.
-        shardings: From an input's name, or a glob over parameter names, to a spec.
-        training: Add the backward pass of the sum of each floating output's mean.
+        input_spec: A named `InputSpec` for each argument of the layer.
+        mesh: The size of each mesh axis, by name.
+        shardings: Maps an input's name, or a glob over parameter names, to a spec.
+        training: Add the backward pass of the sum of the floating-point outputs' means.
         optimizer: Also add AdamW, whose rule is what reduces a partial gradient.
-        fold: Share equal reshards of one value, as Paddle's next pass does.
+        fold: Merge equal reshards of one value, as Paddle's next pass does.
     """
-    process_mesh = dist.ProcessMesh(
-        np.arange(prod(mesh.values())).reshape(list(mesh.values())), list(mesh)
-    )
+    ranks = np.arange(prod(mesh.values())).reshape(list(mesh.values()))
+    process_mesh = dist.ProcessMesh(ranks, list(mesh))
 
     def shard(name, value):
-        specs = [spec for key, spec in shardings.items() if fnmatchcase(name, key)]
-        placements = dict.fromkeys(mesh, dist.Replicate())
-        for dimension, axes in enumerate(specs[-1] if specs else ()):
-            for axis in [axes] if isinstance(axes, str) else axes or ():
-                placements[axis] = dist.Shard(dimension)
-        return dist.shard_tensor(value, process_mesh, list(placements.values()))
+        return dist.shard_tensor(value, process_mesh, _placements(name, mesh, shardings))
 
     program, startup = paddle.static.Program(), paddle.static.Program()
+    gradients = {}
     paddle.enable_static()
     try:
         with paddle.static.program_guard(program, startup):
             layer = factory()
             start = time.perf_counter()
-            parameters = _shard_parameters(layer, shard)
-            outputs = layer(*(spec and _input(i, spec, shard) for i, spec in enumerate(input_spec)))
-            outputs = [x for x in paddle.utils.flatten(outputs) if isinstance(x, paddle.pir.Value)]
+            parameter_names = _shard_parameters(layer, shard)
+            inputs = [
+                shard(spec.name, paddle.static.data(spec.name, spec.shape, spec.dtype))
+                for spec in input_spec
+            ]
+            outputs = layer(*inputs)
+            loss = _sum_of_means(outputs) if training else None
+            pass_seconds = _run_pass(apply_mix2dist_pass, program)
             if training:
-                means = [x.mean() for x in outputs if paddle.is_floating_point(x)]
-                loss = sum(means[1:], means[0])
-            pass_seconds = _timed(apply_mix2dist_pass, program)
-            pairs = append_backward(loss) if training else []
-            pairs = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
-            gradients = {parameters[p.name]: _layout(g.dist_attr()) for p, g in pairs}
-            if optimizer:
-                paddle.optimizer.AdamW()._apply_optimize(loss, startup, pairs)
-            if training:
-                pass_seconds += _timed(apply_mix2dist_pass, program)
-            layouts = [_layout(x.dist_attr()) for x in outputs]
-            pass_seconds += _timed(apply_partition_pass, program)
+                pairs = [pair for pair in append_backward(loss) if pair[1] is not None]
+                for parameter, gradient in pairs:
+                    gradients[parameter_names[parameter.name]] = _layout(gradient.dist_attr())
+                if optimizer:
+                    paddle.optimizer.AdamW()._apply_optimize(loss, startup, pairs)
+                pass_seconds += _run_pass(apply_mix2dist_pass, program)
+            pass_seconds += _run_pass(apply_partition_pass, program)
             if fold:
-                pass_seconds += _timed(ReshardPasses.fold_reshard_pass, program)
+                pass_seconds += _run_pass(ReshardPasses.fold_reshard_pass, program)
             seconds = time.perf_counter() - start
     finally:
         paddle.disable_static()
     ops = program.global_block().ops
-    order = {op.id(): index for index, op in enumerate(ops)}
-    reshards = [_reshard(op, order) for op in ops if op.name() == "dist_op.reshard"]
-    described = [_dist_op(op) for op in ops if op.name().startswith("pd_op.") and op.dist_attr]
-    return Partition(reshards, described, layouts, gradients, seconds, pass_seconds)
+    reshards = [_read_reshard(op) for op in ops if op.name() == "dist_op.reshard"]
+    return Partition(program, reshards, gradients, seconds=seconds, pass_seconds=pass_seconds)
 
 
-def _timed(apply, program):
+def _placements(name, mesh, shardings):
+    """Converts the last spec whose key matches a tensor's name to Paddle's placements."""
+    spec = ()
+    for key, candidate in shardings.items():
+        if fnmatchcase(name, key):
+            spec = candidate
+    placements = dict.fromkeys(mesh, dist.Replicate())
+    for dim, entry in enumerate(spec):
+        if entry is None:
+            continue
+        axes = [entry] if isinstance(entry, str) else entry
+        for axis in axes:
+            placements[axis] = dist.Shard(dim)
+    return list(placements.values())
+
+
+def _sum_of_means(outputs):
+    values = [item for item in paddle.utils.flatten(outputs) if isinstance(item, paddle.pir.Value)]
+    first, *others = [value.mean() for value in values if paddle.is_floating_point(value)]
+    return sum(others, first)
+
+
+def _run_pass(apply_pass, program):
+    """Runs a pass, and returns its duration in seconds."""
     start = time.perf_counter()
-    apply(program)
+    apply_pass(program)
     return time.perf_counter() - start
 
 
-def _input(index, spec, shard):
-    name = spec.name or f"input{index}"
-    return shard(name, paddle.static.data(name, spec.shape, spec.dtype))
-
-
 def _shard_parameters(root, shard):
-    """Returns the structured name for each of Paddle's names."""
+    """Shards the parameters in place, and maps Paddle's name for each to its attribute path."""
     names, sharded = {}, {}
     for path, layer in root.named_sublayers(include_self=True):
         for key, parameter in layer._parameters.items():
-            if parameter is not None:
-                if parameter.name not in names:
-                    names[parameter.name] = f"{path}.{key}".lstrip(".")
-                    sharded[parameter.name] = shard(names[parameter.name], parameter)
-                layer._parameters[key] = sharded[parameter.name]
+            if parameter is None:
+                continue
+            if parameter.name not in names:
+                names[parameter.name] = f"{path}.{key}".lstrip(".")
+                sharded[parameter.name] = shard(names[parameter.name], parameter)
+            layer._parameters[key] = sharded[parameter.name]
     return names
 
 
 def _layout(attribute):
-    return attribute and Layout(
-        tuple(attribute.dims_mapping), tuple(sorted(attribute.partial_dims))
-    )
+    if not attribute:
+        return None
+    return Layout(tuple(attribute.dims_mapping), tuple(sorted(attribute.partial_dims)))
 
 
-def _name(op):
-    return op.name().partition(".")[2]
-
-
-def _reshard(op, order):
+def _read_reshard(op):
     source, target = op.operand_source(0), op.result(0)
-    producer, consumer = source.get_defining_op(), op
-    if producer.name() == "builtin.split":
-        producer = producer.operand_source(0).get_defining_op()
-    while consumer is op or (consumer and consumer.name() == "builtin.combine"):
-        consumer = min(consumer.result(0).all_used_ops(), key=lambda x: order[x.id()], default=None)
     return Reshard(
-        tuple(source.shape),
-        source.dtype.name.lower(),
-        _layout(source.dist_attr()),
-        _layout(target.dist_attr()),
-        _name(producer),
-        _name(consumer) if consumer else "",
-        producer.has_attr("replace_all_uses_with_reshard_var") and source.has_one_use(),
+        shape=tuple(source.shape),
+        dtype=source.dtype.name.lower(),
+        source=_layout(source.dist_attr()),
+        target=_layout(target.dist_attr()),
     )
 
 
-def _dist_op(op):
+def _read_op(op):
     def layouts(attribute):
         if not attribute:
             return None
@@ -188,34 +182,46 @@ def _dist_op(op):
             return [layouts(array[index]) for index in range(len(array))]
         return _layout(attribute.as_tensor_dist_attr())
 
+    operands, results = map(layouts, op.dist_attr.operands()), map(layouts, op.dist_attr.results())
     return DistOp(
-        _name(op),
-        dict(zip(op.get_input_names(), map(layouts, op.dist_attr.operands()), strict=False)),
-        dict(zip(op.get_output_names(), map(layouts, op.dist_attr.results()), strict=False)),
+        name=op.name().removeprefix("pd_op."),
+        operands=dict(zip(op.get_input_names(), operands, strict=False)),
+        results=dict(zip(op.get_output_names(), results, strict=False)),
     )
 
 
-def collectives(program, mesh):
-    """How often each `(kind, axis, bytes)` occurs, where Paddle's reshard functions expand them.
+def count_collectives(reshards, mesh):
+    """Counts each `(kind, axis, bytes)` that Paddle's reshard functions run for some reshards."""
+    axis_names, axis_sizes = list(mesh), list(mesh.values())
+    counts = Counter()
+    for reshard in reshards:
+        for kind, axis, dims_mapping in _expand(reshard, is_1d_mesh=len(mesh) == 1):
+            local_shape = [
+                size if sharded_by == -1 else ceil(size / axis_sizes[sharded_by])
+                for size, sharded_by in zip(reshard.shape, dims_mapping, strict=True)
+            ]
+            size_bytes = prod(local_shape) * np.dtype(reshard.dtype).itemsize
+            counts[kind, axis_names[axis], size_bytes] += 1
+    return counts
 
-    They gather from the last dimension to the first, then reduce, and then scatter.
+
+def _expand(reshard, *, is_1d_mesh):
+    """Yields the kind, mesh axis and input dims mapping of each collective of one reshard.
+
+    Paddle gathers from the last dimension to the first, then all-reduces, then reduce-scatters.
     """
-    axes, sizes, found = list(mesh), list(mesh.values()), Counter()
-    for reshard in program.reshards:
-        dims, wanted = list(reshard.source.dims_mapping), reshard.target.dims_mapping
-        steps = []
-        for dim, axis in reversed(list(enumerate(dims))):
-            if axis not in (-1, wanted[dim]):
-                kind = "all_to_all" if len(mesh) == 1 and axis in wanted else "all_gather"
-                steps.append((kind, axis, dims.copy()))
-                dims[dim] = -1
-        reduced = set(reshard.source.partial) - set(reshard.target.partial)
-        for axis in sorted(reduced, key=lambda axis: (axis in wanted, axis)):
-            steps.append(("reduce_scatter" if axis in wanted else "all_reduce", axis, dims.copy()))
-            if axis in wanted:
-                dims[wanted.index(axis)] = axis
-        for kind, axis, cuts in steps:
-            pairs = zip(reshard.shape, cuts, strict=True)
-            local = [size if cut < 0 else -(-size // sizes[cut]) for size, cut in pairs]
-            found[kind, axes[axis], prod(local) * np.dtype(reshard.dtype).itemsize] += 1
-    return found
+    current, target = list(reshard.source.dims_mapping), reshard.target.dims_mapping
+    for dim in reversed(range(len(current))):
+        axis = current[dim]
+        if axis not in (-1, target[dim]):
+            kind = "all_to_all" if is_1d_mesh and axis in target else "all_gather"
+            yield kind, axis, tuple(current)
+            current[dim] = -1
+    reduced = sorted(set(reshard.source.partial) - set(reshard.target.partial))
+    for axis in reduced:
+        if axis not in target:
+            yield "all_reduce", axis, tuple(current)
+    for axis in reduced:
+        if axis in target:
+            yield "reduce_scatter", axis, tuple(current)
+            current[target.index(axis)] = axis

@@ -1,4 +1,4 @@
-"""Seeded questions to the built-in rules, for the tests that go beyond `verify_rule`."""
+"""Seeded queries to the built-in rules, for the tests that go beyond `verify_rule`."""
 
 from pathlib import Path
 
@@ -10,25 +10,31 @@ from paddle_spmd.rules import Draw, Reduction
 PADDLE_NAMES = Path(__file__).with_name("paddle_rule_names.txt").read_text().split()
 
 
-def distinct(names):
-    """A name for each combination of a description, a policy and a reference."""
-    return sorted({(RULES[n].function, RULES[n].policy, EXAMPLES[n]): n for n in names}.values())
+def without_aliases(names):
+    """Keeps one name for each combination of a description, a policy and a reference."""
+    by_rule = {(RULES[name].function, RULES[name].policy, EXAMPLES[name]): name for name in names}
+    return sorted(by_rule.values())
 
 
-DISTINCT = distinct(RULES)
+DISTINCT_RULES = without_aliases(RULES)
 
 
-def query(name, draw, *, backward=False):
-    return Query.draw(draw, RULES[name], *EXAMPLES[name], [Reduction.SUM], backward=backward)
+def draw_query(name, draw, *, backward=False):
+    reference, example = EXAMPLES[name]
+    return Query.draw(draw, RULES[name], reference, example, [Reduction.SUM], backward=backward)
 
 
-def queries(name, count):
-    """Forward and backward in turn."""
-    return [query(name, Draw((name, case)), backward=case % 2 == 1) for case in range(count)]
+def draw_queries(name, count):
+    """Returns queries that alternate between forward and backward."""
+    return [draw_query(name, Draw((name, case)), backward=case % 2 == 1) for case in range(count)]
 
 
-def ask(call, question):
-    if question.outputs is None:
-        return call.forward(question.mesh, question.inputs[: len(call.shapes)])
-    pairs = zip(question.outputs, question.expected, strict=True)
-    return call.backward(question.mesh, [None if a is None else spec for spec, a in pairs])
+def ask(call, query):
+    """Answers a query through the public methods of what `describe` returned."""
+    if query.outputs is None:
+        return call.forward(query.mesh, query.inputs[: len(call.shapes)])
+    outputs = [
+        None if array is None else sharding
+        for sharding, array in zip(query.outputs, query.expected, strict=True)
+    ]
+    return call.backward(query.mesh, outputs)

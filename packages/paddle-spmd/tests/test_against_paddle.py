@@ -1,6 +1,8 @@
 """The predicted collectives are those that Paddle's own partition pass inserts."""
 
+import sys
 from collections import Counter
+from unittest import mock
 
 import paddle
 import pytest
@@ -9,24 +11,37 @@ from paddle.static import InputSpec
 
 import paddle_spmd as ps
 from tests import zoo
+from tests.marks import forward_and_training
 from tests.models import LLAMA_7B, MEGATRON, Llama
-from tests.partition_pass import collectives, partition
+from tests.partition_pass import count_collectives, partition
 
 MESH = ps.Mesh(dp=2, mp=2)
-each_pass = pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
 
 
 def predicted(plan):
-    return Counter((it.kind, it.axis, it.bytes) for it in plan.collectives)
+    """Counts the collectives that a plan predicts."""
+    return Counter((item.kind, item.axis, item.bytes) for item in plan.collectives)
 
 
 def inserted(factory, specs, mesh, shardings, training):
-    options = {"training": training, "optimizer": training, "fold": False}
-    return collectives(partition(factory, specs, dict(mesh), shardings, **options), mesh)
+    """Counts the collectives that Paddle inserts."""
+    # Paddle records the Python stack of each op that it creates, which is slow under pytest.
+    with mock.patch.object(sys, "tracebacklimit", 1, create=True):
+        result = partition(
+            factory, specs, dict(mesh), shardings, training=training, optimizer=training, fold=False
+        )
+    return count_collectives(result.reshards, mesh)
 
 
 def transformer():
-    return nn.Transformer(8, 4, 1, 1, 12, dropout=0.0)
+    return nn.Transformer(
+        d_model=8,
+        nhead=4,
+        num_encoder_layers=1,
+        num_decoder_layers=1,
+        dim_feedforward=12,
+        dropout=0.0,
+    )
 
 
 IMAGES = [InputSpec([4, 3, 32, 32], name="x")]
@@ -53,7 +68,7 @@ CASES = {
 }
 
 
-@each_pass
+@forward_and_training
 @pytest.mark.parametrize("name", CASES)
 def test_usual_shardings(name, training):
     factory, specs, shardings = CASES[name]
@@ -64,10 +79,13 @@ def test_usual_shardings(name, training):
     assert predicted(ps.propagate(graph, MESH, shardings)) == expected
 
 
-@each_pass
+@pytest.mark.slow
+@forward_and_training
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_random_shardings(name, training):
-    (factory, spec), graph, compared = zoo.MODELS[name], zoo.graph_of(name, training), 0
+    factory, spec = zoo.MODELS[name]
+    graph = zoo.graph_of(name, training)
+    compared = 0
     for seed in range(14):
         mesh = ps.Mesh(mp=2) if seed % 2 else MESH
         shardings = zoo.random_shardings(graph, mesh, seed)
@@ -78,9 +96,11 @@ def test_random_shardings(name, training):
     assert compared
 
 
+@pytest.mark.slow
 def test_megatrons_plan_on_32_layers_has_64_all_reduces():
     with paddle.LazyGuard():
         graph = ps.trace(Llama(**LLAMA_7B), [InputSpec([8, 1024], "int64", "ids")])
     plan = ps.propagate(graph, ps.Mesh(dp=2, mp=4), {"ids": ("dp", None)} | MEGATRON)
     assert predicted(plan) == {("all_reduce", "mp", 4 * 1024 * 4096 * 4): 64}
-    assert [it.layer for it in plan.collectives[:2]] == ["layers.0.attn.o", "layers.0.mlp.down"]
+    layers = [collective.layer for collective in plan.collectives]
+    assert layers[:2] == ["layers.0.attn.o", "layers.0.mlp.down"]

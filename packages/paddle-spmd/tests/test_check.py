@@ -1,4 +1,4 @@
-"""`check` against real ranks: Paddle is wrong where it warns, and right where it does not."""
+"""`check` reports a hazard where Paddle fails on real ranks, and none where Paddle is right."""
 
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,15 @@ from paddle.static import InputSpec
 
 import paddle_spmd as ps
 from paddle_spmd._prediction.hazards import registry
-from tests import ranks
+from tests import zoo
+from tests.comparison import compare
 from tests.hazard_cases import CASES, CPU_ONLY, UNDEFINED, observe
 from tests.models import MEGATRON, Calls, Llama
 from tests.partition_pass import partition
+from tests.ranks import RankError
 
 MESH = ps.Mesh(mp=2)
+HAZARDS_PAGE = Path(__file__).parents[3] / "docs" / "paddle-spmd-hazards.md"
 
 
 @cache
@@ -24,26 +27,36 @@ def graph_of(name):
     return ps.trace(case.layer(), case.input_specs(), training=case.training)
 
 
-def plan_of(name, dynamic=True, **options):
+def plan_of(name, *, dynamic=True, cluster="default"):
     case, graph = CASES[name], graph_of(name)
-    shardings = {name: spec for name, spec in case.shardings.items() if name in graph.sources}
-    return ps.propagate(graph, ps.Mesh(**case.mesh), shardings, dynamic=dynamic, **options)
+    shardings = {key: spec for key, spec in case.shardings.items() if key in graph.sources}
+    return ps.propagate(graph, ps.Mesh(**case.mesh), shardings, dynamic=dynamic, cluster=cluster)
 
 
-@pytest.mark.parametrize("axes", [1, 2])
-def test_it_warns_where_paddle_fails_and_only_there(axes):
-    cases = {name: case for name, case in CASES.items() if len(case.mesh) == axes}
-    contained = [name for name, case in cases.items() if case.expected != UNDEFINED]
-    outcomes = ranks.outcomes(observe, contained, world_size=2**axes)
-    mistakes = {}
-    for name, case in cases.items():
-        outcome = outcomes.get(name) or ranks.outcomes(observe, [name], timeout=5)[name]
-        if outcome.kind not in case.expected.kinds or case.expected.says not in outcome.message:
-            mistakes[f"Paddle: {name}"] = outcome
-        hazards = ps.check(plan_of(name))
-        if ({hazard.kind for hazard in hazards} or {"right"}).isdisjoint(case.expected.kinds):
-            mistakes[f"check: {name}"] = hazards
-    assert mistakes == {}
+def known_faults():
+    return {fault for entries in registry._KNOWN.values() for _, fault in entries}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_paddle_has_the_expected_outcome(name, two_ranks, four_ranks, two_disposable_ranks):
+    case = CASES[name]
+    if case.expected == UNDEFINED:
+        pool = two_disposable_ranks
+    elif "dp" in case.mesh:
+        pool = four_ranks
+    else:
+        pool = two_ranks
+    outcome = compare(pool, observe, name)
+    assert outcome.kind in case.expected.kinds, outcome.message
+    assert case.expected.message in outcome.message
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_check_predicts_the_expected_outcome(name):
+    hazards = ps.check(plan_of(name))
+    predicted = {hazard.kind for hazard in hazards} if hazards else {"right"}
+    assert predicted.intersection(CASES[name].expected.kinds), hazards
 
 
 def recurrent_plan():
@@ -56,66 +69,74 @@ def run_recurrent(plan):
     layer(paddle.ones([2, 3, 4]))
 
 
-def test_a_recurrent_layer_dies_even_when_replicated():
-    (crash,) = ranks.each(run_recurrent, [recurrent_plan()])
-    assert "died" in crash.message
+@pytest.mark.slow
+def test_a_recurrent_layer_dies_even_when_replicated(two_ranks):
+    # A missing warning would end the ranks with Python's exit code 1, and not by a signal.
+    with pytest.raises(RankError, match="died with exit code -"):
+        two_ranks.run(run_recurrent, recurrent_plan())
 
 
+@pytest.mark.slow
 def test_every_hazard_has_a_case():
     plans = [plan_of(name, dynamic=dynamic) for name in CASES for dynamic in (False, True)]
     plans.append(recurrent_plan())
     found = {hazard.reason for plan in plans for hazard in ps.check(plan)}
-    assert found == {fault.reason for known in registry._KNOWN.values() for _, fault in known}
+    assert found == {fault.reason for fault in known_faults()}
 
 
-def test_a_static_program_sums_over_an_axis_that_cuts_nothing():
-    case = CASES["two axes meet on the contraction"]
-    program = partition(case.layer, case.input_specs(), case.mesh, case.shardings)
-    (matmul,) = (op for op in program.ops if op.name == "matmul")
-    assert (matmul.operands["y"].dims_mapping, matmul.results["out"].partial) == ((0, -1), (0, 1))
-    hazard = ps.check(plan_of(case.name, dynamic=False))[0]
-    assert (hazard.op, hazard.kind, hazard.modes) == ("matmul", "wrong", ("static",))
-
-
-def test_a_static_program_cannot_differentiate_two_axes_on_a_batch():
-    case = CASES["two axes meet on the batch"]
-    with pytest.raises(RuntimeError, match="matmul grad infer spmd"):
-        partition(case.layer, case.input_specs(), case.mesh, case.shardings, training=True)
-    (hazard,) = ps.check(plan_of(case.name, dynamic=False, cluster="h100"))
-    assert (hazard.op, hazard.kind, hazard.modes) == ("matmul_grad", "crash", ("static",))
-
-
-def compile_case(name):
+def partition_case(name):
     case = CASES[name]
     return partition(
         case.layer, case.input_specs(), case.mesh, case.shardings, training=case.training
     )
 
 
-def test_some_ops_crash_only_in_a_static_program():
-    says = {
-        "pad another axis, gradient": "non-dist type",
-        "assign by a mask, sharded": "ndim of indices",
-        "interpolate": "died",
-    }
-    for name, crash in zip(says, ranks.each(compile_case, says), strict=True):
-        assert says[name] in crash.message
-        (hazard,) = ps.check(plan_of(name, dynamic=False))
-        assert (hazard.kind, hazard.modes) == ("crash", ("static",))
+def test_a_static_program_sums_over_an_axis_that_shards_nothing():
+    name = "two_axes_meet_on_the_contraction"
+    case = CASES[name]
+    program = partition(case.layer, case.input_specs(), case.mesh, case.shardings)
+    (matmul,) = (op for op in program.ops if op.name == "matmul")
+    assert matmul.operands["y"].dims_mapping == (0, -1)
+    assert matmul.results["out"].partial == (0, 1)
+    hazard = ps.check(plan_of(name, dynamic=False))[0]
+    assert (hazard.op, hazard.kind, hazard.modes) == ("matmul", "wrong", ("static",))
 
 
-def test_a_static_program_leaves_a_parts_gradient_sharded():
-    name = "stack a sharded tensor and a whole one"
-    program = compile_case(name)
+def test_a_static_program_cannot_differentiate_two_axes_on_a_batch():
+    name = "two_axes_meet_on_the_batch"
+    with pytest.raises(RuntimeError, match="matmul grad infer spmd"):
+        partition_case(name)
+    (hazard,) = ps.check(plan_of(name, dynamic=False, cluster="h100"))
+    assert (hazard.op, hazard.kind, hazard.modes) == ("matmul_grad", "crash", ("static",))
+
+
+STATIC_CRASHES = {
+    "pad_another_axis_gradient": "non-dist type",
+    "assign_by_a_mask_sharded": "ndim of indices",
+    "interpolate": "died",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STATIC_CRASHES)
+def test_an_op_crashes_only_in_a_static_program(name, two_disposable_ranks):
+    with pytest.raises(RankError, match=STATIC_CRASHES[name]):
+        two_disposable_ranks.run(partition_case, name)
+    (hazard,) = ps.check(plan_of(name, dynamic=False))
+    assert (hazard.kind, hazard.modes) == ("crash", ("static",))
+
+
+def test_a_static_program_leaves_the_gradient_of_a_stacked_tensor_sharded():
+    name = "stack_a_sharded_tensor_and_a_replicated_one"
+    program = partition_case(name)
     (gradient,) = (op for op in program.ops if op.name == "stack_grad")
     assert gradient.results["x_grad"][1].dims_mapping == (0, -1)
     assert program.gradients["v"].dims_mapping == (-1, -1)
-    assert not [
-        it for it in program.reshards if (it.shape, it.source.dims_mapping) == ((4, 6), (0, -1))
-    ]
+    resharded = [(reshard.shape, reshard.source.dims_mapping) for reshard in program.reshards]
+    assert ((4, 6), (0, -1)) not in resharded
     (hazard,) = ps.check(plan_of(name, dynamic=False))
     assert (hazard.op, hazard.kind, hazard.modes) == ("stack_grad", "wrong", ("static",))
-    assert ps.check(plan_of("stack a sharded tensor and an input", dynamic=False)) == []
+    assert ps.check(plan_of("stack_a_sharded_tensor_and_an_input", dynamic=False)) == []
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].expected in CPU_ONLY])
@@ -125,12 +146,11 @@ def test_a_missing_cpu_kernel_is_no_hazard_on_gpus(name):
     assert len(hazards) < len(ps.check(plan_of(name, cluster="cpu")))
 
 
-def test_by_default_a_16_bit_model_is_taken_to_run_on_gpus():
+def test_by_default_a_16_bit_model_is_assumed_to_run_on_gpus():
     graph = ps.trace(Calls(lambda _, x: x.flip(0)), [InputSpec([4, 4], "bfloat16", "x")])
-    on_cpu, default = (
-        ps.propagate(graph, MESH, {"x": ("mp", None)}, cluster=it) for it in ("cpu", "default")
-    )
-    assert (len(ps.check(on_cpu)), ps.check(default)) == (1, [])
+    shardings = {"x": ("mp", None)}
+    assert len(ps.check(ps.propagate(graph, MESH, shardings, cluster="cpu"))) == 1
+    assert ps.check(ps.propagate(graph, MESH, shardings)) == []
 
 
 def test_a_hazard_names_its_layer_and_a_fix():
@@ -144,19 +164,22 @@ def test_a_hazard_names_its_layer_and_a_fix():
 
 
 def test_megatrons_plan_is_safe():
-    graph = ps.trace(Llama(), [InputSpec([4, 6], "int64", "ids")], training=True)
-    plan = ps.propagate(graph, ps.Mesh(dp=2, mp=2), {"ids": ("dp", None)} | MEGATRON)
+    graph = ps.trace(Llama(), [zoo.IDS], training=True)
+    plan = ps.propagate(graph, ps.Mesh(dp=2, mp=2), {"x": ("dp", None)} | MEGATRON)
     assert ps.check(plan) == []
 
 
-def test_it_takes_only_a_plan():
+def test_check_takes_only_a_plan():
     with pytest.raises(ValueError, match="expected a plan"):
         ps.check({})
 
 
 def test_the_manual_lists_every_hazard():
-    page = Path(__file__).parents[3] / "docs" / "paddle-spmd-hazards.md"
-    text = page.read_text().replace("`", "")
-    faults = {fault for known in registry._KNOWN.values() for _, fault in known}
-    assert [it for it in faults if it.reason[1:] not in text or it.fix[:-1] not in text] == []
-    assert text.count("\n| ") == len(faults) + 2
+    page = HAZARDS_PAGE.read_text().replace("`", "")
+    rows = [line for line in page.splitlines() if line.startswith("| ")]
+    listed = set()
+    for row in rows:
+        _ops, reason, fix = row.strip("| ").split(" | ")
+        if reason != "When":  # This is a table's header.
+            listed.add((reason.lower(), f"{fix}."))
+    assert listed == {(fault.reason.lower(), fault.fix) for fault in known_faults()}

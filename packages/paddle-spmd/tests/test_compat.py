@@ -1,6 +1,8 @@
-"""The contract that callers of Paddle's rules rely on, and agreement with Paddle's C++."""
+"""`compat` has the interface of Paddle's C++ rules, and agrees with their answers."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -10,153 +12,189 @@ from paddle.distributed.auto_parallel.static import dist_attribute
 
 from paddle_spmd import Sharding, compat
 from paddle_spmd._private import REPORTED_OUTPUTS
-
-from .queries import DISTINCT, PADDLE_NAMES, queries
+from tests.marks import cases
+from tests.queries import DISTINCT_RULES, PADDLE_NAMES, draw_queries
 
 GRID = [[0, 1, 2, 3], [4, 5, 6, 7]]
-OURS = compat, compat.ProcessMesh(mesh=GRID), compat.get_phi_spmd_rule
-PADDLES = dist_attribute, distributed.ProcessMesh(GRID), core.get_phi_spmd_rule
+REDUCE_TYPES = ["SUM", "MAX", "MIN", "PRODUCT", "AVG", "ANY", "ALL"]
+"""The kinds of reduction, in the order in which Paddle numbers them."""
 
 
-class T(NamedTuple):
+class Library(NamedTuple):
+    """An implementation of the interface."""
+
+    spec_module: ModuleType
+    mesh: Any
+    get_rule: Callable
+
+
+OURS = Library(compat, compat.ProcessMesh(mesh=GRID), compat.get_phi_spmd_rule)
+PADDLES = Library(dist_attribute, distributed.ProcessMesh(GRID), core.get_phi_spmd_rule)
+
+
+class Tensor(NamedTuple):
+    """A tensor argument, which `ask` converts to a library's `DistTensorSpec`."""
+
     shape: list
-    mapping: list
+    dims_mapping: list
     partial: tuple = ()
 
 
+def sharded(*dims_mapping, partial=()):
+    """Returns a tensor whose sizes are all 8."""
+    return Tensor([8] * len(dims_mapping), list(dims_mapping), partial)
+
+
 def ask(name, *arguments, backward=False, library=OURS):
-    module, mesh, get_rule = library
+    """Queries a rule, and returns its answer with each attr converted to plain values."""
 
     def convert(argument):
-        if not isinstance(argument, T):
-            return list(map(convert, argument)) if isinstance(argument, list) else argument
-        attr = module.TensorDistAttr()
-        attr.dims_mapping, attr.process_mesh = argument.mapping, mesh
+        if isinstance(argument, list):
+            return [convert(item) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        attr = library.spec_module.TensorDistAttr()
+        attr.dims_mapping, attr.process_mesh = argument.dims_mapping, library.mesh
         if argument.partial:
             attr._set_partial_dims(list(argument.partial))
-        return module.DistTensorSpec(argument.shape, attr)
+        return library.spec_module.DistTensorSpec(argument.shape, attr)
 
     def read(answer):
         if isinstance(answer, list | tuple):
             return type(answer)(map(read, answer))
-        return (
-            (answer.dims_mapping, answer._partial_dims())
-            if answer._is_partial()
-            else answer.dims_mapping
-        )
+        if answer._is_partial():
+            return answer.dims_mapping, answer._partial_dims()
+        return answer.dims_mapping
 
-    rule = get_rule(name)
-    return read((rule.infer_backward if backward else rule.infer_forward)(*map(convert, arguments)))
+    rule = library.get_rule(name)
+    infer = rule.infer_backward if backward else rule.infer_forward
+    return read(infer(*map(convert, arguments)))
 
 
 def test_stack():
-    inputs = [T([2, 4], [0, -1])] * 2
+    inputs = [Tensor([2, 4], [0, -1])] * 2
     answer = [[[0, -1], [0, -1]]], [[0, -1, -1]]
     assert ask("stack", inputs, -1) == answer
-    assert ask("stack", inputs, T([2, 4, 2], [0, -1, -1]), -1, backward=True) == answer
+    assert ask("stack", inputs, Tensor([2, 4, 2], [0, -1, -1]), -1, backward=True) == answer
 
 
-def m(*mapping, partial=()):
-    return T([8] * len(mapping), list(mapping), partial)
+FORWARD = {
+    "stack_different_axes": ("stack", [sharded(0, -1), sharded(-1, 1)], 0),
+    "stack_partial": ("stack", [sharded(0, -1, partial=[1])] * 2, 1),
+    "concat": ("concat", [sharded(0, -1), sharded(-1, -1)], 1),
+    "split": ("split", sharded(0, 1), [4, 4], 1),
+    "split_with_num": ("split_with_num", sharded(0, 1), 2, 0),
+    "add_conflict": ("add", sharded(0, -1), sharded(-1, 0)),
+    "add_broadcast": ("add", sharded(0, 1), Tensor([1, 8], [0, -1])),
+    "add_partial": ("add", sharded(0, -1, partial=[1]), sharded(0, -1, partial=[1])),
+    "relu": ("relu", sharded(0, 1)),
+    "scale_partial": ("scale", sharded(0, -1, partial=[1]), 2.0, 1.0, True),
+    "dropout": ("dropout", sharded(0, 1), Tensor([], []), 0.5, False, "upscale_in_train", 0, False),
+    "where": ("where", sharded(0, -1), sharded(0, -1), sharded(-1, -1)),
+    "matmul_contraction": ("matmul", sharded(0, 1), sharded(1, -1), False, False),
+    "matmul_columns": ("matmul", sharded(-1, 0), sharded(1, 0), False, False),
+    "matmul_conflict": ("matmul", sharded(-1, 0), sharded(-1, 0), False, False),
+    "matmul_transposed": ("matmul", sharded(0, 1, -1), sharded(-1, -1), True, True),
+    "transpose_partial": ("transpose", sharded(0, -1, partial=[1]), [1, 0]),
+    "reshape_even": ("reshape", sharded(0, 1), [0, 4, 2]),
+    "reshape_uneven": ("reshape", sharded(0, 1), [0, 2, 4]),
+    "reshape_merge": ("reshape", sharded(0, -1), [-1]),
+    "flatten": ("flatten", sharded(0, 1, -1), 1, 2),
+    "squeeze": ("squeeze", Tensor([1, 8], [-1, 0]), [0]),
+    "unsqueeze": ("unsqueeze", sharded(0, 1), [1]),
+    "sum": ("sum", sharded(0, 1), [1], False),
+    "softmax": ("softmax", sharded(0, 1), -1),
+    "layer_norm": ("layer_norm", sharded(0, 1, -1), sharded(1), sharded(-1), 1e-5, 2),
+    "embedding": ("embedding", sharded(0, -1), sharded(-1, 1), -1, False),
+    "triu": ("triu", sharded(0, 1, -1), 0),
+}
+BACKWARD = {
+    "matmul": ("matmul", sharded(-1, 1), sharded(1, -1), sharded(0, -1), False, False),
+    "add": ("add", sharded(-1, -1), sharded(-1), sharded(0, 1)),
+    "reshape": ("reshape", sharded(-1, -1), Tensor([8, 4, 2], [0, 1, -1]), [0, 4, 2]),
+    "split_with_num": ("split_with_num", sharded(-1, -1), [Tensor([8, 4], [0, -1])] * 2, 2, 1),
+    "softmax": ("softmax", sharded(-1, -1), sharded(0, 1), -1),
+}
 
 
-FORWARD = [
-    ("stack", [m(0, -1), m(-1, 1)], 0),
-    ("stack", [m(0, -1, partial=[1])] * 2, 1),
-    ("concat", [m(0, -1), m(-1, -1)], 1),
-    ("split", m(0, 1), [4, 4], 1),
-    ("split_with_num", m(0, 1), 2, 0),
-    ("add", m(0, -1), m(-1, 0)),
-    ("add", m(0, 1), T([1, 8], [0, -1])),
-    ("add", m(0, -1, partial=[1]), m(0, -1, partial=[1])),
-    ("relu", m(0, 1)),
-    ("scale", m(0, -1, partial=[1]), 2.0, 1.0, True),
-    ("dropout", m(0, 1), T([], []), 0.5, False, "upscale_in_train", 0, False),
-    ("where", m(0, -1), m(0, -1), m(-1, -1)),
-    ("matmul", m(0, 1), m(1, -1), False, False),
-    ("matmul", m(-1, 0), m(1, 0), False, False),
-    ("matmul", m(-1, 0), m(-1, 0), False, False),
-    ("matmul", m(0, 1, -1), m(-1, -1), True, True),
-    ("transpose", m(0, -1, partial=[1]), [1, 0]),
-    ("reshape", m(0, 1), [0, 4, 2]),
-    ("reshape", m(0, 1), [0, 2, 4]),
-    ("reshape", m(0, -1), [-1]),
-    ("flatten", m(0, 1, -1), 1, 2),
-    ("squeeze", T([1, 8], [-1, 0]), [0]),
-    ("unsqueeze", m(0, 1), [1]),
-    ("sum", m(0, 1), [1], False),
-    ("softmax", m(0, 1), -1),
-    ("layer_norm", m(0, 1, -1), m(1), m(-1), 1e-5, 2),
-    ("embedding", m(0, -1), m(-1, 1), -1, False),
-    ("triu", m(0, 1, -1), 0),
-]
-BACKWARD = [
-    ("matmul", m(-1, 1), m(1, -1), m(0, -1), False, False),
-    ("add", m(-1, -1), m(-1), m(0, 1)),
-    ("reshape", m(-1, -1), T([8, 4, 2], [0, 1, -1]), [0, 4, 2]),
-    ("split_with_num", m(-1, -1), [T([8, 4], [0, -1])] * 2, 2, 1),
-    ("softmax", m(-1, -1), m(0, 1), -1),
-]
-
-
-@pytest.mark.parametrize("query", FORWARD)
+@cases("query", FORWARD)
 def test_forward_agrees_with_paddle(query):
     assert ask(*query) == ask(*query, library=PADDLES)
 
 
-@pytest.mark.parametrize("query", BACKWARD)
+@cases("query", BACKWARD)
 def test_backward_agrees_with_paddle(query):
     assert ask(*query, backward=True) == ask(*query, backward=True, library=PADDLES)
 
 
-@pytest.mark.parametrize(
-    ("query", "backward"), [(q, False) for q in FORWARD] + [(q, True) for q in BACKWARD]
-)
-def test_paddles_own_specs_get_the_same_answer(query, backward):
-    mixed = *PADDLES[:2], compat.get_phi_spmd_rule
-    assert ask(*query, backward=backward, library=mixed) == ask(*query, backward=backward)
+OUR_RULES_WITH_PADDLES_SPECS = PADDLES._replace(get_rule=compat.get_phi_spmd_rule)
+
+
+@cases("query", FORWARD)
+def test_forward_takes_paddles_own_specs(query):
+    assert ask(*query, library=OUR_RULES_WITH_PADDLES_SPECS) == ask(*query)
+
+
+@cases("query", BACKWARD)
+def test_backward_takes_paddles_own_specs(query):
+    expected = ask(*query, backward=True)
+    assert ask(*query, backward=True, library=OUR_RULES_WITH_PADDLES_SPECS) == expected
 
 
 def test_an_answer_from_paddle_can_be_passed_on_with_its_kind_of_partial():
     attr = core.TensorDistAttr()
-    attr.multi_dims_mapping, attr.process_mesh = [[0], [1]], PADDLES[1]
+    attr.multi_dims_mapping, attr.process_mesh = [[0], [1]], PADDLES.mesh
     spec = core.DistTensorSpec([8, 8], attr)
-    _, (mean,) = core.get_phi_spmd_rule("reduce_base").infer_forward(spec, [1], False, 4)
+    _, (mean,) = core.get_phi_spmd_rule("reduce_base").infer_forward(
+        spec, [1], False, REDUCE_TYPES.index("AVG")
+    )
     rule = compat.get_phi_spmd_rule("transpose")
     _, (result,) = rule.infer_forward(core.DistTensorSpec([8], mean), [0])
     assert (result.dims_mapping, result.partial_status) == ([0], {1: "AVG"})
-    assert result.process_mesh == OURS[1]
+    assert result.process_mesh == OURS.mesh
 
 
 def attr_of(sharding, mesh):
-    number = list(mesh).index
+    axis_index = list(mesh).index
     grid = np.arange(mesh.devices(mesh)).reshape(*mesh.values())
-    dims = [list(map(number, axes)) for axes in sharding.dims]
-    partial = {number(axis): kind.value for axis, kind in sharding.partial}
+    dims = [list(map(axis_index, axes)) for axes in sharding.dims]
+    partial = {axis_index(axis): kind.value for axis, kind in sharding.partial}
     return compat.TensorDistAttr(dims, compat.ProcessMesh(grid), partial)
 
 
-@pytest.mark.parametrize("name", DISTINCT)
-def test_the_answers_are_those_that_the_verifier_judges(name):
+def specs_of(arrays, shardings, mesh):
+    return [
+        compat.DistTensorSpec(np.shape(array), attr_of(sharding, mesh))
+        for array, sharding in zip(arrays, shardings, strict=True)
+    ]
+
+
+def ask_through_compat(name, query):
+    """Returns the attrs of the inputs, as a flat list, and those of the outputs."""
     rule = compat.get_phi_spmd_rule(name)
-    for question in queries(name, 16):
-        mesh, (needs, gives) = question.mesh, question.answer()
+    tensors = query.nest(specs_of(query.arrays, query.inputs, query.mesh))
+    if query.outputs is None:
+        inputs, outputs = rule.infer_forward(*tensors, *query.attributes)
+    else:
+        wanted = specs_of(query.expected, query.outputs, query.mesh)
+        tensors = [tensors[0], wanted] if query.rule.takes_outputs else tensors + wanted
+        inputs, outputs = rule.infer_backward(*tensors, *query.attributes)
+    flat_inputs = []
+    for item in inputs:
+        flat_inputs.extend(item if isinstance(item, list) else [item])
+    return flat_inputs, outputs
 
-        def specs(arrays, shardings, mesh=mesh):
-            pairs = zip(arrays, shardings, strict=True)
-            return [compat.DistTensorSpec(np.shape(a), attr_of(s, mesh)) for a, s in pairs]
 
-        tensors = question.nest(specs(question.arrays, question.inputs))
-        if question.outputs is None:
-            inputs, outputs = rule.infer_forward(*tensors, *question.attributes)
-        else:
-            wanted = specs(question.expected, question.outputs)
-            tensors = [tensors[0], wanted] if question.rule.takes_outputs else tensors + wanted
-            inputs, outputs = rule.infer_backward(*tensors, *question.attributes)
-        flat = [attr for item in inputs for attr in (item if isinstance(item, list) else [item])]
-        assert flat == [attr_of(need, mesh) for need in needs]
-        reported = (*gives, Sharding(()))[: REPORTED_OUTPUTS.get(name, len(gives))]
-        assert outputs == [attr_of(give, mesh) for give in reported]
+@pytest.mark.parametrize("name", DISTINCT_RULES)
+def test_the_answers_are_those_that_the_verifier_checks(name):
+    for query in draw_queries(name, 16):
+        expected = query.answer()
+        # For some ops, Paddle reports fewer outputs than the op has, or one more that is absent.
+        count = REPORTED_OUTPUTS.get(name, len(expected.outputs))
+        reported = [*expected.outputs, Sharding(())][:count]
+        inputs, outputs = ask_through_compat(name, query)
+        assert inputs == [attr_of(sharding, query.mesh) for sharding in expected.inputs]
+        assert outputs == [attr_of(sharding, query.mesh) for sharding in reported]
 
 
 def test_contains_spmd_rule():
@@ -164,11 +202,9 @@ def test_contains_spmd_rule():
     assert not compat.contains_spmd_rule("matmull")
 
 
-@pytest.mark.parametrize(
-    ("reduce_type", "kind"), list(enumerate(["SUM", "MAX", "MIN", "PRODUCT", "AVG", "ANY", "ALL"]))
-)
+@pytest.mark.parametrize(("reduce_type", "kind"), list(enumerate(REDUCE_TYPES)))
 def test_partial_status_tells_the_kind(reduce_type, kind):
-    spec = compat.DistTensorSpec([8, 8], compat.TensorDistAttr([[0], [1]], OURS[1]))
+    spec = compat.DistTensorSpec([8, 8], compat.TensorDistAttr([[0], [1]], OURS.mesh))
     _, (attr,) = compat.get_phi_spmd_rule("reduce_base").infer_forward(
         spec, [1], False, reduce_type
     )
@@ -177,9 +213,9 @@ def test_partial_status_tells_the_kind(reduce_type, kind):
     assert not attr._is_partial()
 
 
-def test_a_repeated_query_sees_changed_specs_and_not_changed_answers():
+def test_a_repeated_query_sees_changes_to_specs_but_not_to_earlier_answers():
     rule = compat.get_phi_spmd_rule("relu")
-    spec = compat.DistTensorSpec([8], compat.TensorDistAttr([[0, 1]], OURS[1]))
+    spec = compat.DistTensorSpec([8], compat.TensorDistAttr([[0, 1]], OURS.mesh))
     rule.infer_forward(spec)[1][0].multi_dims_mapping[0].clear()
     assert rule.infer_forward(spec)[1][0].multi_dims_mapping == [[0, 1]]
     spec.set_dims_mapping([1])
@@ -189,37 +225,51 @@ def test_a_repeated_query_sees_changed_specs_and_not_changed_answers():
 
 
 def test_backward_through_a_reshape_that_keeps_only_an_outer_factor():
-    answer = ask("reshape", T([12, 8], [-1, -1]), T([16, 6], [0, -1]), [16, 6], backward=True)
+    answer = ask(
+        "reshape", Tensor([12, 8], [-1, -1]), Tensor([16, 6], [0, -1]), [16, 6], backward=True
+    )
     assert answer == ([[0, -1]], [[0, -1]])
 
 
 def test_sizes_that_are_not_known():
-    query = "reshape", T([-1, 8], [0, 1]), [0, 4, 2]
+    query = "reshape", Tensor([-1, 8], [0, 1]), [0, 4, 2]
     assert ask(*query) == ask(*query, library=PADDLES) == ([[0, 1]], [[0, 1, -1]])
-    assert ask("add", T([-1, 8], [0, -1]), m(-1, 1))[1] == [[0, 1]]
+    assert ask("add", Tensor([-1, 8], [0, -1]), sharded(-1, 1))[1] == [[0, 1]]
 
 
-@pytest.mark.parametrize(
+@cases(
     ("query", "message"),
-    [
-        (("stack", [m(0, -1)], 3), "stack: axis 3 is out of range"),
-        (("stack", [m(0), m(0, 1)], 0), "stack: x has the shapes"),
-        (("add", m(0)), "add: expected specs for x, y"),
-        (("add", m(0), T([3], [-1])), "add: the shapes .* do not broadcast"),
-        (("add", m(0), T([8], [0, 1])), "add: input 1: shape .* has 1 dimensions"),
-        (("relu", m(0, 0)), "relu: input 0: .* twice"),
-        (("relu", m(2)), "relu: input 0: .* no axis '2'"),
-        (("matmul", m(0, 1), T([3, 8], [-1, -1])), "matmul: .* contracted"),
-        (("reshape", m(0, 1), [3, -1]), "reshape: .* cannot take the shape"),
-        (("matmull",), "Did you mean 'matmul'"),
-    ],
+    {
+        "axis_out_of_range": (("stack", [sharded(0, -1)], 3), "stack: axis 3 is out of range"),
+        "unequal_shapes": (("stack", [sharded(0), sharded(0, 1)], 0), "stack: x has the shapes"),
+        "missing_spec": (("add", sharded(0)), "add: expected specs for x, y"),
+        "no_broadcast": (
+            ("add", sharded(0), Tensor([3], [-1])),
+            "add: the shapes .* do not broadcast",
+        ),
+        "long_mapping": (
+            ("add", sharded(0), Tensor([8], [0, 1])),
+            "add: input 1: shape .* has 1 dimensions",
+        ),
+        "axis_used_twice": (("relu", sharded(0, 0)), "relu: input 0: .* twice"),
+        "unknown_axis": (("relu", sharded(2)), "relu: input 0: .* no axis '2'"),
+        "unequal_contraction": (
+            ("matmul", sharded(0, 1), Tensor([3, 8], [-1, -1])),
+            "matmul: .* contracted",
+        ),
+        "impossible_reshape": (
+            ("reshape", sharded(0, 1), [3, -1]),
+            "reshape: .* cannot take the shape",
+        ),
+        "misspelt_op": (("matmull",), "Did you mean 'matmul'"),
+    },
 )
 def test_invalid_input_names_the_op_and_the_cause(query, message):
     with pytest.raises(ValueError, match=message):
         ask(*query)
 
 
-@pytest.mark.parametrize("grid", [[[0, 1], [2]], [0, 0], [], 3, [[0], 1], ["a"]])
+@pytest.mark.parametrize("grid", [[[0, 1], [2]], [0, 0], [], 3, [[0], 1], ["a"]], ids=str)
 def test_a_mesh_is_a_grid_of_distinct_ids(grid):
     with pytest.raises(ValueError, match="mesh"):
         compat.ProcessMesh(grid)

@@ -1,4 +1,4 @@
-"""Graphs, run op by op, against eager Paddle; and ops on shards against the same ops whole."""
+"""Running a graph op by op matches eager Paddle, both on full tensors and on shards."""
 
 import numpy as np
 import paddle
@@ -11,6 +11,7 @@ from paddle.vision import models
 from paddle_spmd import trace
 from paddle_spmd._graph import all_values, map_values
 from paddle_spmd._pir.kernels import run
+from tests.marks import cases
 from tests.models import Calls, Llama, MixtureOfExperts
 
 SHARDED = 7
@@ -25,86 +26,106 @@ def integers(*shape):
     return np.random.default_rng(shape).integers(0, 3, shape)
 
 
-def traced(model, inputs):
-    specs = [InputSpec(x.shape, x.dtype) for x in inputs]
+def trace_with_sources(model, inputs):
+    """Returns a training graph, and the array of each of its inputs, parameters and buffers."""
+    specs = [InputSpec(array.shape, array.dtype) for array in inputs]
     graph = trace(model, specs, training=True)
-    arrays = dict(zip(graph.inputs, inputs, strict=True))
-    tensors = *model.named_parameters(), *model.named_buffers()
-    arrays |= {name: x.astype("float32").numpy() for name, x in tensors}
-    return graph, {value: arrays[name] for name, value in graph.sources.items()}
+    by_name = dict(zip(graph.inputs, inputs, strict=True))
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        by_name[name] = tensor.astype("float32").numpy()
+    return graph, {value: by_name[name] for name, value in graph.sources.items()}
 
 
-def execute(graph, held, **options):
+def map_ports(ports, function):
+    """Applies a function to each value of an op's operands or results."""
+    return {name: map_values(item, function) for name, item in ports.items()}
+
+
+def execute(graph, arrays, **options):
+    """Runs every op, adds the results to `arrays`, and returns that dict."""
     for op in graph.ops:
-        results = run(
-            op, {name: map_values(x, held.get) for name, x in op.operands.items()}, **options
-        )
-        held.update(zip(all_values(op.results), flattened(results), strict=True))
-    return held
+        results = run(op, map_ports(op.operands, arrays.get), **options)
+        arrays.update(zip(all_values(op.results), flatten(results), strict=True))
+    return arrays
 
 
-def flattened(results):
-    listed = (x if isinstance(x, tuple) else [x] for x in results.values() if x is not None)
-    return [array for arrays in listed for array in arrays]
+def flatten(results):
+    arrays = []
+    for item in results.values():
+        if isinstance(item, tuple):
+            arrays.extend(item)
+        elif item is not None:
+            arrays.append(item)
+    return arrays
 
 
 def assert_close(actual, expected, message=""):
     tolerance = 1e-3 * np.abs(expected.astype("float64")).max(initial=1e-3)
-    np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=message, strict=True)
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance, err_msg=message, strict=True
+    )
 
 
 def assert_like_eager(model, *inputs):
-    graph, held = traced(model, inputs)
-    execute(graph, held)
+    """Compares the outputs, loss and gradients, and returns the graph and its arrays."""
+    graph, arrays = trace_with_sources(model, inputs)
+    execute(graph, arrays)
     outputs = paddle.utils.flatten(model(*map(paddle.to_tensor, inputs)))
     loss = sum(x.mean() for x in outputs if x.is_floating_point())
     loss.backward()
     for value, expected in zip([*graph.outputs, graph.loss], [*outputs, loss], strict=True):
-        assert_close(held[value], expected.numpy())
+        assert_close(arrays[value], expected.numpy())
     for name, parameter in model.named_parameters():
         if parameter.trainable:
-            assert_close(held[graph.gradients[graph.sources[name]]], parameter.grad.numpy(), name)
+            assert_close(arrays[graph.gradients[graph.sources[name]]], parameter.grad.numpy(), name)
+    return graph, arrays
 
 
-def evaluating(model):
+def in_eval_mode(model):
     model.eval()
     return model
 
 
-@pytest.mark.parametrize(
+@pytest.mark.slow
+@cases(
     ("factory", "inputs"),
-    [
-        (lambda: Llama(kv_heads=2), [integers(2, 6)]),
-        (lambda: MixtureOfExperts(layers=1), [integers(2, 6)]),
-        (
-            lambda: nn.Transformer(8, 2, 1, 1, 16, dropout=0, normalize_before=True),
+    {
+        "llama": (lambda: Llama(kv_heads=2, layers=1), [integers(2, 6)]),
+        "experts": (lambda: MixtureOfExperts(layers=1), [integers(2, 6)]),
+        "transformer": (
+            lambda: nn.Transformer(
+                d_model=8,
+                nhead=2,
+                num_encoder_layers=1,
+                num_decoder_layers=1,
+                dim_feedforward=16,
+                dropout=0,
+                normalize_before=True,
+            ),
             [normal(2, 5, 8), normal(2, 3, 8), integers(2, 1, 5, 5) > 0],
         ),
-        (lambda: nn.utils.weight_norm(nn.Linear(4, 3)), [normal(2, 4)]),
-        (models.LeNet, [normal(2, 1, 28, 28)]),
-        (lambda: models.resnet.BasicBlock(4, 4), [normal(3, 4, 6, 6)]),
-        (
-            lambda: evaluating(
+        "weight_norm": (lambda: nn.utils.weight_norm(nn.Linear(4, 3)), [normal(2, 4)]),
+        "lenet": (models.LeNet, [normal(2, 1, 28, 28)]),
+        "resnet": (lambda: models.resnet.BasicBlock(4, 4), [normal(3, 4, 6, 6)]),
+        "mobilenet": (
+            lambda: in_eval_mode(
                 models.mobilenetv3.InvertedResidual(
-                    8, 16, 8, 3, 1, True, nn.Hardswish, nn.BatchNorm2D
+                    in_channels=8,
+                    expanded_channels=16,
+                    out_channels=8,
+                    filter_size=3,
+                    stride=1,
+                    use_se=True,
+                    activation_layer=nn.Hardswish,
+                    norm_layer=nn.BatchNorm2D,
                 )
             ),
             [normal(2, 8, 6, 6)],
         ),
-        (lambda: models.shufflenetv2.InvertedResidual(8, 8, 1), [normal(2, 8, 6, 6)]),
-    ],
-    ids=[
-        "llama",
-        "experts",
-        "transformer",
-        "weight_norm",
-        "lenet",
-        "resnet",
-        "mobilenet",
-        "shufflenet",
-    ],
+        "shufflenet": (lambda: models.shufflenetv2.InvertedResidual(8, 8, 1), [normal(2, 8, 6, 6)]),
+    },
 )
-def test_a_training_graph_gives_the_eager_loss_and_gradients(factory, inputs):
+def test_a_training_graph_computes_the_eager_loss_and_gradients(factory, inputs):
     paddle.seed(0)
     assert_like_eager(factory(), *inputs)
 
@@ -146,72 +167,72 @@ FUNCTIONS = {
 }
 
 
-def around(function):
+def after_linear(function):
     return Calls(lambda layer, x, ids: function(layer.linear(x), ids))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [*FUNCTIONS.values(), dispatch, assigning_rows],
-    ids=[*FUNCTIONS, "dispatch", "rows"],
-)
-def test_assorted_ops_give_the_eager_loss_and_gradients(function):
-    assert_like_eager(around(function), normal(SHARDED, 3, 4), integers(SHARDED, 3))
+@pytest.mark.slow
+@cases("function", FUNCTIONS)
+def test_assorted_ops_match_eager_paddle_in_full_and_on_shards(function):
+    model = after_linear(function)
+    graph, arrays = assert_like_eager(model, normal(SHARDED, 3, 4), integers(SHARDED, 3))
+    assert_shards_agree(graph, arrays)
 
 
-def assert_shards_agree(graph, held, parts=(slice(0, 4), slice(4, 7))):
-    """A result that lacks the sharded dimension is a partial sum."""
+@cases("function", {"dispatch": dispatch, "assigning_rows": assigning_rows})
+def test_ops_that_index_rows_match_eager_paddle(function):
+    assert_like_eager(after_linear(function), normal(SHARDED, 3, 4), integers(SHARDED, 3))
 
-    def cut(value, part):
-        return held[value][tuple(part if size == SHARDED else slice(None) for size in value.shape)]
 
+def run_on_shard(op, arrays, span):
+    """Runs an op on one slice of the sharded dimensions, and returns its results as a list."""
+
+    def shard_of(value):
+        index = tuple(span if size == SHARDED else slice(None) for size in value.shape)
+        return arrays[value][index]
+
+    shapes = map_ports(op.results, lambda value: shard_of(value).shape)
+    return flatten(run(op, map_ports(op.operands, shard_of), shapes))
+
+
+def assert_shards_agree(graph, arrays, boundary=4):
+    """Runs each op on two shards, and checks that the results reassemble into the full ones."""
     for op in graph.ops:
         values = [*all_values(op.operands), *all_values(op.results)]
         if op.name.startswith("mean") or not any(SHARDED in value.shape for value in values):
             continue
-        pieces = [
-            run(
-                op,
-                {name: map_values(x, lambda v, p=p: cut(v, p)) for name, x in op.operands.items()},
-                {
-                    name: map_values(x, lambda v, p=p: cut(v, p).shape)
-                    for name, x in op.results.items()
-                },
-            )
-            for p in parts
-        ]
-        for value, *arrays in zip(all_values(op.results), *map(flattened, pieces), strict=True):
+        firsts = run_on_shard(op, arrays, slice(0, boundary))
+        seconds = run_on_shard(op, arrays, slice(boundary, SHARDED))
+        for value, first, second in zip(all_values(op.results), firsts, seconds, strict=True):
             if SHARDED in value.shape:
-                assert_close(
-                    np.concatenate(arrays, value.shape.index(SHARDED)), held[value], op.name
-                )
-            else:
-                assert_close(sum(arrays), held[value], op.name)
+                full = np.concatenate([first, second], value.shape.index(SHARDED))
+            else:  # A result that lacks the sharded dimension is a partial sum.
+                full = first + second
+            assert_close(full, arrays[value], op.name)
 
 
-@pytest.mark.parametrize(
+@pytest.mark.slow
+@cases(
     ("factory", "inputs"),
-    [
-        (lambda: Llama(kv_heads=2, layers=1), [integers(SHARDED, 3)]),
-        (lambda: nn.Conv2D(SHARDED, SHARDED, 3, groups=SHARDED), [normal(2, SHARDED, 5, 5)]),
-        (
-            lambda: around(lambda *x: [f(*x) for f in FUNCTIONS.values()]),
-            [normal(SHARDED, 3, 4), integers(SHARDED, 3)],
+    {
+        "llama": (lambda: Llama(kv_heads=2, layers=1), [integers(SHARDED, 3)]),
+        "depthwise": (
+            lambda: nn.Conv2D(SHARDED, SHARDED, 3, groups=SHARDED),
+            [normal(2, SHARDED, 5, 5)],
         ),
-    ],
-    ids=["llama", "depthwise", "assorted"],
+    },
 )
-def test_ops_on_shards_give_shards_of_their_results(factory, inputs):
-    graph, held = traced(factory(), inputs)
-    assert_shards_agree(graph, execute(graph, held))
+def test_a_models_ops_on_shards_return_shards_of_their_results(factory, inputs):
+    graph, arrays = trace_with_sources(factory(), inputs)
+    assert_shards_agree(graph, execute(graph, arrays))
 
 
 @pytest.mark.parametrize(
     "function", [lambda x, ids: x.tanh(), lambda x, ids: x.T @ x + x.sum(0)], ids=["tanh", "sums"]
 )
 def test_a_shard_may_be_empty(function):
-    graph, held = traced(around(function), [normal(SHARDED, 4), integers(1)])
-    assert_shards_agree(graph, execute(graph, held), (slice(0, 7), slice(7, 7)))
+    graph, arrays = trace_with_sources(after_linear(function), [normal(SHARDED, 4), integers(1)])
+    assert_shards_agree(graph, execute(graph, arrays), boundary=SHARDED)
 
 
 def test_nothing_is_random():
@@ -219,17 +240,20 @@ def test_nothing_is_random():
         return F.dropout(layer.linear(x), 0.9) * paddle.rand(x.shape)
 
     model, x = Calls(noisy), normal(SHARDED, 4)
-    graph, held = traced(model, [x])
-    assert_shards_agree(graph, execute(graph, held))
-    assert_close(held[graph.outputs[0]], model.linear(paddle.to_tensor(x)).numpy() / 2)
-    assert_close(held[graph.gradients[graph.sources["linear.bias"]]], np.full(4, 1 / 8, "float32"))
+    graph, arrays = trace_with_sources(model, [x])
+    assert_shards_agree(graph, execute(graph, arrays))
+    assert_close(arrays[graph.outputs[0]], model.linear(paddle.to_tensor(x)).numpy() / 2)
+    assert_close(
+        arrays[graph.gradients[graph.sources["linear.bias"]]], np.full(4, 1 / 8, "float32")
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floats", ["float32", "float64"])
-def test_half_floats_are_computed_in_wider_ones(floats):
+def test_16_bit_floats_are_computed_in_wider_ones(floats):
     model, ids = Llama(layers=1), integers(2, 3)
-    graph, held = traced(model.to(dtype="bfloat16"), [ids])
-    logits = execute(graph, held, floats=floats)[graph.outputs[0]]
+    graph, arrays = trace_with_sources(model.to(dtype="bfloat16"), [ids])
+    logits = execute(graph, arrays, floats=floats)[graph.outputs[0]]
     assert graph.outputs[0].dtype == "bfloat16"
     assert_close(logits, model.to(dtype="float32")(paddle.to_tensor(ids)).numpy().astype(floats))
 

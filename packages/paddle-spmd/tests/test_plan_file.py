@@ -1,3 +1,5 @@
+"""Plans survive saving and loading, and a bad file is explained."""
+
 import json
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from paddle.static import InputSpec
 
 import paddle_spmd as ps
 from tests import zoo
+from tests.marks import cases
 from tests.models import Calls
 
 FIXTURE = Path(__file__).with_name("fixtures") / "plan-v1.json"
@@ -16,8 +19,8 @@ MESH = ps.Mesh(dp=2, mp=2)
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
-def test_a_saved_plan_is_whole(name, tmp_path):
-    graph, cluster = zoo.graph_of(name, True), ps.Cluster.preset("h100", dp="pcie4")
+def test_a_loaded_plan_equals_the_saved_one(name, tmp_path):
+    graph, cluster = zoo.graph_of(name, training=True), ps.Cluster.preset("h100", dp="pcie4")
     plan = ps.propagate(graph, MESH, zoo.random_shardings(graph, MESH, 0), cluster=cluster)
     plan.save(tmp_path / "a plan.json")
     loaded = ps.Plan.load(tmp_path / "a plan.json")
@@ -28,11 +31,12 @@ def test_a_saved_plan_is_whole(name, tmp_path):
 
 def test_an_infinite_constant_is_strict_json(tmp_path):
     model = Calls(lambda _, x: paddle.maximum(x, paddle.full([4], -float("inf"))))
-    ps.propagate(ps.trace(model, [InputSpec([4], name="x")]), MESH, {"x": ["mp"]}).save(
-        path := tmp_path / "plan.json"
-    )
+    graph = ps.trace(model, [InputSpec([4], name="x")])
+    path = tmp_path / "plan.json"
+    ps.propagate(graph, MESH, {"x": ["mp"]}).save(path)
     json.loads(path.read_text(), parse_constant=pytest.fail)
-    assert ps.verify(ps.Plan.load(path)) == (1, 0)
+    result = ps.verify(ps.Plan.load(path))
+    assert (result.ops, result.error) == (1, 0)
 
 
 def test_version_1_still_opens_and_verifies():
@@ -44,11 +48,15 @@ def test_version_1_still_opens_and_verifies():
     assert ps.verify(plan).ops
 
 
+@pytest.mark.slow
 def test_a_saved_plan_needs_no_paddle():
-    program = (
-        "import sys; sys.modules['paddle'] = None; import paddle_spmd as ps; "
-        "plan = ps.Plan.load(sys.argv[1]); print(ps.check(ps.search(plan.graph, plan.mesh)))"
-    )
+    program = """
+import sys
+sys.modules["paddle"] = None
+import paddle_spmd as ps
+plan = ps.Plan.load(sys.argv[1])
+print(ps.check(ps.search(plan.graph, plan.mesh)))
+"""
     assert subprocess.check_output([sys.executable, "-c", program, FIXTURE], text=True) == "[]\n"
 
 
@@ -59,15 +67,15 @@ def test_an_editor_may_save_it_again(encoding, tmp_path):
     assert ps.Plan.load(tmp_path / "plan.json") == ps.Plan.load(FIXTURE)
 
 
-@pytest.mark.parametrize(
+@cases(
     ("old", "new", "message"),
-    [
-        ('"version":1', '"version":2', "version 2, .* Upgrade"),
-        ("paddle-spmd-plan", "other", "not a saved plan"),
-        ('"graph":{', '"graph":', "not JSON"),
-        ('"loss":', '"loss":99', "damaged"),
-        ('["mp",2]', '["tp",2]', "damaged .*no axis 'mp'"),
-    ],
+    {
+        "later_version": ('"version":1', '"version":2', "version 2, .* Upgrade"),
+        "other_format": ("paddle-spmd-plan", "other", "not a saved plan"),
+        "not_json": ('"graph":{', '"graph":', "not JSON"),
+        "bad_index": ('"loss":', '"loss":99', "damaged"),
+        "unknown_axis": ('["mp",2]', '["tp",2]', "damaged .*no axis 'mp'"),
+    },
 )
 def test_a_bad_file_is_explained(old, new, message, tmp_path):
     (tmp_path / "plan.json").write_text(FIXTURE.read_text().replace(old, new))

@@ -1,3 +1,5 @@
+"""`propagate` predicts the collectives, time and memory that some shardings lead to."""
+
 import numpy as np
 import paddle
 import pytest
@@ -7,12 +9,13 @@ from paddle.static import InputSpec
 from paddle_spmd import Cluster, Link, Mesh, Sharding, propagate, trace
 from paddle_spmd._cli.demo import MEGATRON
 from tests import models, zoo
+from tests.marks import cases
 
 MESH = Mesh(dp=2, mp=4)
 
 
 def summary(plan):
-    return [(c.kind, c.axis, c.bytes, c.layer) for c in plan.collectives]
+    return [(item.kind, item.axis, item.bytes, item.layer) for item in plan.collectives]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,7 @@ def test_data_parallelism_and_axes_of_one_need_nothing(encoder):
 
 
 def test_more_ranks_than_heads_gathers_the_projections(encoder):
-    kinds = [c.kind for c in propagate(encoder, Mesh(dp=1, mp=8), MEGATRON).collectives]
+    kinds = [item.kind for item in propagate(encoder, Mesh(dp=1, mp=8), MEGATRON).collectives]
     assert kinds.count("all_gather") == 3 * 3
 
 
@@ -63,8 +66,8 @@ def test_lists_buffers_ties_and_uneven_shards():
     shardings = {"ids": ("dp", None), "tied.weight": (None, "mp"), "gain": ["mp"]}
     plan = propagate(trace(model, specs), MESH, shardings | {"head.*": ("mp", None)})
     assert summary(plan) == [
-        ("all_gather", "mp", 3 * 3 * 2 * 4, ""),  # for the split
-        ("all_gather", "dp", 3 * 6 * 4 * 4, "head"),  # matmul takes no uneven batch
+        ("all_gather", "mp", 3 * 3 * 2 * 4, ""),  # The split needs this.
+        ("all_gather", "dp", 3 * 6 * 4 * 4, "head"),  # Matmul cannot shard a batch unevenly.
         ("all_reduce", "mp", 5 * 6 * 6 * 4, "head"),
     ]
     assert plan.shardings["embed.weight"] == (None, "mp")
@@ -83,10 +86,10 @@ def test_an_op_whose_axis_is_computed_is_unknown():
     assert plan.unknown_ops == ["sum"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", zoo.MODELS)
-def test_every_op_of_the_decoders_is_known(name):
-    for dynamic in False, True:
-        assert propagate(zoo.graph_of(name, True), MESH, {}, dynamic=dynamic).unknown_ops == []
+def test_every_op_of_the_small_models_is_known(name, dynamic):
+    assert propagate(zoo.graph_of(name, training=True), MESH, {}, dynamic=dynamic).unknown_ops == []
 
 
 def test_a_static_program_keeps_one_axis_on_a_dimension():
@@ -97,23 +100,25 @@ def test_a_static_program_keeps_one_axis_on_a_dimension():
 
 
 def test_completion_finds_megatrons_plan_from_two_weights():
-    graph, batch = zoo.graph_of("llama", True), {"x": ("dp", None)}
+    graph, batch = zoo.graph_of("llama", training=True), {"x": ("dp", None)}
     hints = {"*.v.weight": (None, "mp"), "*.down.weight": ("mp", None)}
     completed = propagate(graph, MESH, batch | hints, complete=True)
     assert completed == propagate(graph, MESH, batch | models.MEGATRON)
 
 
-def test_completion_makes_no_uneven_shards():
+@cases(("size", "spec"), {"even": (2, ("mp", None)), "uneven": (4, (None, None))})
+def test_completion_makes_only_even_shards(size, spec):
     model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
     graph = trace(model, [InputSpec([2, 4])])
-    for size, spec in (2, ("mp", None)), (4, (None, None)):
-        plan = propagate(graph, Mesh(mp=size), {"0.weight": (None, "mp")}, complete=True)
-        assert plan.shardings["1.weight"] == spec
+    plan = propagate(graph, Mesh(mp=size), {"0.weight": (None, "mp")}, complete=True)
+    assert plan.shardings["1.weight"] == spec
 
 
 def test_completion_keeps_what_is_given():
     hints = {"*.up.weight": (None, "mp"), "*.gate.weight": (None, None)}
-    shardings = propagate(zoo.graph_of("llama", False), MESH, hints, complete=True).shardings
+    shardings = propagate(
+        zoo.graph_of("llama", training=False), MESH, hints, complete=True
+    ).shardings
     assert shardings["layers.0.mlp.gate.weight"] == (None, None)
     assert shardings["layers.0.mlp.down.weight"] == ("mp", None)
 
@@ -121,33 +126,48 @@ def test_completion_keeps_what_is_given():
 def test_time_and_memory_follow_the_documented_model():
     model = nn.Sequential(models.linear(64, 32), nn.ReLU())
     graph = trace(model, [InputSpec([16, 64], name="x")])
-    cluster = Cluster(1e6, 1e9, Link(1e3, 1.0), {"mp": Link(1e4, 0.5)})
+    cluster = Cluster(
+        flops=1e6,
+        memory_bandwidth=1e9,
+        link=Link(bandwidth=1e3, latency=1.0),
+        links={"mp": Link(bandwidth=1e4, latency=0.5)},
+    )
     plan = propagate(graph, MESH, {"x": ("dp", "mp"), "0.weight": ("mp", None)}, cluster=cluster)
-    x, weight, out = 8 * 16 * 4, 16 * 32 * 4, 8 * 32 * 4
-    ring = 2 * 3 * 0.5 + 2 * 3 / 4 * out / 1e4
-    assert plan.collectives[0].seconds == pytest.approx(ring)
-    assert plan.seconds == pytest.approx(2 * 8 * 16 * 32 / (1e6 / 2) + ring + 2 * out / 1e9)
-    assert plan.memory == (weight, 0, 0, max(x + out, 3 * out))
+    x_bytes, weight_bytes, out_bytes = 8 * 16 * 4, 16 * 32 * 4, 8 * 32 * 4
+    ranks, float32_flops = 4, 1e6 / 2
+    hops = 2 * (ranks - 1)
+    all_reduce_seconds = hops * 0.5 + hops / ranks * out_bytes / 1e4
+    matmul_seconds = 2 * 8 * 16 * 32 / float32_flops
+    relu_seconds = 2 * out_bytes / 1e9
+    assert plan.collectives[0].seconds == pytest.approx(all_reduce_seconds)
+    assert plan.seconds == pytest.approx(matmul_seconds + all_reduce_seconds + relu_seconds)
+    assert plan.memory == (weight_bytes, 0, 0, max(x_bytes + out_bytes, 3 * out_bytes))
     assert plan.memory_bytes == sum(plan.memory)
 
 
-@pytest.mark.parametrize(("dtype", "state"), [("float32", 8), ("bfloat16", 12)])
-def test_training_adds_gradients_and_adamws_state(dtype, state):
+@cases(
+    ("dtype", "itemsize", "state_itemsize"),
+    {"float32": ("float32", 4, 8), "bfloat16": ("bfloat16", 2, 12)},
+)
+def test_training_adds_gradients_and_adamws_state(dtype, itemsize, state_itemsize):
     model = nn.Sequential(models.linear(8, 16), models.linear(16, 4)).to(dtype=dtype)
     model[1].weight.trainable = False
     graph = trace(model, [InputSpec([2, 8], dtype)], training=True)
-    memory, size = propagate(graph, MESH, {"0.weight": (None, "mp")}).memory, 16 - state
-    assert memory[:3] == ((32 + 64) * size // 2, 32 * size // 2, 32 * state)
+    memory = propagate(graph, MESH, {"0.weight": (None, "mp")}).memory
+    trainable, frozen = 8 * 16 // MESH["mp"], 16 * 4  # The elements on one device.
+    assert memory.weights == (trainable + frozen) * itemsize
+    assert memory.gradients == trainable * itemsize
+    assert memory.optimizer == trainable * state_itemsize
 
 
-@pytest.mark.parametrize(
+@cases(
     ("make", "message"),
-    [
-        (lambda: Cluster.preset("h1000"), "no cluster preset .*h100"),
-        (lambda: Cluster.preset(dp="wifi"), "no link preset .*nvlink3"),
-        (lambda: Cluster.preset(pp="pcie4"), "link for 'pp'"),
-        (lambda: Link(np.nan, 0), "bandwidth must be a positive"),
-    ],
+    {
+        "unknown_cluster": (lambda: Cluster.preset("h1000"), "no cluster preset .*h100"),
+        "unknown_link": (lambda: Cluster.preset(dp="wifi"), "no link preset .*nvlink3"),
+        "unknown_axis": (lambda: Cluster.preset(pp="pcie4"), "link for 'pp'"),
+        "nan_bandwidth": (lambda: Link(np.nan, 0), "bandwidth must be a positive"),
+    },
 )
 def test_bad_clusters_are_explained(encoder, make, message):
     with pytest.raises(ValueError, match=message):
@@ -163,17 +183,8 @@ def test_a_value_is_resharded_for_each_consumer():
     assert summary(plan) == [("all_gather", "mp", 16, "")] * 2
 
 
-class Calls(nn.Layer):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.linear, self.cache = function, nn.Linear(4, 4), []
-
-    def forward(self, x, optional=None, y=None):
-        return self.function(self, x if y is None else y)
-
-
 def plan_for(function):
-    graph = trace(Calls(function), [InputSpec([8, 4], name="x")])
+    graph = trace(models.Calls(function), [InputSpec([8, 4], name="x")])
     return propagate(graph, MESH, {"x": ("dp", None)})
 
 
@@ -202,31 +213,32 @@ def test_a_collective_of_unknown_size_is_refused():
 
 
 def test_caches_static_sublayers_and_absent_arguments():
-    def cached(layer, x):
+    def cached(layer, _unused, _absent, x):
         layer.cache.append(layer.linear(x))
         return layer.cache[-1]
 
     with paddle.LazyGuard():
-        model = Calls(cached)
+        model = models.Calls(cached)
     model.linear = paddle.jit.to_static(model.linear, full_graph=True)
     graph = trace(model, [InputSpec([1]), None, InputSpec([8, 4])])
     plan = propagate(graph, MESH, {"input2": (None, "mp")})
     assert summary(plan) == [("all_reduce", "mp", 8 * 4 * 4, "linear")]
     assert model.cache == []
-    with pytest.raises(ValueError, match="rename the input"):
-        trace(model, [InputSpec([8, 4], name="linear.bias")])
 
 
-@pytest.mark.parametrize(
+@cases(
     ("shardings", "message"),
-    [
-        ({"layers.*.linear1.wieght": (None, "mp")}, r"matches no .*linear1\.weight"),
-        ({"src": ("dp", None)}, "'src'.* 3 dimensions"),
-        ({"src": ("tp", None, None)}, r"Mesh\(dp=2, mp=4\) has no axis 'tp'"),
-        ({"src": ("dp", "dp", None)}, "twice"),
-        ({"norm.bias": "mp"}, "an entry for each dimension"),
-        ({"norm.bias": [0]}, "not 0"),
-    ],
+    {
+        "misspelt_name": (
+            {"layers.*.linear1.wieght": (None, "mp")},
+            r"matches no .*linear1\.weight",
+        ),
+        "short_spec": ({"src": ("dp", None)}, "'src'.* 3 dimensions"),
+        "unknown_axis": ({"src": ("tp", None, None)}, r"Mesh\(dp=2, mp=4\) has no axis 'tp'"),
+        "axis_used_twice": ({"src": ("dp", "dp", None)}, "twice"),
+        "string": ({"norm.bias": "mp"}, "an entry for each dimension"),
+        "dims_mapping": ({"norm.bias": [0]}, "not 0"),
+    },
 )
 def test_bad_shardings_are_explained(encoder, shardings, message):
     with pytest.raises(ValueError, match=message):

@@ -1,37 +1,56 @@
-"""The oracle's ranks tell a failure from a result."""
+"""The tests' own rank pool tells a failure from a result, and recovers from it."""
 
 import os
-import time
+import threading
 
 import paddle
 import paddle.distributed as dist
+import pytest
 
-from tests import ranks
+from tests.ranks import RankError
+
+pytestmark = pytest.mark.slow
 
 
-def misbehave(how):
-    if how == "both raise" or (how == "one raises" and dist.get_rank() == 1):
-        raise ValueError(how)
-    if how == "dies" and dist.get_rank() == 1:
-        os._exit(3)
-    if how == "hangs":
-        time.sleep(60)
+def count_ranks():
     total = paddle.ones([1])
-    if how == "works":
-        dist.all_reduce(total)
+    dist.all_reduce(total)
     return total.item()
 
 
-def test_the_ranks_go_on_after_a_failure():
-    calls = ["both raise", "works", "one raises", "works", "dies", "works"]
-    results = ranks.each(misbehave, calls)
-    assert results[1::2] == [[2, 2]] * 3
-    assert [crash.message for crash in results[::2]] == [
-        "ValueError: both raise",
-        "ValueError: one raises",
-        "a rank died with exit code 3",
-    ]
+def both_raise():
+    raise ValueError("on both ranks")
 
 
-def test_a_hang_is_a_crash():
-    assert ranks.each(misbehave, ["hangs"], timeout=0.2) == [ranks.Crash("a rank hung for 0.2 s")]
+def one_raises():
+    if dist.get_rank() == 1:
+        raise ValueError("on one rank")
+
+
+def one_dies():
+    if dist.get_rank() == 1:
+        os._exit(3)
+
+
+def hang():
+    threading.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (both_raise, "ValueError: on both ranks"),
+        (one_raises, "ValueError: on one rank"),
+        (one_dies, "a rank died with exit code 3"),
+    ],
+    ids=["both_raise", "one_raises", "one_dies"],
+)
+def test_the_pool_reports_a_failure_and_recovers(two_ranks, function, message):
+    with pytest.raises(RankError, match=f"^{message}$"):
+        two_ranks.run(function)
+    assert two_ranks.run(count_ranks) == [2, 2]
+
+
+def test_a_hang_is_a_timeout(two_ranks):
+    with pytest.raises(TimeoutError, match="a rank hung"):
+        two_ranks.run(hang, timeout=0)

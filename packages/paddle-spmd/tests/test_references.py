@@ -1,4 +1,4 @@
-"""The verifier trusts its NumPy references, so here they meet Paddle's CPU kernels."""
+"""The NumPy references that the verifier trusts agree with Paddle's CPU kernels."""
 
 import numpy as np
 import paddle
@@ -7,8 +7,7 @@ from paddle import _C_ops as ops
 from paddle.nn import functional
 
 from paddle_spmd.rules import Draw, verify_rule
-
-from .queries import query
+from tests.queries import draw_query
 
 SAME_ARGUMENTS = """
     add_n all amax amin any bmm concat conv2d_transpose conv3d depthwise_conv2d embedding expand
@@ -18,17 +17,17 @@ SAME_ARGUMENTS = """
 """
 
 
-def forward_axes(x, axes):
+def nonnegative(x, axes):
     """Some kernels read out of bounds for a negative axis."""
     return [axis % x.ndim for axis in axes] if isinstance(axes, list) else axes % x.ndim
 
 
 def cross_entropy(x, label, soft, use_softmax, *rest):
-    chances = x if use_softmax else abs(x)
-    return ops.cross_entropy_with_softmax(chances, label, soft, use_softmax, *rest)
+    probabilities = x if use_softmax else abs(x)
+    return ops.cross_entropy_with_softmax(probabilities, label, soft, use_softmax, *rest)
 
 
-# The sorts give their values alone, as the order of ties is open.
+# The sorting ops return only their values, since the order of ties is not specified.
 KERNELS = {name: getattr(ops, name) for name in SAME_ARGUMENTS.split()} | {
     "argmax": lambda x, axis, keep, flat: paddle.argmax(x, None if flat else axis, keep),
     "argmin": lambda x, axis, keep, flat: paddle.argmin(x, None if flat else axis, keep),
@@ -47,16 +46,16 @@ KERNELS = {name: getattr(ops, name) for name in SAME_ARGUMENTS.split()} | {
     "nonzero": lambda x: ops.nonzero(x > 0),
     "prod": lambda x, axis, keep: ops.prod(1 + x / 8, axis, keep, not axis),
     "put_along_axis": lambda x, indices, values, axis, *rest: ops.put_along_axis(
-        x, indices, values, forward_axes(x, axis), *rest
+        x, indices, values, nonnegative(x, axis), *rest
     ),
     "slice": lambda x, axes, starts, ends, flags, dropped: ops.slice(
-        x, forward_axes(x, axes), starts, ends, flags, forward_axes(x, dropped)
+        x, nonnegative(x, axes), starts, ends, flags, nonnegative(x, dropped)
     ),
     "split": paddle.split,
     "split_with_num": paddle.split,
-    "strided_slice": lambda x, axes, *rest: ops.strided_slice(x, forward_axes(x, axes), *rest),
+    "strided_slice": lambda x, axes, *rest: ops.strided_slice(x, nonnegative(x, axes), *rest),
     "sum": lambda x, axis, keep: ops.sum(x, axis, None, keep),
-    "take_along_axis": lambda x, at, axis: ops.take_along_axis(x, at, forward_axes(x, axis)),
+    "take_along_axis": lambda x, at, axis: ops.take_along_axis(x, at, nonnegative(x, axis)),
     "topk": lambda *arguments: ops.topk(*arguments)[0],
     "unique": lambda *arguments: ops.unique(*arguments[:5], paddle.int64)[0],
     "where": paddle.where,
@@ -72,7 +71,9 @@ def on_arrays(kernel):
 
     def run(*arguments):
         results = kernel(*map(tensors, arguments))
-        return [r.numpy() for r in (results if isinstance(results, list | tuple) else [results])]
+        if not isinstance(results, list | tuple):
+            results = [results]
+        return [result.numpy() for result in results]
 
     return run
 
@@ -80,11 +81,11 @@ def on_arrays(kernel):
 @pytest.mark.parametrize("name", sorted(KERNELS))
 def test_the_reference_computes_what_the_kernel_does(name):
     for case in range(12):
-        question = query(name, Draw((name, case)))
-        results = on_arrays(KERNELS[name])(*question.tensors, *question.attributes)
-        for actual, expected in zip(results, question.expected, strict=False):
-            assert actual.shape == expected.shape, str(question)
-            np.testing.assert_allclose(actual, expected, 1e-5, 1e-6, err_msg=str(question))
+        query = draw_query(name, Draw((name, case)))
+        results = on_arrays(KERNELS[name])(*query.tensors, *query.attributes)
+        for actual, expected in zip(results, query.expected, strict=False):
+            assert actual.shape == expected.shape, str(query)
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, err_msg=str(query))
 
 
 ELEMENTWISE = """
@@ -98,8 +99,9 @@ ELEMENTWISE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ELEMENTWISE.split())
 def test_an_elementwise_rule_holds_for_the_kernel_itself(name):
-    """Their own reference is one function that stands in for a whole family."""
+    """These rules share stand-in references, so this verifies them with the real kernels."""
     kernel = getattr(paddle, name, None) or getattr(functional, name)
     verify_rule(name, on_arrays(kernel), cases=9)

@@ -8,13 +8,14 @@ import pytest
 from typer.testing import CliRunner
 
 from paddle_spmd._cli import app
+from tests.marks import cases
 
 
 def run(line):
     return CliRunner(env={"COLUMNS": "200"}).invoke(app, shlex.split(line))
 
 
-def answer(line):
+def run_json(line):
     result = run(f"{line} --json")
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
@@ -35,30 +36,33 @@ def test_the_picture_shows_who_holds_each_block():
     assert "output 0 [8, 4] as [dp, -] + partial sum on mp" in printed
 
 
-@pytest.mark.parametrize(
+@cases(
     ("shape", "ranges"),
-    [("5", ["0:2", "2:4", "4:5", "empty"]), ("?", ["part 1", "part 2", "part 3", "part 4"])],
+    {
+        "uneven": ("5", ["0:2", "2:4", "4:5", "empty"]),
+        "unknown": ("?", ["part 1", "part 2", "part 3", "part 4"]),
+    },
 )
 def test_short_empty_and_unknown_shards_are_named(shape, ranges):
-    (output,) = answer(f"rule transpose {shape}:mp perm=0 --mesh mp=4")["outputs"]
+    (output,) = run_json(f"rule transpose {shape}:mp perm=0 --mesh mp=4")["outputs"]
     assert [block["ranges"][0] for block in output["blocks"]] == ranges
 
 
-def test_it_says_how_an_input_is_resharded_and_leaves_out_absent_ones():
+def test_reshards_are_shown_and_absent_inputs_are_left_out():
     line = "rule layer_norm 8x16:dp,mp none none"
-    (x,) = answer(line)["inputs"]
+    (x,) = run_json(line)["inputs"]
     assert x["reshard"] == [{"kind": "all_gather", "axis": "mp", "bytes": 4 * 4 * 4}]
     assert "from [dp, mp], by all_gather on mp" in run(line).stdout
 
 
 def test_backward_and_every_strategy():
-    result = answer("rule matmul 8x6 6x4 --output -,mp --all --mesh mp=2")
+    result = run_json("rule matmul 8x6 6x4 --output -,mp --all --mesh mp=2")
     assert [tensor["sharding"] for tensor in result["inputs"]] == ["[-, -]", "[-, mp]"]
     assert "[-, mp], [mp, -] -> [-, -] + partial sum on mp" in result["strategies"]
 
 
-def test_a_list_takes_the_spare_tensors():
-    result = answer("rule concat 4x2:dp,- 4x3:dp,- 4x1:dp,- axis=1")
+def test_a_list_argument_takes_the_remaining_tensors():
+    result = run_json("rule concat 4x2:dp,- 4x3:dp,- 4x1:dp,- axis=1")
     assert [tensor["name"] for tensor in result["inputs"]] == ["x[0]", "x[1]", "x[2]"]
 
 
@@ -77,12 +81,14 @@ def test_a_list_takes_the_spare_tensors():
     ],
 )
 def test_other_spellings_mean_the_same(typed):
-    assert answer(f"rule reshape {typed}") == answer("rule reshape 8x16:dp,-+sum=mp shape=8,4,4")
+    assert run_json(f"rule reshape {typed}") == run_json(
+        "rule reshape 8x16:dp,-+sum=mp shape=8,4,4"
+    )
 
 
 @pytest.mark.parametrize("typed", ["d0*d1,-", "0.1,-1", "'[[0, 1], -1]'", "'((d0, d1), None)'"])
-def test_a_mesh_without_names_takes_paddles(typed):
-    result = answer(f"rule relu 8x2:{typed} --mesh 2x4")
+def test_unnamed_mesh_axes_get_paddles_names(typed):
+    result = run_json(f"rule relu 8x2:{typed} --mesh 2x4")
     assert result["mesh"] == {"d0": 2, "d1": 4}
     assert result["outputs"][0]["sharding"] == "[d0*d1, -]"
 
@@ -123,7 +129,7 @@ def test_the_audit_exits_1_with_a_counterexample():
 
 
 def test_the_audit_exits_0_for_sound_rules():
-    result = answer("audit relu, 'tanh' relu --cases 5")
+    result = run_json("audit relu, 'tanh' relu --cases 5")
     assert (result["counts"], result["faulty"]) == ({"same": 2 * 2 * 5}, [])
 
 

@@ -1,4 +1,4 @@
-"""The built-in rules, judged by running their ops on shards."""
+"""The built-in rules are sound, which these tests check by running each op on shards."""
 
 import random
 import subprocess
@@ -12,10 +12,10 @@ from paddle_spmd import Mesh, Sharding
 from paddle_spmd._rule_testing.examples import EXAMPLES
 from paddle_spmd._rules import RULES
 from paddle_spmd.rules import Draw, Policy, Strategy, describe, verify_rule
+from tests.marks import cases
+from tests.queries import DISTINCT_RULES, PADDLE_NAMES, ask, draw_queries, draw_query
 
-from .queries import DISTINCT, PADDLE_NAMES, ask, queries, query
-
-TWO, GRID = Mesh(a=2), Mesh(a=2, b=2)
+MESH_1D, MESH_2D = Mesh(a=2), Mesh(a=2, b=2)
 SUMMED = Sharding.of([None], {"a": "SUM"})
 
 
@@ -24,23 +24,33 @@ def test_each_of_paddles_names_has_a_rule():
     assert set(PADDLE_NAMES) <= RULES.keys()
 
 
-@pytest.mark.parametrize("name", RULES)
+QUICK_RULES = {"add", "concat", "conv2d", "embedding", "layer_norm", "matmul", "reshape", "sum"}
+"""The rules that the quick subset of the tests verifies."""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK_RULES else pytest.param(name, marks=pytest.mark.slow) for name in RULES],
+)
 def test_forward_backward_and_strategies_are_sound(name):
-    verify_rule(name, cases=90 if name in DISTINCT else 18)
+    verify_rule(name, cases=90 if name in DISTINCT_RULES else 18)
 
 
-@pytest.mark.parametrize("name", sorted({*DISTINCT} - {"gather_nd", "scatter_nd_add", "unstack"}))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted({*DISTINCT_RULES} - {"gather_nd", "scatter_nd_add", "unstack"})
+)
 def test_an_answer_for_unknown_sizes_holds_for_the_real_ones(name):
-    """Those left out need one size to know the number of their outputs or of their dimensions."""
+    """The ops that are left out need a size to know their number of outputs or dimensions."""
     rng = random.Random(name)
-    for question in queries(name, 12):
+    for query in draw_queries(name, 12):
         shapes = [
             [-1 if size > 1 and rng.random() < 0.3 else size for size in np.shape(array)]
-            for array in question.arrays
+            for array in query.arrays
         ]
-        call = describe(name, *question.nest(shapes), *question.attributes)
-        call.check_outputs(question.output_shapes)
-        assert question.fault(ask(call, question)) is None, (str(question), shapes)
+        call = describe(name, *query.nest(shapes), *query.attributes)
+        call.check_outputs(query.output_shapes)
+        assert query.fault(ask(call, query)) is None, (str(query), shapes)
 
 
 class OftenEmpty(Draw):
@@ -51,113 +61,144 @@ class OftenEmpty(Draw):
 @pytest.mark.parametrize(
     "name",
     [
-        *("add", "bmm", "concat", "cumsum", "einsum", "expand", "flatten", "matmul", "pad", "prod"),
-        *("relu", "softmax", "split", "squeeze", "stack", "sum", "tile", "transpose", "where"),
+        "add",
+        "bmm",
+        "concat",
+        "cumsum",
+        "einsum",
+        "expand",
+        "flatten",
+        "matmul",
+        "pad",
+        "prod",
+        "relu",
+        "softmax",
+        "split",
+        "squeeze",
+        "stack",
+        "sum",
+        "tile",
+        "transpose",
+        "where",
     ],
 )
 def test_empty_tensors_get_sound_answers(name):
-    questions = [query(name, OftenEmpty(case), backward=case % 2 == 1) for case in range(20)]
-    assert any(array.size == 0 for question in questions for array in question.arrays)
-    for question in questions:
-        answer = ask(describe(name, *question.shapes, *question.attributes), question)
-        assert question.fault(answer) is None, str(question)
+    queries = [draw_query(name, OftenEmpty(case), backward=case % 2 == 1) for case in range(20)]
+    assert any(array.size == 0 for query in queries for array in query.arrays)
+    for query in queries:
+        answer = ask(describe(name, *query.shapes, *query.attributes), query)
+        assert query.fault(answer) is None, str(query)
 
 
-@pytest.mark.parametrize("shape", [[0, -1], [4, 0], [0, 2, 2]])
+@pytest.mark.parametrize("shape", [[0, -1], [4, 0], [0, 2, 2]], ids=str)
 def test_an_empty_tensor_can_be_reshaped(shape):
-    answer = describe("reshape", [0, 4], shape).forward(TWO, [(None, None)])
+    answer = describe("reshape", [0, 4], shape).forward(MESH_1D, [(None, None)])
     assert answer.outputs == (Sharding.replicated(len(shape)),)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "answer"),
-    [
-        (("relu", []), "[] -> []"),
-        (("sum", [], 0), "[] -> []"),
-        (("softmax", [], -1), "[] -> []"),
-        (("unsqueeze", [], 0), "[] -> [-]"),
-        (("flatten", [], 0, -1), "[] -> [-]"),
-        (("reshape", [], [1, 1]), "[] + partial sum on a -> [-, -] + partial sum on a"),
-    ],
+SCALAR, PARTIAL_SCALAR = Sharding.of([]), Sharding.of([], {"a": "SUM"})
+
+
+@cases(
+    ("arguments", "given", "answer"),
+    {
+        "relu": (("relu", []), PARTIAL_SCALAR, "[] -> []"),
+        "sum": (("sum", [], 0), SCALAR, "[] -> []"),
+        "softmax": (("softmax", [], -1), SCALAR, "[] -> []"),
+        "unsqueeze": (("unsqueeze", [], 0), SCALAR, "[] -> [-]"),
+        "flatten": (("flatten", [], 0, -1), SCALAR, "[] -> [-]"),
+        "reshape": (
+            ("reshape", [], [1, 1]),
+            PARTIAL_SCALAR,
+            "[] + partial sum on a -> [-, -] + partial sum on a",
+        ),
+    },
 )
-def test_a_scalar_has_no_dimension_to_cut(arguments, answer):
-    is_partial = "partial" in answer
-    scalar = Sharding.of([], {"a": "SUM"} if is_partial or arguments[0] == "relu" else {})
-    assert str(describe(*arguments).forward(TWO, [scalar])) == answer
+def test_a_scalar_has_no_dimension_to_shard(arguments, given, answer):
+    assert str(describe(*arguments).forward(MESH_1D, [given])) == answer
 
 
 ROWS, COLUMNS = ("a", None), (None, "a")
-NEEDS_WHOLE_INPUTS = {
-    "a norm": (("p_norm", [2], 2.0, 0), [("a",)]),
+NEEDS_REPLICATED_INPUTS = {
+    "norm": (("p_norm", [2], 2.0, 0), [("a",)]),
     "logsumexp": (("logsumexp", [4]), [("a",)]),
-    "an uneven mean": (("mean", [3]), [("a",)]),
-    "a Frobenius norm": (("frobenius_norm", [4, 4], [0, 1]), [ROWS]),
+    "uneven_mean": (("mean", [3]), [("a",)]),
+    "frobenius_norm": (("frobenius_norm", [4, 4], [0, 1]), [ROWS]),
     "cumsum": (("cumsum", [4, 2], -2), [ROWS]),
-    "cumsum on the last axis": (("cumsum", [4, 2], -1), [COLUMNS]),
-    "gather on a negative axis": (("gather", [4, 4], [3], -1), [COLUMNS, None]),
-    "concat with one partial": (("concat", [[2], [2]]), [SUMMED, None]),
-    "unbind of a partial": (("unbind", [2]), [SUMMED]),
-    "cast of a partial": (("cast", [2], "int32"), [SUMMED]),
-    "a scalar added to a partial": (("scale", [2], 1.0, 10.0), [SUMMED]),
-    "a halo": (("conv2d", [1, 1, 4, 4], [1, 1, 2, 2]), [(None, None, "a", None), None]),
-    "a view that would scramble": (("reshape", [12, 8], [16, 6]), [COLUMNS]),
+    "cumsum_on_the_last_axis": (("cumsum", [4, 2], -1), [COLUMNS]),
+    "gather_on_a_negative_axis": (("gather", [4, 4], [3], -1), [COLUMNS, None]),
+    "concat_with_one_partial": (("concat", [[2], [2]]), [SUMMED, None]),
+    "unbind_of_a_partial": (("unbind", [2]), [SUMMED]),
+    "cast_of_a_partial": (("cast", [2], "int32"), [SUMMED]),
+    "scalar_added_to_a_partial": (("scale", [2], 1.0, 10.0), [SUMMED]),
+    "halo": (("conv2d", [1, 1, 4, 4], [1, 1, 2, 2]), [(None, None, "a", None), None]),
+    "view_that_would_scramble": (("reshape", [12, 8], [16, 6]), [COLUMNS]),
     "argmax": (("argmax", [4], 0), [("a",)]),
-    "uneven classes": (("softmax_with_cross_entropy", [4, 5], [4, 1]), [COLUMNS, None]),
-    "soft labels": (("softmax_with_cross_entropy", [4, 6], [4, 6], True), [COLUMNS, None]),
+    "uneven_classes": (("softmax_with_cross_entropy", [4, 5], [4, 1]), [COLUMNS, None]),
+    "soft_labels": (("softmax_with_cross_entropy", [4, 6], [4, 6], True), [COLUMNS, None]),
 }
 
 
-@pytest.mark.parametrize("case", NEEDS_WHOLE_INPUTS)
-def test_a_known_trap_is_avoided_by_making_the_inputs_whole(case):
-    arguments, given = NEEDS_WHOLE_INPUTS[case]
-    needs, gives = describe(*arguments).forward(TWO, given)
-    assert not any(sharding.axes for sharding in needs + gives)
+@cases(("arguments", "given"), NEEDS_REPLICATED_INPUTS)
+def test_a_known_trap_is_avoided_by_replicating_the_inputs(arguments, given):
+    answer = describe(*arguments).forward(MESH_1D, given)
+    assert not any(sharding.axes for sharding in answer.inputs + answer.outputs)
 
 
-@pytest.mark.parametrize(
+@cases(
     ("arguments", "given", "answer"),
-    [
-        (("mean", [4]), [("a",)], "[a] -> [] + partial avg on a"),
-        (("max", [4]), [("a",)], "[a] -> [] + partial max on a"),
-        (("prod", [4]), [("a",)], "[a] -> [] + partial product on a"),
-        (("any", [4]), [("a",)], "[a] -> [] + partial any on a"),
-        (("transpose", [3, 2], [1, 0]), [ROWS], "[a, -] -> [-, a]"),
-        (("softmax", [3, 2]), [ROWS], "[a, -] -> [a, -]"),
-        (("slice", [4, 4], [0], [0], [1], [1], [0]), [COLUMNS], "[-, a] -> [a]"),
-        (("gather", [4, 4], [4], 0), [COLUMNS, ("a",)], "[-, a], [-] -> [-, a]"),
-        (("add", [4], [4]), [("a",), ("b",)], "[a], [a] -> [a]"),
-        (("embedding", [4], [6, 2]), [("a",), ROWS], "[a], [-, -] -> [a, -]"),
-        (("embedding", [4], [6, 2]), [None, ROWS], "[-], [a, -] -> [-, -] + partial sum on a"),
-        (("c_softmax_with_cross_entropy", [6], [1]), [("a",), None], "[a], [-] -> [a], [-]"),
-        (("reshape", [8], [4, 2]), [[("a", "b")]], "[a*b] -> [a*b, -]"),
-        (("reshape", [8, 2], [16]), [[("a", "b"), None]], "[a*b, -] -> [a*b]"),
-    ],
+    {
+        "mean": (("mean", [4]), [("a",)], "[a] -> [] + partial avg on a"),
+        "max": (("max", [4]), [("a",)], "[a] -> [] + partial max on a"),
+        "prod": (("prod", [4]), [("a",)], "[a] -> [] + partial product on a"),
+        "any": (("any", [4]), [("a",)], "[a] -> [] + partial any on a"),
+        "uneven_transpose": (("transpose", [3, 2], [1, 0]), [ROWS], "[a, -] -> [-, a]"),
+        "uneven_softmax": (("softmax", [3, 2]), [ROWS], "[a, -] -> [a, -]"),
+        "slice": (("slice", [4, 4], [0], [0], [1], [1], [0]), [COLUMNS], "[-, a] -> [a]"),
+        "gather": (("gather", [4, 4], [4], 0), [COLUMNS, ("a",)], "[-, a], [-] -> [-, a]"),
+        "conflicting_add": (("add", [4], [4]), [("a",), ("b",)], "[a], [a] -> [a]"),
+        "embedding_by_id": (("embedding", [4], [6, 2]), [("a",), ROWS], "[a], [-, -] -> [a, -]"),
+        "embedding_by_vocabulary": (
+            ("embedding", [4], [6, 2]),
+            [None, ROWS],
+            "[-], [a, -] -> [-, -] + partial sum on a",
+        ),
+        "cross_entropy": (
+            ("c_softmax_with_cross_entropy", [6], [1]),
+            [("a",), None],
+            "[a], [-] -> [a], [-]",
+        ),
+        "splitting_reshape": (("reshape", [8], [4, 2]), [[("a", "b")]], "[a*b] -> [a*b, -]"),
+        "merging_reshape": (("reshape", [8, 2], [16]), [[("a", "b"), None]], "[a*b, -] -> [a*b]"),
+    },
 )
-def test_a_cut_that_is_sound_is_kept(arguments, given, answer):
-    assert str(describe(*arguments).forward(GRID, given)) == answer
+def test_a_sound_sharding_is_kept(arguments, given, answer):
+    assert str(describe(*arguments).forward(MESH_2D, given)) == answer
 
 
 @pytest.mark.parametrize(("name", "output"), [("stack", ("a", None)), ("concat", ("a",))])
-def test_backward_never_leaves_the_joined_axis_cut(name, output):
-    needs, gives = describe(name, [[2], [2]], 0).backward(TWO, [output])
-    assert not any(sharding.axes for sharding in needs + gives)
+def test_backward_never_leaves_the_joined_axis_sharded(name, output):
+    answer = describe(name, [[2], [2]], 0).backward(MESH_1D, [output])
+    assert not any(sharding.axes for sharding in answer.inputs + answer.outputs)
 
 
 def every_sharding(ndim):
-    cuts = [["a" if dim == cut else None for dim in range(ndim)] for cut in range(-1, ndim)]
-    return [*map(Sharding.of, cuts), Sharding.of(cuts[0], {"a": "SUM"})]
+    """Returns the replicated, sharded and partial-sum placements on a mesh with one axis."""
+    replicated = [None] * ndim
+    specs = [["a" if dim == sharded else None for dim in range(ndim)] for sharded in range(ndim)]
+    return [*map(Sharding.of, [replicated, *specs]), Sharding.of(replicated, {"a": "SUM"})]
 
 
-@pytest.mark.parametrize(
+@cases(
     ("name", "shapes", "attributes"),
-    [
-        ("matmul", [(4, 6), (6, 2)], []),
-        ("add", [(4, 6), (6,)], []),
-        ("divide", [(4, 1), (4, 6)], []),
-        ("softmax", [(4, 6)], [-1]),
-        ("sum", [(4, 6)], [[0], False]),
-        ("reshape", [(4, 6)], [[2, 12]]),
-    ],
+    {
+        "matmul": ("matmul", [(4, 6), (6, 2)], []),
+        "add": ("add", [(4, 6), (6,)], []),
+        "divide": ("divide", [(4, 1), (4, 6)], []),
+        "softmax": ("softmax", [(4, 6)], [-1]),
+        "sum": ("sum", [(4, 6)], [[0], False]),
+        "reshape": ("reshape", [(4, 6)], [[2, 12]]),
+    },
 )
 def test_the_strategies_are_all_that_a_search_by_simulation_finds(
     name, shapes, attributes, monkeypatch
@@ -166,71 +207,92 @@ def test_the_strategies_are_all_that_a_search_by_simulation_finds(
         return [*map(draw.floats, shapes), *attributes]
 
     monkeypatch.setitem(EXAMPLES, name, (EXAMPLES[name][0], example))
-    monkeypatch.setattr(Draw, "mesh", lambda _: TWO)
-    question = query(name, Draw(0))
-    options = [every_sharding(len(shape)) for shape in (*shapes, *question.output_shapes)]
-    candidates = [Strategy(tuple(needs), (gives,)) for *needs, gives in product(*options)]
-    sound = {candidate for candidate in candidates if question.fault(candidate) is None}
-    listed = describe(name, *shapes, *attributes).strategies(TWO)
+    monkeypatch.setattr(Draw, "mesh", lambda _: MESH_1D)
+    query = draw_query(name, Draw(0))
+    options = [every_sharding(len(shape)) for shape in (*shapes, *query.output_shapes)]
+    candidates = [Strategy(tuple(inputs), (output,)) for *inputs, output in product(*options)]
+    sound = {candidate for candidate in candidates if query.fault(candidate) is None}
+    listed = describe(name, *shapes, *attributes).strategies(MESH_1D)
     assert len(listed) == len(set(listed))
     assert set(listed).intersection(candidates) == sound
 
 
 @pytest.mark.parametrize("name", ["matmul", "reshape", "concat", "max", "embedding", "multiply"])
 def test_an_answer_is_one_of_the_strategies(name):
-    for question in queries(name, 12):
-        call = describe(name, *question.shapes, *question.attributes)
-        assert ask(call, question) in call.strategies(question.mesh)
+    for query in draw_queries(name, 12):
+        call = describe(name, *query.shapes, *query.attributes)
+        assert ask(call, query) in call.strategies(query.mesh)
 
 
-@pytest.mark.parametrize(
+@cases(
     ("arguments", "message"),
-    [
-        (("softmax", [4, 4], 2), "softmax: axis 2 is out of range for the 2 dimensions of x"),
-        (("cumsum", [4], -2), "cumsum: axis -2 is out of range .* of x"),
-        (("sum", [4, 4], [0, -2]), "sum: .* name a dimension of x twice"),
-        (("sum", [4], "0"), "sum: axis must be one axis or a list, not '0'"),
-        (("p_norm", [4], "fro"), "p_norm: porder must be a number"),
-        (("relu", [4, -2]), "relu: x needs a shape"),
-        (("relu", [4.0]), "relu: x needs a shape"),
-        (("add", [4]), "add: expected shapes for x, y"),
-        (("add", [4], [3]), r"add: the shapes of x \[4\] and y \[3\] do not broadcast"),
-        (("matmul", [4, 3], [4, 3]), "matmul: x .* and y .* differ in the contracted dimension"),
-        (("matmul", None, [4]), "matmul: x needs 1 or more dimensions"),
-        (("transpose", [4, 3]), "transpose: missing .* 'perm'"),
-        (("transpose", [4, 3], [0]), "transpose: perm .* does not order the 2 dimensions of x"),
-        (("reshape", [4, 3], [-1, -1]), "reshape: x .* cannot take the shape"),
-        (("concat", [[4, 3], [4, 2]], 0), "concat: x has the shapes .* which do not join"),
-        (("split", [5], [2, 2]), r"split: cannot split x \[5\]"),
-        (("unbind", [-1, 2]), "unbind: x .* needs a known size along axis 0"),
-        (("gather_nd", [4], [2, -1]), "gather_nd: the last size of index"),
-        (("embedding", [4], [6]), "embedding: weight must have the shape"),
-        (("layer_norm", [4, 6], [5], None), "layer_norm: scale must have the shape"),
-        (("conv2d", [1, 3, 4, 4], [1, 2, 2, 2]), "conv2d: input .* channels of filter"),
-        (("einsum", [[2, 3], [4, 5]], "ij,jk"), r"einsum: x\[1\] .* gives 'j' a second size"),
-        (("topk", [3], 4), "topk: k is 4, and x .* has only 3"),
-        (("matmull",), "no sharding rule for 'matmull'. Did you mean 'matmul'"),
-    ],
+    {
+        "softmax_axis": (
+            ("softmax", [4, 4], 2),
+            "softmax: axis 2 is out of range for the 2 dimensions of x",
+        ),
+        "cumsum_axis": (("cumsum", [4], -2), "cumsum: axis -2 is out of range .* of x"),
+        "sum_repeated_axis": (("sum", [4, 4], [0, -2]), "sum: .* name a dimension of x twice"),
+        "sum_axis_type": (("sum", [4], "0"), "sum: axis must be one axis or a list, not '0'"),
+        "p_norm_order": (("p_norm", [4], "fro"), "p_norm: porder must be a number"),
+        "negative_size": (("relu", [4, -2]), "relu: x needs a shape"),
+        "float_size": (("relu", [4.0]), "relu: x needs a shape"),
+        "add_missing_operand": (("add", [4]), "add: expected shapes for x, y"),
+        "add_no_broadcast": (
+            ("add", [4], [3]),
+            r"add: the shapes of x \[4\] and y \[3\] do not broadcast",
+        ),
+        "matmul_contraction": (
+            ("matmul", [4, 3], [4, 3]),
+            "matmul: x .* and y .* differ in the contracted dimension",
+        ),
+        "matmul_absent_operand": (("matmul", None, [4]), "matmul: x needs 1 or more dimensions"),
+        "transpose_no_perm": (("transpose", [4, 3]), "transpose: missing .* 'perm'"),
+        "transpose_short_perm": (
+            ("transpose", [4, 3], [0]),
+            "transpose: perm .* does not order the 2 dimensions of x",
+        ),
+        "reshape": (("reshape", [4, 3], [-1, -1]), "reshape: x .* cannot take the shape"),
+        "concat": (
+            ("concat", [[4, 3], [4, 2]], 0),
+            "concat: x has the shapes .* which do not join",
+        ),
+        "split": (("split", [5], [2, 2]), r"split: cannot split x \[5\]"),
+        "unbind": (("unbind", [-1, 2]), "unbind: x .* needs a known size along axis 0"),
+        "gather_nd": (("gather_nd", [4], [2, -1]), "gather_nd: the last size of index"),
+        "embedding": (("embedding", [4], [6]), "embedding: weight must have the shape"),
+        "layer_norm": (("layer_norm", [4, 6], [5], None), "layer_norm: scale must have the shape"),
+        "conv2d": (("conv2d", [1, 3, 4, 4], [1, 2, 2, 2]), "conv2d: input .* channels of filter"),
+        "einsum": (
+            ("einsum", [[2, 3], [4, 5]], "ij,jk"),
+            r"einsum: x\[1\] .* gives 'j' a second size",
+        ),
+        "topk": (("topk", [3], 4), "topk: k is 4, and x .* has only 3"),
+        "misspelt_op": (("matmull",), "no sharding rule for 'matmull'. Did you mean 'matmul'"),
+    },
 )
 def test_invalid_arguments_name_the_op_the_operand_and_the_cause(arguments, message):
     with pytest.raises(ValueError, match=message):
         describe(*arguments)
 
 
-@pytest.mark.parametrize(
+@cases(
     ("given", "message"),
-    [
-        ([ROWS], "expected 2 input shardings, not 1"),
-        ([ROWS, ("c", None)], r"input 1: .* has no axis 'c' \(in y\)"),
-        ([("a", "a"), ROWS], r"input 0: .* uses the mesh axis 'a' twice \(in x\)"),
-        ([ROWS, ("a",)], r"input 1: shape \[4, 4\] has 2 dimensions"),
-        ([ROWS, "a"], "input 1: expected an entry for each dimension"),
-        ([ROWS, (0, -1)], "input 1: expected a mesh axis's name"),
-    ],
+    {
+        "too_few": ([ROWS], "expected 2 input shardings, not 1"),
+        "unknown_axis": ([ROWS, ("c", None)], r"input 1: .* has no axis 'c' \(in y\)"),
+        "axis_used_twice": (
+            [("a", "a"), ROWS],
+            r"input 0: .* uses the mesh axis 'a' twice \(in x\)",
+        ),
+        "short_spec": ([ROWS, ("a",)], r"input 1: shape \[4, 4\] has 2 dimensions"),
+        "string": ([ROWS, "a"], "input 1: expected an entry for each dimension"),
+        "dims_mapping": ([ROWS, (0, -1)], "input 1: expected a mesh axis's name"),
+    },
 )
 def test_an_invalid_sharding_names_the_op_the_operand_and_the_cause(given, message):
     with pytest.raises(ValueError, match=f"matmul: {message}"):
-        describe("matmul", [4, 4], [4, 4]).forward(GRID, given)
+        describe("matmul", [4, 4], [4, 4]).forward(MESH_2D, given)
 
 
 def test_the_core_types_are_values():

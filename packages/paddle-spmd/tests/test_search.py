@@ -1,7 +1,8 @@
-"""`search` against brute force, and against Megatron's plan."""
+"""`search` finds the same optimum as brute force, and matches Megatron's plan on a large model."""
 
 from functools import cache
 from itertools import product
+from math import inf
 
 import paddle
 import pytest
@@ -10,11 +11,11 @@ from paddle.static import InputSpec
 
 import paddle_spmd as ps
 from tests import zoo
+from tests.marks import forward_and_training
 from tests.models import LLAMA_7B, MEGATRON, MLP, Calls, Llama, linear
+from tests.zoo import SLOW_CPUS, SLOW_DEVICES
 
-# Slow devices on a fast link, so that small tensors are worth sharding.
-SLOW = ps.Cluster(1e6, 1e6, ps.Link(4e6, 1e-6))
-SLOW_CPUS = ps.Cluster(1e6, 1e6, ps.Link(4e6, 1e-6), device="cpu")
+MESH_1D, MESH_2D = ps.Mesh(mp=2), ps.Mesh(dp=2, mp=2)
 
 
 def chain():
@@ -29,79 +30,107 @@ def convolved():
     return nn.Sequential(nn.Conv2D(2, 4, 3, bias_attr=False), nn.Flatten(), linear(16, 2))
 
 
-ONE, TWO = ps.Mesh(mp=2), ps.Mesh(dp=2, mp=2)
-SMALL = {
-    "chain": (chain, [4, 8], TWO, SLOW),
-    "chain on cpus": (chain, [4, 8], TWO, SLOW_CPUS),
-    "uneven": (chain, [3, 8], ps.Mesh(mp=3), SLOW),
-    "gated": (lambda: MLP(8, 16), [2, 4, 8], ONE, SLOW),
-    "normed": (normed, [4, 8], TWO, SLOW),
-    "convolved": (convolved, [2, 2, 4, 4], ONE, SLOW),
+# The factory, input shape, mesh and cluster of problems that are small enough for brute force.
+SMALL_PROBLEMS = {
+    "chain": (chain, [4, 8], MESH_2D, SLOW_DEVICES),
+    "chain_on_cpus": (chain, [4, 8], MESH_2D, SLOW_CPUS),
+    "uneven": (chain, [3, 8], ps.Mesh(mp=3), SLOW_DEVICES),
+    "gated": (lambda: MLP(8, 16), [2, 4, 8], MESH_1D, SLOW_DEVICES),
+    "normed": (normed, [4, 8], MESH_2D, SLOW_DEVICES),
+    "convolved": (convolved, [2, 2, 4, 4], MESH_1D, SLOW_DEVICES),
 }
 
 
-def every_spec(shape, mesh):
-    for spec in product([None, *mesh], repeat=len(shape)):
-        if all(spec.count(axis) < 2 for axis in mesh):
-            yield spec
+def every_spec(ndim, mesh):
+    """Returns the specs that shard each dimension over at most one mesh axis."""
+    specs = product([None, *mesh], repeat=ndim)
+    return [spec for spec in specs if all(spec.count(axis) <= 1 for axis in mesh)]
+
+
+def every_plan(graph, mesh, cluster, ndim_by_key):
+    choices = product(*(every_spec(ndim, mesh) for ndim in ndim_by_key.values()))
+    return [
+        ps.propagate(graph, mesh, dict(zip(ndim_by_key, specs, strict=True)), cluster=cluster)
+        for specs in choices
+    ]
+
+
+def pareto_front(plans):
+    """Returns each safe plan that is faster than all smaller ones, in order of memory.
+
+    These plans' sizes are the only memory limits at which the optimum changes.
+    """
+    front, best_seconds = [], inf
+    for plan in sorted(plans, key=lambda plan: (plan.memory_bytes, plan.seconds)):
+        if plan.seconds < best_seconds and not ps.check(plan):
+            front.append(plan)
+            best_seconds = plan.seconds
+    return front
+
+
+def assert_optimal_at_every_limit(plans):
+    """Compares `search` with brute force, given every plan of one graph, mesh and cluster."""
+    graph, mesh, cluster = plans[0].graph, plans[0].mesh, plans[0].cluster
+    front = pareto_front(plans)
+    optimum_by_limit = {plan.memory_bytes: plan for plan in front}
+    optimum_by_limit[None] = front[-1]
+    for limit, optimum in optimum_by_limit.items():
+        found = ps.search(graph, mesh, limit, cluster=cluster)
+        assert found.seconds == pytest.approx(optimum.seconds, rel=1e-9), limit
+        assert limit is None or found.memory_bytes <= limit
+        assert found in plans
+        assert ps.check(found) == []
+
+    least = front[0].memory_bytes
+    with pytest.raises(ps.NoPlanError, match=f"least that would is {least} bytes") as caught:
+        ps.search(graph, mesh, least - 1, cluster=cluster)
+    assert caught.value.least_memory_bytes == least
 
 
 @cache
-def safe_plans(name, training):
-    factory, shape, mesh, cluster = SMALL[name]
+def small_plans(name, training):
+    factory, shape, mesh, cluster = SMALL_PROBLEMS[name]
     graph = ps.trace(factory(), [InputSpec(shape, name="x")], training=training)
-    choices = product(*(every_spec(value.shape, mesh) for value in graph.sources.values()))
-    named = (dict(zip(graph.sources, specs, strict=True)) for specs in choices)
-    plans = (ps.propagate(graph, mesh, shardings, cluster=cluster) for shardings in named)
-    return graph, [plan for plan in plans if not ps.check(plan)]
+    ndim_by_key = {key: len(value.shape) for key, value in graph.sources.items()}
+    return every_plan(graph, mesh, cluster, ndim_by_key)
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
-@pytest.mark.parametrize("name", SMALL)
-def test_it_equals_brute_force(name, training):
-    (graph, plans), (*_, mesh, cluster) = safe_plans(name, training), SMALL[name]
-    sizes = sorted({plan.memory_bytes for plan in plans})
-    for limit in None, *sizes[:3], sizes[len(sizes) // 2]:
-        best = ps.search(graph, mesh, limit, cluster=cluster)
-        fitting = [plan.seconds for plan in plans if plan.memory_bytes <= (limit or sizes[-1])]
-        assert best.seconds == pytest.approx(min(fitting), rel=1e-9)
-        assert best.memory_bytes <= (limit or sizes[-1])
-        assert best in plans
-    with pytest.raises(ps.NoPlanError, match=f"least that would is {sizes[0]} bytes") as caught:
-        ps.search(graph, mesh, sizes[0] - 1, cluster=cluster)
-    assert caught.value.least_memory_bytes == sizes[0]
-
-    for pin in {plan.shardings["x"] for plan in plans}:
-        best = ps.search(graph, mesh, pinned={"x": pin}, cluster=cluster)
-        keeping = [plan.seconds for plan in plans if plan.shardings["x"] == pin]
-        assert best.shardings["x"] == pin
-        assert best.seconds == pytest.approx(min(keeping), rel=1e-9)
+@forward_and_training
+@pytest.mark.parametrize("name", SMALL_PROBLEMS)
+def test_search_equals_brute_force(name, training):
+    assert_optimal_at_every_limit(small_plans(name, training))
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
-@pytest.mark.parametrize("bandwidth", [2e4, 1e5, 1e6])
+@forward_and_training
+@pytest.mark.parametrize("name", SMALL_PROBLEMS)
+def test_search_with_a_pinned_input_equals_brute_force(name, training):
+    optimum_by_pin = {}
+    for plan in sorted(small_plans(name, training), key=lambda plan: plan.seconds):
+        if plan.shardings["x"] not in optimum_by_pin and not ps.check(plan):
+            optimum_by_pin[plan.shardings["x"]] = plan
+    assert optimum_by_pin
+    for pin, optimum in optimum_by_pin.items():
+        found = ps.search(optimum.graph, optimum.mesh, pinned={"x": pin}, cluster=optimum.cluster)
+        assert found.shardings["x"] == pin
+        assert found.seconds == pytest.approx(optimum.seconds, rel=1e-9)
+
+
+@pytest.mark.slow
+@forward_and_training
+@pytest.mark.parametrize("bandwidth", [20_000, 100_000, 1_000_000])
 def test_repeated_layers_share_the_best_choice(bandwidth, training):
-    blocks = (nn.Sequential(linear(8, 16), nn.ReLU(), linear(16, 8)) for _ in range(7))
-    model = nn.Sequential(("first", linear(12, 8)), ("blocks", nn.Sequential(*blocks)))
-    model.add_sublayer("last", linear(8, 256))
+    blocks = [nn.Sequential(linear(8, 16), nn.ReLU(), linear(16, 8)) for _ in range(7)]
+    model = nn.Sequential(
+        ("first", linear(12, 8)), ("blocks", nn.Sequential(*blocks)), ("last", linear(8, 256))
+    )
     graph = ps.trace(model, [InputSpec([6, 12], name="x")], training=training)
-    cluster = ps.Cluster(1e6, 1e6, ps.Link(bandwidth, 1e-6))
+    cluster = ps.Cluster(flops=1e6, memory_bandwidth=1e6, link=ps.Link(bandwidth, 1e-6))
     keys = "x", "first.weight", "blocks.*.0.weight", "blocks.*.2.weight", "last.weight"
-    choices = product(every_spec([6, 12], ONE), repeat=len(keys))
-    named = (dict(zip(keys, specs, strict=True)) for specs in choices)
-    plans = (ps.propagate(graph, ONE, shardings, cluster=cluster) for shardings in named)
-    safe = [plan for plan in plans if not ps.check(plan)]
-    sizes = sorted({plan.memory_bytes for plan in safe})
-    for limit in sizes[::3]:
-        best = ps.search(graph, ONE, limit, cluster=cluster)
-        fitting = [plan.seconds for plan in safe if plan.memory_bytes <= limit]
-        assert best in safe
-        assert best.seconds == pytest.approx(min(fitting), rel=1e-9)
-    with pytest.raises(ps.NoPlanError, match=f"least that would is {sizes[0]} bytes"):
-        ps.search(graph, ONE, sizes[0] - 1, cluster=cluster)
+    assert_optimal_at_every_limit(every_plan(graph, MESH_1D, cluster, dict.fromkeys(keys, 2)))
 
 
-def test_it_is_no_slower_than_megatron_on_a_7b_llama():
+@pytest.mark.slow
+def test_the_plan_for_a_7b_llama_is_no_slower_than_megatrons():
     with paddle.LazyGuard():
         model = Llama(**LLAMA_7B)
     graph = ps.trace(model, [InputSpec([8, 1024], "int64", "ids")], training=True)
@@ -117,26 +146,29 @@ def test_it_is_no_slower_than_megatron_on_a_7b_llama():
 def test_a_pin_that_is_a_hazard_is_explained():
     graph = ps.trace(Calls(lambda _, x: x.logsumexp(0)), [InputSpec([4, 4], name="x")])
     with pytest.raises(ps.NoPlanError, match=r"every plan .* logsumexp") as caught:
-        ps.search(graph, ONE, pinned={"x": ("mp", None)})
+        ps.search(graph, MESH_1D, pinned={"x": ("mp", None)})
     assert caught.value.least_memory_bytes is None
 
 
-def test_bad_limits_are_explained():
-    graph = zoo.graph_of("llama", True)
+def test_a_memory_limit_must_be_a_number():
     with pytest.raises(ValueError, match="memory_bytes must be a number"):
-        ps.search(graph, ONE, "80GB")
+        ps.search(zoo.graph_of("llama", training=True), MESH_1D, "80GB")
+
+
+def test_running_out_of_time_is_explained():
     with pytest.raises(TimeoutError, match="Raise time_limit"):
-        ps.search(graph, ONE, 70_000, time_limit=0)
+        ps.search(zoo.graph_of("llama", training=True), MESH_1D, 70_000, time_limit=0)
 
 
-def test_a_hazard_is_avoided_in_repeats_that_move_the_cut():
-    """Each block hands the next another layout, and the norm of a cut dimension is wrong."""
+def test_a_hazard_is_avoided_in_repeated_layers_that_move_the_sharded_dimension():
+    """Each block rotates the dimensions, and Paddle's norm of a sharded dimension is wrong."""
 
-    def turn(layer, x):
+    def rotate(layer, x):
         scale = paddle.linalg.norm(x, 2, axis=0, keepdim=True)
         return (x * scale + layer.linear.bias * layer.linear.weight.sum()).transpose([1, 2, 3, 0])
 
-    model = nn.Sequential(*(Calls(turn) for _ in range(6)))
+    model = nn.Sequential(*(Calls(rotate) for _ in range(6)))
     graph = ps.trace(model, [InputSpec([4, 4, 4, 4], name="x")])
-    assert ps.check(ps.propagate(graph, ONE, {"x": (None, None, None, "mp")}, cluster=SLOW))
-    assert ps.check(ps.search(graph, ONE, cluster=SLOW)) == []
+    unsafe = ps.propagate(graph, MESH_1D, {"x": (None, None, None, "mp")}, cluster=SLOW_DEVICES)
+    assert ps.check(unsafe)
+    assert ps.check(ps.search(graph, MESH_1D, cluster=SLOW_DEVICES)) == []

@@ -1,3 +1,5 @@
+"""`verify` passes correct plans, and names the op that makes a plan wrong."""
+
 import paddle
 import pytest
 from paddle import nn
@@ -5,9 +7,9 @@ from paddle.static import InputSpec
 
 import paddle_spmd as ps
 from paddle_spmd import _verify
-from paddle_spmd._rules import RULES
 from paddle_spmd.rules import Description, rule
 from tests import zoo
+from tests.marks import cases
 from tests.models import LLAMA_7B, MEGATRON, Calls, Llama
 
 MESH = ps.Mesh(dp=2, mp=2)
@@ -18,29 +20,29 @@ def plan_for(function, spec):
     return ps.propagate(graph, MESH, {"x": spec})
 
 
+@pytest.mark.slow
 def test_megatrons_training_step_is_right():
-    plan = ps.propagate(zoo.graph_of("llama", True), MESH, {"x": ("dp", None)} | MEGATRON)
+    plan = ps.propagate(zoo.graph_of("llama", training=True), MESH, {"x": ("dp", None)} | MEGATRON)
     result = ps.verify(plan)
     assert result.ops > 100
     assert result.error < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_plans_with_no_hazard_are_right(name):
-    graph = zoo.graph_of(name, True)
-    shardings = (zoo.random_shardings(graph, MESH, seed) for seed in range(20))
-    plans = (ps.propagate(graph, MESH, it, cluster="h100") for it in shardings)
-    assert ps.verify(next(plan for plan in plans if not ps.check(plan))).ops
+    plan = next(zoo.safe_random_plans(name, MESH, range(20), cluster="h100"))
+    assert ps.verify(plan).ops
 
 
-@pytest.mark.parametrize(
+@cases(
     ("function", "spec", "op"),
-    [
-        (lambda _, x: paddle.linalg.norm(x, 2, axis=1), (None, "mp"), "p_norm"),
-        (lambda _, x: x.mean(0), ("mp", None), "mean"),
-        (lambda _, x: x.sum(1).cast("int32"), (None, "mp"), "cast"),
-        (lambda _, x: nn.functional.softmax(x), ("mp", None), "softmax"),
-    ],
+    {
+        "norm": (lambda _, x: paddle.linalg.norm(x, 2, axis=1), (None, "mp"), "p_norm"),
+        "uneven_mean": (lambda _, x: x.mean(0), ("mp", None), "mean"),
+        "cast_of_a_partial": (lambda _, x: x.sum(1).cast("int32"), (None, "mp"), "cast"),
+        "uneven_softmax": (lambda _, x: nn.functional.softmax(x), ("mp", None), "softmax"),
+    },
 )
 def test_the_simulation_alone_finds_paddles_faults(function, spec, op, monkeypatch):
     with pytest.raises(ps.VerificationError, match=f"^{op} in .* gives a wrong result"):
@@ -61,9 +63,8 @@ def test_an_op_that_cannot_run_alone_is_named():
         ps.verify(ps.propagate(graph, MESH, {}))
 
 
-def test_a_users_broken_rule_is_found(monkeypatch):
-    monkeypatch.setitem(RULES, "flip", None)  # so that it is removed again
-    del RULES["flip"]
+@pytest.mark.usefixtures("restore_rules")
+def test_a_users_broken_rule_is_found():
     rule("flip")(lambda x, /: Description(["ab"], ["ab"]))
     with pytest.raises(ps.VerificationError, match=r"^flip in layer .* differs"):
         ps.verify(plan_for(lambda _, x: x.flip(1), (None, "mp")))
@@ -74,5 +75,8 @@ def test_a_large_model_is_refused_with_advice():
         graph = ps.trace(Llama(**LLAMA_7B | {"layers": 1}), [InputSpec([1, 8], "int64")])
     with pytest.raises(ValueError, match=r"limit is 100,000,000\. Trace a smaller one"):
         ps.verify(ps.propagate(graph, MESH, MEGATRON))
+
+
+def test_a_large_mesh_is_refused():
     with pytest.raises(ValueError, match="limit is 64"):
-        ps.verify(ps.propagate(zoo.graph_of("mlp", False), ps.Mesh(dp=65), {}))
+        ps.verify(ps.propagate(zoo.graph_of("mlp", training=False), ps.Mesh(dp=65), {}))

@@ -1,4 +1,4 @@
-"""Small models, and random shardings of them."""
+"""Small models by name, their traced graphs, and random shardings of them."""
 
 import random
 from functools import cache
@@ -11,6 +11,10 @@ from paddle.static import InputSpec
 import paddle_spmd as ps
 from tests.models import Llama, MixtureOfExperts
 
+# Slow devices on a fast link, so that even small tensors are worth sharding.
+SLOW_DEVICES = ps.Cluster(flops=1e6, memory_bandwidth=1e6, link=ps.Link(4e6, 1e-6))
+SLOW_CPUS = ps.Cluster(flops=1e6, memory_bandwidth=1e6, link=ps.Link(4e6, 1e-6), device="cpu")
+
 
 def mlp():
     return nn.Sequential(nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 6), nn.LayerNorm(6), nn.Tanh())
@@ -18,8 +22,14 @@ def mlp():
 
 def convolutional():
     return nn.Sequential(
-        *(nn.Conv2D(2, 4, 3, padding=1), nn.ReLU(), nn.Conv2D(4, 4, 3, bias_attr=False)),
-        *(nn.BatchNorm2D(4), nn.MaxPool2D(2), nn.Flatten(), nn.Linear(16, 4), nn.Tanh()),
+        nn.Conv2D(2, 4, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2D(4, 4, 3, bias_attr=False),
+        nn.BatchNorm2D(4),
+        nn.MaxPool2D(2),
+        nn.Flatten(),
+        nn.Linear(16, 4),
+        nn.Tanh(),
     )
 
 
@@ -36,37 +46,55 @@ MODELS = {
     "grouped": (lambda: Llama(layers=1, kv_heads=2), IDS),
     "experts": (lambda: MixtureOfExperts(layers=1), IDS),
 }
+"""The factory and the input spec of each model."""
 
 
 def build(name):
+    """Returns a model with the same weights each time."""
+    factory, _ = MODELS[name]
     paddle.seed(0)
-    return MODELS[name][0]()
+    return factory()
 
 
 def inputs(name):
-    spec, rng = MODELS[name][1], np.random.default_rng(0)
-    is_ids = spec is IDS
-    return [
-        rng.integers(32, size=spec.shape) if is_ids else rng.normal(size=spec.shape).astype("f")
-    ]
+    _, spec = MODELS[name]
+    rng = np.random.default_rng(0)
+    if spec is IDS:
+        return [rng.integers(32, size=spec.shape)]
+    return [rng.normal(size=spec.shape).astype("float32")]
+
+
+def graph_of(name, training):
+    return _cached_graph(name, training)  # A cache would tell keywords from positional arguments.
 
 
 @cache
-def graph_of(name, training):
-    return ps.trace(build(name), [MODELS[name][1]], training=training)
+def _cached_graph(name, training):
+    _, spec = MODELS[name]
+    return ps.trace(build(name), [spec], training=training)
 
 
 def random_shardings(graph, mesh, seed):
-    """Each mesh axis cuts some dimension of a few of the sources."""
+    """Shards a few random inputs and weights over each mesh axis, each on a random dimension."""
     rng = random.Random(seed)
+    names = [name for name in graph.sources if not name.endswith(("_mean", "_variance"))]
     shardings = {}
     for axis in mesh:
-        names = [name for name in graph.sources if not name.endswith(("_mean", "_variance"))]
-        for name in rng.sample(names, rng.randint(1, min(4, len(names)))) + ["x"] * rng.randrange(
-            2
-        ):
+        chosen = rng.sample(names, rng.randint(1, min(4, len(names))))
+        if rng.randrange(2):
+            chosen.append("x")
+        for name in chosen:
             spec = shardings.setdefault(name, [None] * len(graph.sources[name].shape))
             dim = rng.randrange(len(spec))
             if axis not in spec and spec[dim] is None:
                 spec[dim] = axis
     return shardings
+
+
+def safe_random_plans(name, mesh, seeds, **options):
+    """Yields the training plans of those random shardings that have no hazard."""
+    graph = graph_of(name, training=True)
+    for seed in seeds:
+        plan = ps.propagate(graph, mesh, random_shardings(graph, mesh, seed), **options)
+        if not ps.check(plan):
+            yield plan
