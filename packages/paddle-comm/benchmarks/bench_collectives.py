@@ -1,4 +1,4 @@
-"""The collectives from Python, with every check on, each beside its peer."""
+"""Times the collectives from Python, with every check on, beside their alternatives."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ def timed(make_calls):
     return time_interleaved(make_calls(communicator), communicator)
 
 
-def narrow_floats(size, communicator):
+def each_float_dtype(size, communicator):
     dtypes = "float32", "float16", "bfloat16"
     return {dtype: partial(communicator.all_reduce, zeros(size, dtype)) for dtype in dtypes}
 
@@ -44,7 +44,7 @@ def rms_norm(rows, communicator):
         "fused": partial(communicator.all_reduce_rms_norm, x, residual, weight),
         "all_reduce, then plain ops": plain_ops,
     }
-    if "avx512" in communicator.path:  # without which Paddle's kernel crashes
+    if "avx512" in communicator.path:  # Paddle's kernel crashes without AVX-512.
         calls["all_reduce, then Paddle's fused_rms_norm"] = lambda: fused_rms_norm(
             communicator.all_reduce(x), weight, None, 1e-6, 1, residual=residual
         )
@@ -90,9 +90,9 @@ def report(title, ranks, *make_calls):
 
 
 def main():
-    shell.emit(bench.run(2, bench.parse_sizes(bench.SIZES)), bench.render, as_json=False)
+    shell.emit(bench.run(2, bench.parse_sizes(bench.DEFAULT_SIZES)), bench.render, as_json=False)
     for size in 64 * KIB, MIB, 16 * MIB:
-        report(f"all_reduce of {bench.format_size(size)}", 2, narrow_floats, size)
+        report(f"all_reduce of {bench.format_size(size)}", 2, each_float_dtype, size)
     for rows in 1, 64:
         report(f"All-reduce, residual and RMSNorm of [{rows}, 4096]", 2, rms_norm, rows)
     for size in 4 * KIB, MIB:

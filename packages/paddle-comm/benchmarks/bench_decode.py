@@ -1,4 +1,4 @@
-"""The Llama example's decoding step on two single-threaded ranks, beside one."""
+"""Times the Llama example's decoding step on two single-threaded ranks, beside one."""
 
 import os
 import runpy
@@ -8,7 +8,7 @@ from statistics import median
 from paddle_comm._trial.ranks import run_ranks
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "llama.py"
-HIDDEN, LAYERS, VOCABULARY, BATCH, STEPS, TURNS = 2048, 4, 8160, 16, 3, 15
+HIDDEN, LAYERS, VOCABULARY, BATCH, STEPS, ROUNDS = 2048, 4, 8160, 16, 3, 15
 
 
 def measure(static):
@@ -25,8 +25,8 @@ def measure(static):
     sharded = paddle_comm.nn.shard(build(HIDDEN, LAYERS, VOCABULARY), llama["PLAN"], communicator)
 
     one, two, copies = [], [], []
-    for _ in range(TURNS):
-        if communicator.rank == 0:  # while the other sleeps
+    for _ in range(ROUNDS):
+        if communicator.rank == 0:  # The other rank sleeps.
             expected, seconds = decode(serial, BATCH, STEPS, static)
             one.append(seconds)
         communicator.barrier()
@@ -35,7 +35,9 @@ def measure(static):
         # The machine's own limit: the slower core's pace while both are busy.
         seconds = paddle.to_tensor(decode(serial, BATCH, STEPS, static)[1])
         copies.append(communicator.all_reduce(seconds, "max").item())
-    return communicator.rank == 0 and [[one, two, copies], tokens == expected]
+    if communicator.rank != 0:
+        return None
+    return [one, two, copies], tokens == expected
 
 
 def main():

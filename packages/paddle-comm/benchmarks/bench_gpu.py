@@ -1,4 +1,4 @@
-"""The CUDA kernels beside NCCL, on up to eight GPUs of this host, in bfloat16."""
+"""Times the CUDA kernels beside NCCL, on up to eight GPUs of this host, in bfloat16."""
 
 import os
 import subprocess
@@ -15,9 +15,10 @@ from paddle_comm._trial.clock import median_microseconds
 HIDDEN, ROWS, REPEATS = 4096, [8, 32, 64, 256, 1024], 20
 
 
-def contenders(ours, nccl, rows):
-    """By collective, the ways to run it."""
-    x, residual = (paddle.zeros([rows // ours.size * ours.size, HIDDEN], "bfloat16") for _ in "xr")
+def implementations(ours, nccl, rows):
+    """Return the tensors' shape, and each collective's implementations."""
+    shape = [rows // ours.size * ours.size, HIDDEN]
+    x, residual = paddle.zeros(shape, "bfloat16"), paddle.zeros(shape, "bfloat16")
     norm = x, residual, paddle.ones([HIDDEN], "bfloat16")
     forced = partial(ours._gpu.kernels.run, _calls.all_reduce(ours.size, x, "sum"))
     return x.shape, {
@@ -39,7 +40,7 @@ def contenders(ours, nccl, rows):
 
 
 def time_each(call, slowest):
-    """Microseconds a call, from Python and in a graph."""
+    """Return the microseconds of one call, from Python and in a CUDA graph."""
     from paddle.device.cuda.graphs import CUDAGraph
 
     def repeat():
@@ -62,21 +63,21 @@ def time_each(call, slowest):
 
 def measure():
     ours, nccl = Communicator(), Communicator(shared_memory=False)
-    say = print if ours.rank == 0 else lambda *_: None
+    log = print if ours.rank == 0 else lambda *_: None
     if ours._gpu.kernels is None:
-        say(f"Nothing to compare: GPU tensors go to {ours.gpu_path}.")
+        log(f"Nothing to compare: GPU tensors go to {ours.gpu_path}.")
         return
 
     def slowest(seconds):
         return ours.all_reduce(paddle.to_tensor([seconds], "float64", "cpu"), "max").item()
 
-    say(f"{ours.size} x {paddle.device.get_device_name()}. Microseconds, eager / in a graph")
+    log(f"{ours.size} x {paddle.device.get_device_name()}. Microseconds, eager / in a graph")
     for rows in ROWS:
-        shape, collectives = contenders(ours, nccl, rows)
+        shape, collectives = implementations(ours, nccl, rows)
         for name, ways in collectives.items():
             times = {way: time_each(call, slowest) for way, call in ways.items()}
             cells = (f"{way} {eager:.1f} / {graph:.1f}" for way, (eager, graph) in times.items())
-            say(f"{name:>20} {list(shape)!s:>13}: {', '.join(cells)}")
+            log(f"{name:>20} {list(shape)!s:>13}: {', '.join(cells)}")
 
 
 def main():

@@ -34,7 +34,7 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def rotation_at(position: int) -> Tensor:
-    """The rotary position embedding, as a matrix."""
+    """Return the rotary position embedding as a matrix."""
     angles = position * 10_000 ** -(paddle.arange(0.0, HEAD_SIZE, 2) / HEAD_SIZE)
     sin, half = angles.sin(), HEAD_SIZE // 2
     return angles.cos().tile([2]).diag() + sin.diag(half) - sin.diag(-half)
@@ -100,7 +100,7 @@ class Llama(nn.Layer):
     def forward(
         self, tokens: Tensor, rotation: Tensor, caches: list[Cache]
     ) -> tuple[Tensor, list[Cache]]:
-        """Each sequence's next token, and the caches with one more entry."""
+        """Return each sequence's next token, and the caches with one more entry."""
         x, grown = self.embed(tokens), []
         for i, block in enumerate(self.blocks):
             x, cache = block(x, caches[i], rotation)
@@ -117,7 +117,7 @@ def build(hidden: int, layers: int, vocabulary: int) -> Llama:
 
 @paddle.no_grad()
 def decode(model: Llama, batch: int, steps: int, static: bool) -> tuple[list[list[int]], float]:
-    """Greedy tokens, a list for each step, and the median seconds of a step."""
+    """Return the greedy tokens of each step, and the median seconds of a step."""
     cache_shape = [batch, model.blocks[0].attention.key_heads, 0, HEAD_SIZE]
     caches = [[paddle.zeros(cache_shape), paddle.zeros(cache_shape)] for _ in model.blocks]
     step = model.forward

@@ -1,3 +1,5 @@
+"""Runs the `paddle-comm` command."""
+
 from paddle_comm._cli import app
 
 if __name__ == "__main__":

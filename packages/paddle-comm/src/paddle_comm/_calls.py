@@ -1,7 +1,8 @@
-"""Checks each collective's arguments, the same way for every path.
+"""Validates each collective's arguments, in the same way for every backend.
 
-Each function takes the number of ranks and then the arguments of the method that it is named for.
-In a graph, a size of -1 is not known yet, and is checked when the graph runs.
+Each validator takes the number of ranks and then the arguments of the `Communicator` method of the
+same name, and returns a `Call`. In a static graph, a size may still be unknown. Such a size is
+validated when the graph runs.
 """
 
 from functools import cache
@@ -17,7 +18,11 @@ from paddle.distributed import ReduceOp
 from paddle_comm._native import PaddleTensors
 from paddle_comm._private import allocate, is_initialized
 
-SUM, AVG, MAX, MIN = range(4)  # as in csrc/call.h
+DYNAMIC = -1
+"""The size of a dimension that a static graph does not know yet."""
+
+SUM, AVG, MAX, MIN = range(4)  # These match `Op` in csrc/call.h.
+INVALID_OP = -1
 OP_NAMES = ("sum", "avg", "max", "min")
 OP_CODES: dict[object, int] = {
     **dict.fromkeys(["sum", ReduceOp.SUM], SUM),
@@ -32,26 +37,40 @@ _INTEGERS = frozenset(
 )
 
 
+class NormOperands(NamedTuple):
+    """The extra operands of `all_reduce_rms_norm`."""
+
+    residual: Any
+    weight: Any
+    epsilon: float
+
+
 class Call(NamedTuple):
-    """A collective with checked arguments."""
+    """A collective with validated arguments."""
 
     name: str
     tensor: Any
-    result_shape: list[int] | None = None  # None when in place
+    result_shape: list[int] | None = None  # None for an in-place collective
     op: int = SUM
     axis: int = 0
     src: int | None = None
-    norm: tuple[Any, Any, float] | None = None  # residual, weight and epsilon
-    transposed: bool = False  # an all-to-all whose blocks end up side by side
+    norm: NormOperands | None = None
+    transposed: bool = False  # an all-to-all that joins its blocks along the columns
 
     @property
     def options(self) -> dict[str, Any]:
-        """The keyword arguments that differ from the defaults."""
-        given = {"op": self.op and OP_NAMES[self.op], "axis": self.axis}
-        options = {name: value for name, value in given.items() if value}
-        return options if self.src is None else {"src": self.src}
+        """The method's keyword arguments. A default `op` or `axis` is left out."""
+        options: dict[str, Any] = {}
+        if self.op != SUM:
+            options["op"] = OP_NAMES[self.op]
+        if self.axis != 0:
+            options["axis"] = self.axis
+        if self.src is not None:
+            options["src"] = self.src
+        return options
 
     def describe(self) -> str:
+        """Return the text that ranks compare, in the format of `Call::describe` in C++."""
         options = "".join(f"({name}={value})" for name, value in self.options.items())
         return f"{self.name}{options} on {_describe(self.tensor)}"
 
@@ -63,63 +82,64 @@ def all_reduce(size: int, tensor: Any, op: object) -> Call:
 
 def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsilon: Any) -> Call:
     name = "all_reduce_rms_norm"
+
+    def invalid(reason: str) -> ValueError:
+        return _invalid_argument(name, tensor, reason)
+
     _check_writable(name, tensor)
     _check_writable(name, residual)
     _check_tensor(name, weight)
     if tensor.dtype not in FLOATS or not tensor.shape:
-        raise _invalid_argument(
-            name, tensor, "it needs floats of 16 bits or more, and a last dimension"
-        )
-    needs = ("residual", residual, tensor.shape), ("weight", weight, tensor.shape[-1:])
-    for role, operand, shape in needs:
-        if operand.dtype != tensor.dtype or not may_equal(operand.shape, shape):
-            wanted = f"{_dtype_name(tensor)}{list(shape)}"
-            raise _invalid_argument(
-                name, tensor, f"the {role} must be {wanted}, not {_describe(operand)}"
-            )
+        raise invalid("it needs floats of 16 bits or more, and a last dimension")
+    operands = ("residual", residual, tensor.shape), ("weight", weight, tensor.shape[-1:])
+    for role, operand, shape in operands:
+        if operand.dtype != tensor.dtype or not shapes_match(operand.shape, shape):
+            expected = f"{_dtype_name(tensor)}{list(shape)}"
+            raise invalid(f"the {role} must be {expected}, not {_describe(operand)}")
         if is_eager(tensor) and str(operand.place) != str(tensor.place):
-            raise _invalid_argument(name, tensor, f"the {role} must be on {tensor.place} too")
+            raise invalid(f"the {role} must be on {tensor.place} too")
     if any(_overlap(*pair) for pair in combinations((tensor, residual, weight), 2)):
-        raise _invalid_argument(
-            name, tensor, "each operand must have memory of its own, so clone them"
-        )
+        raise invalid("each operand must have memory of its own, so clone them")
     if paddle.is_grad_enabled() and not (tensor.stop_gradient and residual.stop_gradient):
-        remedy = "Call it under paddle.no_grad(), or train with all_reduce and a separate norm"
-        raise _invalid_argument(name, tensor, f"it has no gradient. {remedy}")
-    if not (isinstance(epsilon, Real) and float(epsilon) >= 0):
-        raise _invalid_argument(
-            name, tensor, f"epsilon must be a number, 0 or more, not {epsilon!r}"
+        raise invalid(
+            "it has no gradient. Call it under paddle.no_grad(), or train with all_reduce and a "
+            "separate norm"
         )
-    return Call(name, tensor, norm=(residual, weight, float(epsilon)))
+    if not (isinstance(epsilon, Real) and float(epsilon) >= 0):
+        raise invalid(f"epsilon must be a number, 0 or more, not {epsilon!r}")
+    return Call(name, tensor, norm=NormOperands(residual, weight, float(epsilon)))
 
 
 def reduce_scatter(size: int, tensor: Any, op: object, axis: Any) -> Call:
-    _check_tensor("reduce_scatter", tensor)
-    code, shape = _op_code("reduce_scatter", tensor, op), list(tensor.shape)
-    axis = _axis("reduce_scatter", tensor, axis, len(shape))
-    if shape[axis] != -1:
-        shape[axis], left = divmod(shape[axis], size)
-        if left:
+    name = "reduce_scatter"
+    _check_tensor(name, tensor)
+    code = _op_code(name, tensor, op)
+    shape = list(tensor.shape)
+    axis = _normalize_axis(name, tensor, axis, len(shape))
+    if shape[axis] != DYNAMIC:
+        if shape[axis] % size:
             reason = f"dimension {axis} must be a multiple of the {size} ranks"
-            raise _invalid_argument("reduce_scatter", tensor, reason)
-    return Call("reduce_scatter", tensor, shape, code, axis)
+            raise _invalid_argument(name, tensor, reason)
+        shape[axis] //= size
+    return Call(name, tensor, result_shape=shape, op=code, axis=axis)
 
 
 def all_gather(size: int, tensor: Any, axis: Any) -> Call:
     _check_tensor("all_gather", tensor)
-    shape = list(tensor.shape) or [1]
-    axis = _axis("all_gather", tensor, axis, len(shape))
-    shape[axis] = max(shape[axis] * size, -1)
-    return Call("all_gather", tensor, shape, SUM, axis)
+    shape = list(tensor.shape) or [1]  # 0-D tensors are gathered into a vector.
+    axis = _normalize_axis("all_gather", tensor, axis, len(shape))
+    if shape[axis] != DYNAMIC:
+        shape[axis] *= size
+    return Call("all_gather", tensor, result_shape=shape, axis=axis)
 
 
 def all_to_all(size: int, tensor: Any) -> Call:
     _check_tensor("all_to_all", tensor)
     shape = list(tensor.shape)
-    if not shape or (shape[0] != -1 and shape[0] % size):
+    if not shape or (shape[0] != DYNAMIC and shape[0] % size):
         reason = f"its first dimension must be a multiple of the {size} ranks"
         raise _invalid_argument("all_to_all", tensor, reason)
-    return Call("all_to_all", tensor, shape)
+    return Call("all_to_all", tensor, result_shape=shape)
 
 
 def all_to_all_transposed(size: int, tensor: Any) -> Call:
@@ -138,17 +158,20 @@ def broadcast(size: int, tensor: Any, src: Any) -> Call:
 
 @cache
 def tensor_reader() -> PaddleTensors:
+    """Return the object through which the C++ core reads and allocates Paddle's tensors."""
     return PaddleTensors(paddle.Tensor, allocate, paddle.CPUPlace())
 
 
 def is_eager(tensor: object) -> bool:
+    """Return whether this is a real tensor, as opposed to a value in a static graph."""
     return isinstance(tensor, paddle.Tensor) and not isinstance(tensor, paddle.pir.Value)
 
 
-def may_equal(first: Any, second: Any) -> bool:
-    """Whether two shapes are equal wherever both are known."""
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in pairs)
+def shapes_match(first: Any, second: Any) -> bool:
+    """Return whether two shapes are equal wherever both are known."""
+    if len(first) != len(second):
+        return False
+    return all(a == b or DYNAMIC in (a, b) for a, b in zip(first, second, strict=True))
 
 
 def _check_tensor(name: str, tensor: Any) -> None:
@@ -169,33 +192,29 @@ def _check_writable(name: str, tensor: Any) -> None:
 
 
 def _overlap(first: Any, second: Any) -> bool:
-    if not all(is_eager(it) and is_initialized(it) for it in (first, second)):
+    if not all(is_eager(tensor) and is_initialized(tensor) for tensor in (first, second)):
         return False
     if first.is_contiguous() and second.is_contiguous():
-        low, high = sorted((first, second), key=lambda it: it.data_ptr())
+        low, high = sorted((first, second), key=lambda tensor: tensor.data_ptr())
         return bool(high.data_ptr() < low.data_ptr() + prod(low.shape) * low.element_size())
-    # Of a strided tensor on a device, only a shared start shows.
+    # The core reads only CPU tensors, so for strided GPU tensors this detects only a shared start.
     return bool(first.data_ptr() == second.data_ptr()) or tensor_reader().overlap(first, second)
 
 
 def _op_code(name: str, tensor: Any, op: object) -> int:
-    if (code := OP_CODES.get(op)) is None:
-        raise _invalid_argument(
-            name, tensor, f"op must be one of {', '.join(OP_NAMES)}, not {op!r}"
-        )
-    if tensor.dtype not in FLOATS:
-        if tensor.dtype not in _INTEGERS:
-            raise _invalid_argument(
-                name, tensor, "cast it to an integer, or to a float of 16 bits or more"
-            )
-        if code == AVG:
-            raise _invalid_argument(
-                name, tensor, "an average needs floats. Cast it, or sum and then divide"
-            )
-    return code
+    code = OP_CODES.get(op, INVALID_OP)
+    if code == INVALID_OP:
+        reason = f"op must be one of {', '.join(OP_NAMES)}, not {op!r}"
+    elif tensor.dtype not in FLOATS and tensor.dtype not in _INTEGERS:
+        reason = "cast it to an integer, or to a float of 16 bits or more"
+    elif code == AVG and tensor.dtype not in FLOATS:
+        reason = "an average needs floats. Cast it, or sum and then divide"
+    else:
+        return code
+    raise _invalid_argument(name, tensor, reason)
 
 
-def _axis(name: str, tensor: Any, axis: Any, ndim: int) -> int:
+def _normalize_axis(name: str, tensor: Any, axis: Any, ndim: int) -> int:
     if not -ndim <= index(axis) < ndim:
         raise _invalid_argument(name, tensor, f"it has no axis {axis}")
     return index(axis) % ndim

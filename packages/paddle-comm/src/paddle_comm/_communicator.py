@@ -1,4 +1,8 @@
-"""Collectives for one group of ranks, each on the fastest path that can take it."""
+"""Runs each collective of a group on the fastest backend that supports it.
+
+A method first passes its arguments straight to the C++ core. If the core does not support them,
+`_run` validates them, and then records the call in a static graph or runs it on another backend.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -19,29 +23,63 @@ from paddle_comm._backends.cuda import selection
 from paddle_comm._backends.cuda.kernels import MAX_BYTES
 from paddle_comm._backends.gloo import GlooBackend
 from paddle_comm._backends.nccl import NcclBackend
-from paddle_comm._calls import OP_CODES, Call
+from paddle_comm._calls import INVALID_OP, OP_CODES, Call
 from paddle_comm._errors import CommError
 from paddle_comm._private import bump_inplace_version
 
 
 class Count(NamedTuple):
-    """A collective's completed calls, and the bytes of the tensors that this rank gave them."""
+    """The use of one collective on this rank.
+
+    Attributes:
+        calls: The number of completed calls.
+        bytes: The total size of this rank's inputs to those calls.
+    """
 
     calls: int
     bytes: int
 
 
 class Communicator:
-    """Collectives among the ranks of `group`, which must all create it and make the same calls.
+    """Runs collectives among the ranks of a group.
 
-    CPU tensors go through shared memory within a host, and through Paddle's own process group
-    between hosts. GPU tensors go to the CUDA kernels, if those were built and suit the call, and
-    otherwise to NCCL. Autograd records none of these calls.
+    Every rank of the group must create the communicator, and then make the same calls in the same
+    order. CPU tensors go through shared memory within a host, and through Paddle's own process
+    group between hosts. GPU tensors go to the CUDA kernels if those were built and support the
+    call, and otherwise to NCCL. Autograd records none of these calls.
+
+    A communicator is a context manager, which closes it on exit.
 
     Args:
-        group: By default, all ranks.
+        group: A group from `paddle.distributed.new_group`. The default is all ranks.
         timeout: Seconds to wait for a stalled rank of this host, on a CPU or in a CUDA kernel.
-        shared_memory: If false, use Paddle's group alone. Creating it is then not a collective.
+        shared_memory: If false, use only Paddle's process group. Creating the communicator is then
+            not a collective.
+
+    Attributes:
+        rank: This process's rank within the group.
+        size: The number of ranks in the group.
+
+    Raises:
+        CommError: This rank is not in the group, a launched job has not called
+            `init_parallel_env`, or the ranks could not reach each other.
+        TypeError: `group` is not a Paddle group.
+        ValueError: `timeout` is not positive, or a rank has an invalid `PADDLE_COMM_ISA` or
+            `PADDLE_COMM_GPU`.
+
+    Warns:
+        RuntimeWarning: Shared memory or the CUDA kernels are unusable, so a slower backend runs.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_comm
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        with paddle_comm.Communicator(timeout=60) as communicator:
+            x = paddle.full([2], communicator.rank + 1.0)
+            print(communicator.all_reduce(x).tolist())  # [3.0, 3.0]
+        ```
     """
 
     def __init__(
@@ -56,53 +94,96 @@ class Communicator:
             self._topology = rendezvous.connect(group, timeout)
             self._gpu = selection.select(group, len(self._topology.hosts), timeout)
         else:
-            hosts = [[rank] for rank in range(self.size)]
-            self._topology = rendezvous.Topology(hosts, rendezvous.single_rank_shm(), [])
+            self._topology = rendezvous.unshared(self.size)
             self._gpu = selection.Selection(reason="shared_memory is false")
 
-        # The host's memory also holds the state of being failed or closed, on every path.
-        self._local_shm = self._topology.memory
+        # On every backend, the host's shared memory records that the communicator failed or closed.
+        self._local_shm = self._topology.local_shm
+        # If all ranks share one host, that memory can run a whole collective.
         self._fast_path = self._local_shm if len(self._topology.hosts) == 1 else None
-        self._gloo = self._nccl = None
+        self._gloo: GlooBackend | None = None
+        self._nccl: NcclBackend | None = None
         if group is not None and self.size > 1:
-            self._gloo, self._nccl = (
-                GlooBackend(group, self._topology.hosts, self._local_shm),
-                NcclBackend(group),
-            )
+            self._gloo = GlooBackend(group, self._topology.hosts, self._local_shm)
+            self._nccl = NcclBackend(group)
         self._slow_path_counts = dict.fromkeys(self._local_shm.counts, Count(0, 0))
         self._busy = threading.Lock()
 
     @property
     def path(self) -> str:
-        """What carries CPU tensors, in words."""
-        hosts, memory = len(self._topology.hosts), f"shared memory ({self._local_shm.isa})"
-        if hosts == self.size:
-            return "one rank" if hosts == 1 else "Paddle's process group"
-        return memory if hosts == 1 else f"{memory}, and Paddle's process group among {hosts} hosts"
+        """A description of the backend for CPU tensors, such as `"shared memory (avx2)"`."""
+        if self.size == 1:
+            return "one rank"
+        host_count = len(self._topology.hosts)
+        if host_count == self.size:
+            return "Paddle's process group"
+        shared_memory = f"shared memory ({self._local_shm.isa})"
+        if host_count == 1:
+            return shared_memory
+        return f"{shared_memory}, and Paddle's process group among {host_count} hosts"
 
     @property
     def gpu_path(self) -> str:
-        """What carries GPU tensors, in words."""
+        """A description of the backend for GPU tensors, with the reason if that is NCCL."""
         if self._gpu.kernels is not None:
             return f"CUDA kernels up to {MAX_BYTES >> 20} MiB, then NCCL through Paddle"
         return "one rank" if self.size == 1 else f"NCCL through Paddle ({self._gpu.reason})"
 
     @property
     def counts(self) -> dict[str, Count]:
-        """The calls and bytes so far, by the name of the collective."""
+        """For each collective's name, its completed `calls` and the `bytes` of this rank's inputs.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            communicator = paddle_comm.Communicator()
+            communicator.all_reduce(paddle.ones([4], "float32"))
+            print(communicator.counts["all_reduce"])  # Count(calls=1, bytes=16)
+            ```
+        """
         counts = dict(self._slow_path_counts)
-        for name, (calls, total) in self._fast_path.counts.items() if self._fast_path else ():
-            counts[name] = Count(counts[name].calls + calls, counts[name].bytes + total)
+        if self._fast_path is not None:
+            for name, (calls, nbytes) in self._fast_path.counts.items():
+                counts[name] = Count(counts[name].calls + calls, counts[name].bytes + nbytes)
         return counts
 
     @unified
     def all_reduce(self, tensor: Tensor, op: str | int = "sum") -> Tensor:
-        """Reduce over the ranks, in place, and return `tensor`.
+        """Reduce a tensor over the ranks, in place.
+
+        On a CPU, every rank gets a bitwise identical result, and 16-bit floats are accumulated in
+        float32.
 
         Args:
-            op: "sum", "avg", "max" or "min", or the same from `paddle.distributed.ReduceOp`.
+            tensor: A tensor of integers, or of floats of 16 bits or more. It may be strided.
+            op: `"sum"`, `"avg"`, `"max"` or `"min"`, or the same from
+                `paddle.distributed.ReduceOp`. An average needs floats.
+
+        Returns:
+            `tensor`, which now holds the result.
+
+        Raises:
+            CommError: The ranks made different calls, a rank died or timed out, or the
+                communicator is closed or in use by another thread.
+            TypeError: `tensor` is not a dense, local Paddle tensor.
+            ValueError: `op` or the dtype is unsupported, or the tensor's elements share memory.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = paddle.to_tensor([communicator.rank, 5])
+            communicator.all_reduce(x, "max")
+            print(x.tolist())  # [1, 5]
+            ```
         """
-        if self._fast_path is not None and self._fast_path.all_reduce(tensor, OP_CODES.get(op, -1)):
+        fast_path = self._fast_path
+        if fast_path is not None and fast_path.all_reduce(tensor, OP_CODES.get(op, INVALID_OP)):
             bump_inplace_version(tensor)
             return tensor
         return self._run(_calls.all_reduce, tensor, op)
@@ -111,10 +192,37 @@ class Communicator:
     def all_reduce_rms_norm(
         self, tensor: Tensor, residual: Tensor, weight: Tensor, epsilon: float = 1e-6
     ) -> tuple[Tensor, Tensor]:
-        """Sum `tensor` over the ranks, add it to `residual`, and normalize that. For inference.
+        """Fuse an all-reduce, a residual addition and an RMS norm, in place. For inference only.
 
-        Works in place, and returns `(tensor, residual)`. `tensor` becomes
+        The sum of `tensor` over the ranks is added to `residual`. `tensor` then becomes
         `residual / sqrt(mean(residual**2, axis=-1) + epsilon) * weight`.
+
+        Args:
+            tensor: This rank's partial result, in floats of 16 bits or more.
+            residual: A tensor of the same shape, dtype and device.
+            weight: The norm's scale, a vector as long as the last dimension of `tensor`.
+            epsilon: A non-negative number that is added to the mean square.
+
+        Returns:
+            `(tensor, residual)`, which now hold the normalized values and the new residual.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: An operand is not a dense, local Paddle tensor.
+            ValueError: The operands do not match or they overlap in memory, `epsilon` is negative,
+                or `tensor` or `residual` requires a gradient.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x, residual, weight = paddle.ones([2]), paddle.full([2], 2.0), paddle.ones([2])
+            communicator.all_reduce_rms_norm(x, residual, weight, epsilon=0)
+            print(x.tolist(), residual.tolist())  # [1.0, 1.0] [4.0, 4.0]
+            ```
         """
         if (
             self._fast_path is not None
@@ -129,40 +237,156 @@ class Communicator:
 
     @unified
     def reduce_scatter(self, tensor: Tensor, op: str | int = "sum", axis: int = 0) -> Tensor:
-        """Reduce over the ranks, cut `axis` into a block for each, and give this rank's block."""
-        code = OP_CODES.get(op, -1)
-        result = self._fast_path.reduce_scatter(tensor, code, axis) if self._fast_path else None
-        return self._run(_calls.reduce_scatter, tensor, op, axis) if result is None else result
+        """Reduce a tensor over the ranks, and return this rank's shard of the result.
+
+        Args:
+            tensor: The input, which is not changed.
+            op: The reduction, as for `all_reduce`.
+            axis: The dimension to shard. Its size must be a multiple of the number of ranks.
+
+        Returns:
+            A new tensor. On rank r, it is block r of the reduced tensor along `axis`.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `axis` is not an integer.
+            ValueError: `op` or the dtype is unsupported, or `axis` is out of range or not
+                divisible among the ranks.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            print(communicator.reduce_scatter(paddle.ones([4])).tolist())  # [2.0, 2.0]
+            ```
+        """
+        if self._fast_path is not None:
+            result = self._fast_path.reduce_scatter(tensor, OP_CODES.get(op, INVALID_OP), axis)
+            if result is not None:
+                return result
+        return self._run(_calls.reduce_scatter, tensor, op, axis)
 
     @unified
     def all_gather(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        """Join the ranks' tensors along `axis`, in rank order. 0-D tensors make a vector."""
-        result = self._fast_path.all_gather(tensor, axis) if self._fast_path else None
-        return self._run(_calls.all_gather, tensor, axis) if result is None else result
+        """Concatenate the ranks' tensors in rank order.
+
+        Args:
+            tensor: A tensor of any dtype, with the same shape on every rank.
+            axis: The dimension along which to concatenate. 0-D tensors are gathered into a vector.
+
+        Returns:
+            A new tensor, which is the same on every rank.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `axis` is not an integer.
+            ValueError: `axis` is out of range.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = paddle.full([1, 2], communicator.rank, "int64")
+            print(communicator.all_gather(x, axis=1).tolist())  # [[0, 0, 1, 1]]
+            ```
+        """
+        if self._fast_path is not None:
+            result = self._fast_path.all_gather(tensor, axis)
+            if result is not None:
+                return result
+        return self._run(_calls.all_gather, tensor, axis)
 
     @unified
     def all_to_all(self, tensor: Tensor) -> Tensor:
-        """Cut dimension 0 into a block for each rank. Block s of the result comes from rank s."""
-        result = self._fast_path.all_to_all(tensor) if self._fast_path else None
-        return self._run(_calls.all_to_all, tensor) if result is None else result
+        """Split dimension 0 into one block for each rank, and send block r to rank r.
+
+        Args:
+            tensor: A tensor of any dtype, whose first dimension is a multiple of the number of
+                ranks.
+
+        Returns:
+            A new tensor of the same shape, whose block s came from rank s.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor.
+            ValueError: The first dimension is missing, or not divisible among the ranks.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = paddle.full([4], communicator.rank, "int64")
+            print(communicator.all_to_all(x).tolist())  # [0, 0, 1, 1]
+            ```
+        """
+        if self._fast_path is not None:
+            result = self._fast_path.all_to_all(tensor)
+            if result is not None:
+                return result
+        return self._run(_calls.all_to_all, tensor)
 
     @unified
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
-        """Overwrite `tensor` with that of the communicator's rank `src`, and return it."""
+        """Overwrite a tensor with the values that it has on one rank.
+
+        Args:
+            tensor: A tensor of any dtype, with the same shape on every rank.
+            src: The sending rank. This is a rank within the group, not a global rank.
+
+        Returns:
+            `tensor`, which now holds the values of rank `src`.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `src` is not an integer.
+            ValueError: `src` is out of range, or the tensor's elements share memory.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = paddle.to_tensor([communicator.rank])
+            print(communicator.broadcast(x, src=1).tolist())  # [1]
+            ```
+        """
         if self._fast_path is not None and self._fast_path.broadcast(tensor, src):
             bump_inplace_version(tensor)
             return tensor
         return self._run(_calls.broadcast, tensor, src)
 
     def barrier(self) -> None:
-        """Wait until every rank is here."""
+        """Wait until every rank has called this method.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+        """
         if self._fast_path is not None:
-            return self._fast_path.barrier()
-        with self._slow_path("barrier", 0):
-            return self._check_same_call("barrier")
+            self._fast_path.barrier()
+            return
+        with self._slow_path("barrier"):
+            self._check_same_call("barrier")
 
     def close(self) -> None:
-        """Release the shared memory. This does not wait for the other ranks."""
+        """Release the shared memory, without waiting for the other ranks.
+
+        Later collectives raise `CommError`. Closing twice is harmless.
+
+        Raises:
+            CommError: Another thread is in a shared-memory collective of this communicator.
+        """
         self._local_shm.close()
 
     def __enter__(self) -> Self:
@@ -172,89 +396,99 @@ class Communicator:
         if error is not None and not isinstance(error, CommError):
             try:
                 self._check_kernels()
-            except CommError as cause:  # after a trap, Paddle's own error names no rank
+            except CommError as cause:  # After a kernel traps, Paddle's own error names no rank.
                 error.add_note(f"paddle-comm: {cause}")
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # so that a copy of a layer talks to the same ranks
+        return self  # A copy of a layer must communicate with the same ranks.
 
     def _all_to_all_transposed(self, matrix: Tensor) -> Tensor:
-        """`all_to_all`, with the blocks of the result side by side. It counts as that."""
+        """Run an `all_to_all`, and join the received blocks along the columns."""
         kernels = self._gpu.kernels
         if kernels is not None and kernels.supports(Call("all_to_all", matrix)):
             return self._run(_calls.all_to_all_transposed, matrix)
         return transpose_blocks(self.all_to_all(matrix), self.size)
 
-    def _run(self, check: Callable[..., Call], tensor: Any, *arguments: Any) -> Tensor:
-        """Refuse, record or run a call that shared memory could not take by itself."""
+    def _run(self, validate: Callable[..., Call], tensor: Any, *arguments: Any) -> Tensor:
+        """Validate a call that the fast path did not run, and then record it or run it."""
         try:
-            call = check(self.size, tensor, *arguments)
+            call = validate(self.size, tensor, *arguments)
         except (TypeError, ValueError) as error:
-            # The peers must hear of it, or one with good input would pair it with our next call.
+            # Tell the peers, or one with valid input would pair its call with this rank's next one.
             if paddle.in_dynamic_mode() and not _is_on_gpu(tensor):
                 with self._slow_path():
-                    self._check_same_call(f"{check.__name__} with bad input ({error})")
+                    self._check_same_call(f"{validate.__name__} with bad input ({error})")
             raise
         if not _calls.is_eager(tensor):
             recorded: Tensor = _static.record(self, call)
             return recorded
         with self._slow_path(call.name, prod(tensor.shape) * tensor.element_size()):
             self._check_kernels()
-            if (kernels := self._gpu.kernels) is not None and kernels.supports(call):
+            kernels = self._gpu.kernels
+            if kernels is not None and kernels.supports(call):
                 result = kernels.run(call)
             else:
                 result = self._run_on_backend(call)
         if result is tensor:
             bump_inplace_version(tensor)
         if call.norm is not None:
-            bump_inplace_version(call.norm[0])
+            bump_inplace_version(call.norm.residual)
         return result
 
     def _run_on_backend(self, call: Call) -> Tensor:
+        """Run a call through gloo or NCCL, neither of which fuses the norm."""
         on_cpu = call.tensor.place.is_cpu_place()
+        backend = self._gloo if on_cpu else self._nccl
         result: Tensor = call.tensor
-        if path := self._gloo if on_cpu else self._nccl:
-            result = path.run(call)
-        elif call.result_shape is not None:  # one rank, on a device
+        if backend is not None:
+            result = backend.run(call)
+        elif call.result_shape is not None:  # A single rank's GPU tensor only needs a copy.
             result = result.detach().clone().reshape(call.result_shape)
         if call.norm is not None:
-            if on_cpu:
+            if on_cpu:  # A single-rank all-reduce does nothing, so this applies only the norm.
                 rendezvous.single_rank_shm().all_reduce_rms_norm(result, *call.norm)
             else:
                 _static.add_rms_norm(result, *call.norm)
         return result
 
     def _check_kernels(self) -> None:
+        """Raise any fault that a CUDA kernel has recorded."""
         if self._gpu.kernels is not None:
             self._gpu.kernels.endpoint.check()
 
-    def _check_same_call(self, text: str) -> None:
+    def _check_same_call(self, description: str) -> None:
+        """Wait for every rank, and raise `CommError` unless all pass the same description."""
         if self._fast_path is None and self._gloo is not None:
-            self._gloo.check_same_call(text)
+            self._gloo.check_same_call(description)
         else:
-            self._local_shm.check_same_call(text)
+            self._local_shm.check_same_call(description)
 
     @contextmanager
-    def _slow_path(self, name: str | None = None, size: int = 0) -> Iterator[None]:
-        """Do what the core does around its own calls: refuse, record a failure, and count."""
+    def _slow_path(self, name: str | None = None, nbytes: int = 0) -> Iterator[None]:
+        """Guard a call as the C++ core guards its own.
+
+        This rejects a second thread and a failed communicator, and records a failure for the peers.
+        If `name` is given, a completed call is counted under that name.
+        """
         if not self._busy.acquire(blocking=False):
             raise CommError("this communicator is in another call. Give each thread its own.")
         try:
             self._local_shm.check()
             try:
                 yield
+            except CommError as error:
+                self._local_shm.record_fault(str(error))
+                raise
             except BaseException as error:
-                stopped = f"rank {dist.get_rank()} was stopped in a collective by {error!r}"
-                self._local_shm.record_fault(
-                    str(error) if isinstance(error, CommError) else stopped
-                )
+                cause = f"rank {dist.get_rank()} was stopped in a collective by {error!r}"
+                self._local_shm.record_fault(cause)
                 raise
         finally:
             self._busy.release()
         if name is not None:
-            calls, total = self._slow_path_counts[name]
-            self._slow_path_counts[name] = Count(calls + 1, total + size)
+            count = self._slow_path_counts[name]
+            self._slow_path_counts[name] = Count(count.calls + 1, count.bytes + nbytes)
 
 
 def _needs_gradient(tensor: object, residual: object) -> bool:

@@ -1,26 +1,31 @@
+"""The C++ core, which csrc/module.cpp binds."""
+
 from collections.abc import Callable
 
 from paddle import CPUPlace, Tensor
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, best first."""
+    """Return the instruction sets that this processor supports, best first."""
 
 def segment_bytes(size: int, /) -> int:
-    """The memory that `size` ranks share."""
+    """Return the bytes of memory that `size` ranks share."""
 
 class PaddleTensors:
+    """Reads and allocates Paddle's CPU tensors."""
+
     def __init__(
         self, kind: type[Tensor], allocate: Callable[..., Tensor], cpu: CPUPlace, /
     ) -> None: ...
     def overlaps_itself(self, tensor: Tensor, /) -> bool:
-        """Whether the strides let elements share memory. False for a tensor on a device."""
+        """Return whether the strides let elements share memory. This is False for a GPU tensor."""
     def overlap(self, first: Tensor, second: Tensor, /) -> bool:
-        """Whether they share any element's memory. False for tensors on a device."""
+        """Return whether the tensors share any element's memory. This is False for GPU tensors."""
 
 class SharedMemory:
-    """One rank's end. Rank 0 creates the memory; the others open it by its `pid` and `fd`.
+    """One rank's handle on a host's shared memory.
 
-    A collective gives False or None, having done nothing, for arguments that it cannot take.
+    Rank 0 creates the memory, and the other ranks open it by rank 0's `pid` and `fd`. For arguments
+    that it does not support, a collective does nothing and returns False or None.
     """
 
     def __init__(
@@ -50,11 +55,11 @@ class SharedMemory:
     def all_to_all(self, tensor: object, /) -> Tensor | None: ...
     def broadcast(self, tensor: object, source: object, /) -> bool: ...
     def barrier(self) -> None: ...
-    def check_same_call(self, text: str, /) -> None:
-        """Wait for every rank, and fail unless all give the same text."""
+    def check_same_call(self, description: str, /) -> None:
+        """Wait for every rank, and raise `CommError` unless all pass the same description."""
     def reduce_rows(self, rows: Tensor, op: int, divisor: int, /) -> Tensor:
         """Reduce a matrix's rows in order, on this rank alone."""
     def check(self) -> None:
-        """Raise if this end is closed or busy, or if any rank has failed."""
+        """Raise `CommError` if this handle is closed or busy, or if any rank has failed."""
     def record_fault(self, cause: str, /) -> None: ...
     def close(self) -> None: ...

@@ -1,8 +1,9 @@
 """Puts collectives into the static graphs that `to_static` builds.
 
 Paddle's executor runs independent ops on several threads, in an order that differs between ranks.
-Two all-reduces of one shape could then swap partners without a sign. So a graph has one token, and
-each collective reads it and then overwrites it, which orders them across branches and loops too.
+Two all-reduces of one shape could then silently pair with the wrong peers' calls. So each graph has
+one token, which every collective reads and then overwrites. That orders the collectives, across
+branches and loops too.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,13 @@ _RESHAPES = {"pd_op.reshape", "pd_op.flatten", "pd_op.squeeze", "pd_op.unsqueeze
 
 
 class GraphOp:
-    """The op `compute(tensor, setting)`, which must leave its input unchanged."""
+    """A registered op that runs a Python function when the graph runs.
+
+    Args:
+        name: The op's name in Paddle.
+        compute: Maps a tensor and a hashable setting to the result. It must not change its input.
+        shape_of: Maps the input's shape and the setting to the result's shape.
+    """
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class GraphOp:
         )(run)
 
     def apply(self, x: Any, setting: Any) -> Any:
-        """Give a new value, through which no gradient flows."""
+        """Add the op to the graph. Returns a new value, through which no gradient flows."""
         token = _token()
         result, next_token = self._op(x, token, setting)
         result.stop_gradient = next_token.stop_gradient = True
@@ -51,24 +58,26 @@ class GraphOp:
         return result
 
     def overwrite(self, x: Any, setting: Any) -> None:
-        """For an element-wise op: write the result to `x`. The gradient passes straight through."""
+        """Add an element-wise op that writes to `x`. The gradient passes straight through."""
         # Paddle refuses to write to a view. Write to its base, and take the view afterwards.
         block = paddle.pir.get_current_insertion_point().block()
         reshapes = _unused_reshapes(x, block)
         base = reshapes[0].operand_source(0) if reshapes else x
         stop_gradient = base.stop_gradient
         paddle.assign(self.apply(base, setting), base)
-        base.stop_gradient = stop_gradient  # `assign` copies the result's
+        base.stop_gradient = stop_gradient  # `assign` has copied the result's flag.
         for op in reshapes:
+            # Move the reshape to the end of the block. Paddle has no `move_after`.
             last = block.back()
             op.move_before(last)
             last.move_before(op)
-            op.operand(0).set_source(op.operand_source(0))  # Paddle goes by the order of the uses
+            # Paddle checks views by the order of a value's uses, so make this use the newest.
+            op.operand(0).set_source(op.operand_source(0))
 
 
 def record(communicator: Any, call: Call) -> Any:
-    """Add a communicator's call to the graph, and give its result."""
-    name = "all_reduce" if call.norm else call.name
+    """Add a communicator's call to the graph, and return its result."""
+    name = call.name if call.norm is None else "all_reduce"
     shape = None if call.result_shape is None else tuple(call.result_shape)
     setting = communicator, name, tuple(call.options.items()), shape
     if shape is not None:
@@ -80,45 +89,54 @@ def record(communicator: Any, call: Call) -> Any:
 
 
 def transform_gradient(x: Any, transform: Callable[[Any], Any]) -> Any:
-    """Give a copy of `x`, whose gradient goes through `transform`, which may hold collectives."""
+    """Return a copy of `x` whose gradient goes through `transform`, which may run collectives."""
 
     def backward(gradient: Any) -> Any:
-        # The executor misses a write to the token inside this block, so work just before it.
+        # The executor misses a write to the token inside this block, so insert the ops before it.
         inside = paddle.pir.get_current_insertion_point()
         paddle.pir.set_insertion_point(inside.block().parent_op)
         result = transform(paddle.assign(gradient))
         paddle.pir.set_insertion_point(inside)
         return paddle.assign(result)
 
-    _token()  # now, while the forward pass can still take an op
+    _token()  # Create the token now, while ops can still be added to the forward pass.
     return paddle.static.nn.static_pylayer(paddle.assign, [x], backward)
 
 
 def add_rms_norm(x: Any, residual: Any, weight: Any, epsilon: float) -> None:
-    """The fused collective's second half in Paddle's own ops, for a graph or a device."""
-    wide = paddle.float64 if x.dtype == paddle.float64 else paddle.float32
+    """Apply the residual addition and norm of `all_reduce_rms_norm`, in a graph or on a GPU."""
+    compute_dtype = paddle.float64 if x.dtype == paddle.float64 else paddle.float32
     with paddle.no_grad():
-        total = (x.astype(wide) + residual.astype(wide)).astype(x.dtype)
-        values = total.astype(wide)
+        total = (x.astype(compute_dtype) + residual.astype(compute_dtype)).astype(x.dtype)
+        values = total.astype(compute_dtype)
         scale = paddle.rsqrt(values.square().mean(axis=-1, keepdim=True) + epsilon)
-        paddle.assign((values * scale * weight.astype(wide)).astype(x.dtype), x)
+        paddle.assign((values * scale * weight.astype(compute_dtype)).astype(x.dtype), x)
         paddle.assign(total, residual)
 
 
 @cache
 def _method_op() -> GraphOp:
+    """Return the op that calls any method of a communicator."""
+
     def compute(x: paddle.Tensor, setting: Any) -> Any:
         communicator, name, options, shape = setting
-        return getattr(communicator, name)(x.clone() if shape is None else x, **dict(options))
+        is_in_place = shape is None
+        return getattr(communicator, name)(x.clone() if is_in_place else x, **dict(options))
 
-    return GraphOp("paddle_comm", compute, lambda shape, setting: list(setting[-1] or shape))
+    def shape_of(input_shape: list[int], setting: Any) -> list[int]:
+        *_, shape = setting
+        return input_shape if shape is None else list(shape)
+
+    return GraphOp("paddle_comm", compute, shape_of)
 
 
 def _unused_reshapes(x: Any, block: Any) -> list[Any]:
-    """The ops of `block` that made `x` by reshaping alone, and whose results nothing else reads."""
+    """Return the chain of reshapes in `block` that made `x`, if no other op reads their results."""
     ops: list[Any] = []
     while (op := x.get_defining_op()) is not None and op.name() in _RESHAPES and op in block.ops:
-        if not (x.has_one_use() if ops else x.use_empty()):
+        # The last reshape has no reader yet, and each earlier one is read only by the next.
+        has_no_other_use = x.has_one_use() if ops else x.use_empty()
+        if not has_no_other_use:
             break
         ops.insert(0, op)
         x = op.operand_source(0)
@@ -126,12 +144,13 @@ def _unused_reshapes(x: Any, block: Any) -> list[Any]:
 
 
 def _token() -> Any:
+    """Return the current graph's token. The first call creates it at the start of the graph."""
     top = paddle.static.default_main_program().global_block()
     for op in top.ops:
         if op.has_attr(_TOKEN):
             return op.result(0)
     token: Any = paddle.full([1], 0, "int32")
-    maker = token.get_defining_op()
-    maker.set_bool_attr(_TOKEN, True)
-    maker.move_before(top.front())
+    token_op = token.get_defining_op()
+    token_op.set_bool_attr(_TOKEN, True)
+    token_op.move_before(top.front())
     return token

@@ -1,7 +1,7 @@
-"""FastDeploy's tensor-parallel functions, over `Communicator`.
+"""FastDeploy's tensor-parallel functions, built on `Communicator`.
 
-Where no group is given, they use the one passed to `use_custom_allreduce`, or else fleet's
-model-parallel group, or else all ranks. Importing this module registers them for `to_static`.
+The default group is the one passed to `use_custom_allreduce`, or else fleet's model-parallel group,
+or else all ranks. Importing this module registers the collectives as ops for `to_static`.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _frameworks.require("paddle")
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._calls import Call, may_equal
+from paddle_comm._calls import DYNAMIC, Call, shapes_match
 from paddle_comm._communicator import Communicator
 from paddle_comm._groups import model_parallel_group, size_of
 from paddle_comm._static import GraphOp
@@ -32,8 +32,12 @@ __all__ = [
     "use_custom_allreduce",
 ]
 
+_DEFAULT_MAX_BYTES = 8 << 20
+
 
 class _CustomAllReduce(NamedTuple):
+    """The state that `use_custom_allreduce` sets up."""
+
     group: Group | None
     communicator: Communicator
     max_bytes: int
@@ -43,21 +47,59 @@ _custom: _CustomAllReduce | None = None
 
 
 def tensor_byte_size(tensor: paddle.Tensor) -> int:
-    """The bytes of the tensor's elements, found without running an op."""
+    """Return the size of a tensor's elements, without running an op.
+
+    Args:
+        tensor: A tensor of any dtype.
+
+    Returns:
+        The product of the shape and the element size, in bytes.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        print(communication.tensor_byte_size(paddle.ones([2, 3], "float16")))  # 12
+        ```
+    """
     return prod(tensor.shape) * tensor.element_size()
 
 
 def use_custom_allreduce(
     tp_group: Group | None = None, custom_all_reduce_max_bytes: int | None = None
 ) -> None:
-    """Set up the fast paths for a group, in place of any earlier one. All its ranks must call this.
+    """Set up shared memory and any CUDA kernels for a group, and make it the default group.
+
+    Every rank of the group must call this. It replaces the setup of an earlier call. Without it,
+    this module's collectives use Paddle's process group.
 
     Args:
-        tp_group: By default, fleet's model-parallel group, or all ranks if there is none.
-        custom_all_reduce_max_bytes: Larger all-reduces go to Paddle's group. By default, 8 MiB.
+        tp_group: The group. The default is fleet's model-parallel group, or else all ranks.
+        custom_all_reduce_max_bytes: Larger all-reduces use Paddle's process group. The default is
+            8 MiB.
+
+    Raises:
+        CommError: This rank is not in the group, a launched job has not called
+            `init_parallel_env`, or the ranks could not reach each other.
+        TypeError: `tp_group` is not a Paddle group.
+        ValueError: A rank has an invalid `PADDLE_COMM_ISA` or `PADDLE_COMM_GPU`.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        communication.use_custom_allreduce(custom_all_reduce_max_bytes=64 << 20)
+        x = communication.tensor_model_parallel_all_reduce(paddle.ones([2]))
+        print(x.tolist())  # [2.0, 2.0]
+        ```
     """
     global _custom
-    max_bytes = 8 << 20 if custom_all_reduce_max_bytes is None else custom_all_reduce_max_bytes
+    max_bytes = custom_all_reduce_max_bytes
+    if max_bytes is None:
+        max_bytes = _DEFAULT_MAX_BYTES
     group = model_parallel_group() if tp_group is None else tp_group
     previous, _custom = _custom, _CustomAllReduce(group, Communicator(group), max_bytes)
     if previous is not None:
@@ -66,20 +108,71 @@ def use_custom_allreduce(
 
 @contextmanager
 def capture_custom_allreduce() -> Iterator[None]:
-    """Bracket a CUDA-graph capture. Neither the CUDA kernels nor NCCL need to prepare for one."""
+    """Wrap the capture of a CUDA graph, as FastDeploy requires.
+
+    This does nothing, since neither the CUDA kernels nor NCCL need to prepare for a capture.
+
+    Yields:
+        None.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        with communication.capture_custom_allreduce():
+            x = communication.tensor_model_parallel_all_reduce(paddle.ones([2]))
+        print(x.tolist())  # [1.0, 1.0]
+        ```
+    """
     yield
 
 
 def custom_ar_clear_ipc_handles() -> None:
-    """Prepare for a new capture. No tensor is ever given an IPC handle, so none needs clearing."""
+    """Prepare for a new capture of a CUDA graph, as FastDeploy requires.
+
+    This does nothing, since paddle-comm never creates an IPC handle for a caller's tensor.
+
+    Example:
+        ```python
+        from paddle_comm import communication
+
+        communication.custom_ar_clear_ipc_handles()
+        ```
+    """
 
 
 @paddle.jit.marker.unified
 def tensor_model_parallel_all_reduce(
     input_: paddle.Tensor, group_: Group | None = None
 ) -> paddle.Tensor:
-    """Sum over the group, in place, and return `input_`."""
-    _require("tensor_model_parallel_all_reduce", "_reg_err")
+    """Sum a tensor over a group's ranks, in place.
+
+    Args:
+        input_: This rank's partial result.
+        group_: The group, if it is not the default group.
+
+    Returns:
+        `input_`, which now holds the sum.
+
+    Raises:
+        CommError: The collective failed, as for `Communicator.all_reduce`.
+        RuntimeError: The op could not be registered when this module was imported.
+        ValueError: The dtype is unsupported, or the tensor's elements share memory.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        communication.use_custom_allreduce()
+        x = paddle.full([2], paddle.distributed.get_rank() + 1.0)
+        communication.tensor_model_parallel_all_reduce(x)
+        print(x.tolist())  # [3.0, 3.0]
+        ```
+    """
+    _check_registered("tensor_model_parallel_all_reduce", "_reg_err")
     if paddle.in_dynamic_mode():
         return _all_reduce(input_, group_)
     _all_reduce_op.overwrite(input_, group_)
@@ -88,8 +181,31 @@ def tensor_model_parallel_all_reduce(
 
 @paddle.jit.marker.unified
 def tensor_model_parallel_all_reduce_custom(input_: paddle.Tensor) -> paddle.Tensor:
-    """Sum over the default group, in place and on the compute stream, and return `input_`."""
-    _require("tensor_model_parallel_all_reduce_custom", "_reg_err2")
+    """Sum a tensor over the default group's ranks, in place and on the compute stream.
+
+    Args:
+        input_: This rank's partial result.
+
+    Returns:
+        `input_`, which now holds the sum.
+
+    Raises:
+        CommError: The collective failed, as for `Communicator.all_reduce`.
+        RuntimeError: The op could not be registered when this module was imported.
+        ValueError: The dtype is unsupported, or the tensor's elements share memory.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        communication.use_custom_allreduce()
+        x = communication.tensor_model_parallel_all_reduce_custom(paddle.ones([2]))
+        print(x.tolist())  # [2.0, 2.0]
+        ```
+    """
+    _check_registered("tensor_model_parallel_all_reduce_custom", "_reg_err2")
     if paddle.in_dynamic_mode():
         return _all_reduce(input_, None)
     _custom_op.overwrite(input_, None)
@@ -100,18 +216,42 @@ def tensor_model_parallel_all_reduce_custom(input_: paddle.Tensor) -> paddle.Ten
 def decode_alltoall_transpose(
     input_: paddle.Tensor, out: paddle.Tensor | None = None
 ) -> paddle.Tensor:
-    """Trade rows for columns among the W ranks of the default group: `[T, h]` to `[T/W, W*h]`.
+    """Turn a matrix that is sharded by columns into one that is sharded by rows.
 
-    On rank r, `out[t, s*h + j]` is rank s's `input_[r*T/W + t, j]`. `out` may alias `input_`.
+    With W ranks in the default group, each rank's `[T, h]` becomes `[T/W, W*h]`. On rank r,
+    `out[t, s*h + j]` is rank s's `input_[r*T/W + t, j]`.
+
+    Args:
+        input_: This rank's columns, of shape `[T, h]`. T must be a multiple of W.
+        out: A tensor for the result, which may alias `input_`. By default, a new one is made.
+
+    Returns:
+        This rank's rows, of shape `[T/W, W*h]`. This is `out` if that was given.
+
+    Raises:
+        CommError: The collective failed, as for `Communicator.all_reduce`.
+        RuntimeError: The op could not be registered when this module was imported.
+        ValueError: `input_` has the wrong shape, or `out` has the wrong shape or dtype.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm import communication
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        communication.use_custom_allreduce()
+        columns = paddle.full([2, 2], paddle.distributed.get_rank(), "int64")
+        print(communication.decode_alltoall_transpose(columns).tolist())  # [[0, 0, 1, 1]]
+        ```
     """
-    _require("decode_alltoall_transpose", "_reg_err")
+    _check_registered("decode_alltoall_transpose", "_reg_err")
     shape = _transposed_shape(list(input_.shape), None)
-    if out is not None and (out.dtype != input_.dtype or not may_equal(out.shape, shape)):
+    if out is not None and (out.dtype != input_.dtype or not shapes_match(out.shape, shape)):
         raise ValueError(
             f"out must be {input_.dtype} of shape {shape}, not {out.dtype} of {list(out.shape)}"
         )
     if paddle.in_dynamic_mode():
-        result = _transpose_checked(input_, None)
+        result = _run_transpose(input_, None)
     else:
         result = _transpose_op.apply(input_, None)
     if out is None:
@@ -120,7 +260,7 @@ def decode_alltoall_transpose(
     return out
 
 
-def _resolve(group: Group | None) -> Group | None:
+def _resolve_group(group: Group | None) -> Group | None:
     if group is not None:
         return group
     return model_parallel_group() if _custom is None else _custom.group
@@ -128,18 +268,19 @@ def _resolve(group: Group | None) -> Group | None:
 
 @cache
 def _fallback_communicator(group: Group | None) -> Communicator:
+    """Return a communicator on Paddle's process group, whose creation is not a collective."""
     return Communicator(group, shared_memory=False)
 
 
 def _all_reduce(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
-    group = _resolve(group)
+    group = _resolve_group(group)
     if _custom is not None and group is _custom.group:
         if tensor_byte_size(tensor) <= _custom.max_bytes:
             return _custom.communicator.all_reduce(tensor)
-        if tensor.place.is_cpu_place():  # or a rank under the limit would wait in vain
-            _custom.communicator._check_same_call(
-                f"Paddle's {Call('all_reduce', tensor).describe()}"
-            )
+        if tensor.place.is_cpu_place():
+            # A peer whose tensor is under the limit would otherwise wait until the timeout.
+            description = f"Paddle's {Call('all_reduce', tensor).describe()}"
+            _custom.communicator._check_same_call(description)
     return _fallback_communicator(group).all_reduce(tensor)
 
 
@@ -148,34 +289,40 @@ def _all_reduce_a_copy(tensor: paddle.Tensor, group: Group | None) -> paddle.Ten
 
 
 def _transposed_shape(shape: list[int], group: Group | None) -> list[int]:
-    size = size_of(_resolve(group))
-    if len(shape) != 2 or (shape[0] != -1 and shape[0] % size):
+    size = size_of(_resolve_group(group))
+    if len(shape) != 2 or (shape[0] != DYNAMIC and shape[0] % size):
         raise ValueError(
             f"decode_alltoall_transpose needs a shape [T, h] with T a multiple of the {size} "
             f"ranks, not {shape}"
         )
-    return [max(shape[0] // size, -1), max(shape[1] * size, -1)]  # -1 is a dynamic size
+    rows, columns = shape
+    return [
+        DYNAMIC if rows == DYNAMIC else rows // size,
+        DYNAMIC if columns == DYNAMIC else columns * size,
+    ]
 
 
 def _transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
-    _transposed_shape(list(tensor.shape), group)  # a graph's dynamic sizes are known only now
-    return _transpose_checked(tensor, group)
+    _transposed_shape(list(tensor.shape), group)  # A graph's dynamic sizes are known only now.
+    return _run_transpose(tensor, group)
 
 
-def _transpose_checked(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
-    group = _resolve(group)
-    is_fast = _custom is not None and group is _custom.group
-    communicator = _custom.communicator if _custom and is_fast else _fallback_communicator(group)
-    return communicator._all_to_all_transposed(tensor)
+def _run_transpose(tensor: paddle.Tensor, group: Group | None) -> paddle.Tensor:
+    group = _resolve_group(group)
+    if _custom is not None and group is _custom.group:
+        return _custom.communicator._all_to_all_transposed(tensor)
+    return _fallback_communicator(group)._all_to_all_transposed(tensor)
 
 
-def _require(function: str, error_name: str) -> None:
+def _check_registered(function: str, error_name: str) -> None:
+    """Raise the error that this module stored under `error_name`, if there is one."""
     if (cause := globals().get(error_name)) is not None:
         message = f"{function} is not available. Registration failed with: {cause}"
         raise RuntimeError(message) from cause
 
 
-for _name in "_reg_err", "_reg_err2":  # left by an earlier import, if this is a reload
+# FastDeploy's callers read these two names. A reload must drop the values of the earlier import.
+for _name in "_reg_err", "_reg_err2":
     globals().pop(_name, None)
 
 try:

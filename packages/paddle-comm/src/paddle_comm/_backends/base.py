@@ -1,7 +1,7 @@
-"""What the paths through Paddle's own process group share.
+"""The base class of the backends that use Paddle's own process group.
 
-`ProcessGroupBackend` turns each collective into one on flat, contiguous tensors. Data that is only moved
-travels as bytes, so that every dtype works.
+`ProcessGroupBackend` turns each collective into one on flat, contiguous tensors. Data that is only
+moved travels as bytes, so that every dtype works.
 """
 
 from abc import ABC, abstractmethod
@@ -20,12 +20,14 @@ from paddle_comm._private import allocate
 
 
 class ProcessGroupBackend(ABC):
+    """A backend. Subclasses implement each collective on flat tensors."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         self.size = len(group.ranks)
 
     def run(self, call: Call) -> Tensor:
-        """Give the call's result, which is its own tensor if it works in place."""
+        """Run the call and return its result. An in-place call returns its own tensor."""
         tensor: Tensor = call.tensor
         with wrap_paddle_errors(call.name, self.group), paddle.no_grad():
             if 0 in tensor.shape:
@@ -41,7 +43,9 @@ class ProcessGroupBackend(ABC):
             return tensor
 
     def _run_flat(self, call: Call, flat: Tensor) -> Tensor:
-        data, outer = flat.view(paddle.uint8), prod(call.tensor.shape[: call.axis])
+        data = flat.view(paddle.uint8)
+        # The backends split and join along the first dimension, so the rank must come before these.
+        outer = prod(call.tensor.shape[: call.axis])
         match call.name:
             case "reduce_scatter":
                 blocks = _transpose_grid(data, outer, self.size).view(flat.dtype)
@@ -58,8 +62,8 @@ class ProcessGroupBackend(ABC):
                 raise NotImplementedError(f"{name} runs only through shared memory")
 
     @abstractmethod
-    def check_same_call(self, text: str) -> None:
-        """Fail, if this path can tell, unless every rank gives the same text."""
+    def check_same_call(self, description: str) -> None:
+        """Raise `CommError` if the ranks' descriptions differ, and this backend can detect that."""
 
     @abstractmethod
     def _all_reduce(self, call: Call, flat: Tensor) -> Tensor: ...
@@ -78,7 +82,7 @@ class ProcessGroupBackend(ABC):
 
 
 def gather_rows(flat: Tensor, group: Group) -> Tensor:
-    """A matrix whose row r is rank r's tensor."""
+    """Return a matrix whose row r is rank r's tensor."""
     size, length = len(group.ranks), flat.shape[0]
     rows = allocate([size * length], flat.dtype, flat.place)
     dist.stream.all_gather(rows, flat, group, use_calc_stream=not flat.place.is_cpu_place())
@@ -86,7 +90,7 @@ def gather_rows(flat: Tensor, group: Group) -> Tensor:
 
 
 def transpose_blocks(received: Tensor, size: int) -> Tensor:
-    """Put the `size` blocks of a matrix's rows side by side."""
+    """Split a matrix into `size` blocks of rows, and join the blocks along the columns."""
     rows, columns = received.shape[0] // size, received.shape[1]
     if 0 in received.shape:
         return allocate([rows, size * columns], received.dtype, received.place)
@@ -96,7 +100,7 @@ def transpose_blocks(received: Tensor, size: int) -> Tensor:
 
 @contextmanager
 def wrap_paddle_errors(action: str, group: Group) -> Iterator[None]:
-    """Raise Paddle's failures, which are of many types, as CommError."""
+    """Raise Paddle's errors, which are of many types, as `CommError`."""
     try:
         yield
     except (CommError, MemoryError):
@@ -107,13 +111,13 @@ def wrap_paddle_errors(action: str, group: Group) -> Iterator[None]:
 
 
 def _flatten(tensor: Tensor) -> Tensor:
-    # `contiguous` would cut a view from its base, and `view(dtype)` misreads an offset.
-    is_plain = tensor.is_contiguous() and tensor.offset == 0
-    return (tensor.detach() if is_plain else tensor.clone()).reshape([-1])
+    # `contiguous` would detach a view from its base, and `view(dtype)` misreads an offset.
+    is_dense = tensor.is_contiguous() and tensor.offset == 0
+    return (tensor.detach() if is_dense else tensor.clone()).reshape([-1])
 
 
 def _transpose_grid(data: Tensor, rows: int, columns: int) -> Tensor:
-    """Transpose a grid of equal blocks."""
-    if 1 not in (rows, columns):
+    """Transpose flat data that is a `rows` by `columns` grid of equal blocks."""
+    if rows != 1 and columns != 1:
         data = data.reshape([rows, columns, -1]).transpose([1, 0, 2]).contiguous()
     return data.reshape([-1])

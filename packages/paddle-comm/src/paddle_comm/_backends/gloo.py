@@ -1,11 +1,11 @@
-"""CPU tensors among ranks that do not all share memory.
+"""The backend for CPU tensors among ranks that do not all share memory.
 
-Each host reduces its own ranks' tensors. gloo then only moves bytes, and our kernels reduce the
-hosts' results in order. So none of gloo's arithmetic is used, which is wrong for float16 and whose
-order depends on the size.
+Each host first reduces its own ranks' tensors. gloo then only moves bytes, and the C++ kernels
+reduce the hosts' results in order. gloo's own arithmetic is never used, because it is wrong for
+float16 and its order depends on the tensor's size.
 
 Every rank joins every gloo call. Paddle numbers a group's messages by the calls that each rank has
-made, so a send between two ranks alone would put the whole group out of step.
+made, so a send between only two ranks would put the whole group out of step.
 """
 
 from collections.abc import Iterator
@@ -23,42 +23,60 @@ from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
 from paddle_comm._private import allocate
 
-# A collective opens with a message of fixed size: the call in words, and a small tensor.
-_TEXT_BYTES, _INLINE_BYTES = 256, 16 << 10
-# Up to this much extra traffic, gathering everything costs less than scattering shares first.
-_GATHER_BYTES = 512 << 10
-_FAULT = "!"
+# A collective starts with a header of fixed size: the call's description, then any small tensor.
+_DESCRIPTION_BYTES = 256
+_INLINE_BYTES = 16 << 10
+# Up to this much extra traffic, gathering the full tensors costs less than scattering shards first.
+_MAX_EXTRA_GATHER_BYTES = 512 << 10
+# A description with this prefix is an error message.
+_FAULT_PREFIX = "!"
 _CPU = paddle.CPUPlace()
 
 
 class GlooBackend(ProcessGroupBackend):
-    def __init__(self, group: Group, hosts: list[list[int]], memory: SharedMemory) -> None:
-        """`hosts` lists the ranks within the group by host, and `memory` joins those of ours."""
+    """Runs collectives through shared memory within each host, and through gloo between hosts.
+
+    Args:
+        group: A gloo group.
+        hosts: Each host's ranks within the group.
+        local_shm: The memory that this rank shares with the other ranks of its host.
+    """
+
+    def __init__(self, group: Group, hosts: list[list[int]], local_shm: SharedMemory) -> None:
         super().__init__(group)
-        self._local_shm = memory
+        self._local_shm = local_shm
         self._leaders = [ranks[0] for ranks in hosts]
 
-    def check_same_call(self, text: str) -> None:
-        with self._local_phase(text):
+    def check_same_call(self, description: str) -> None:
+        with self._local_phase(description):
             pass
-        self._exchange_header(text)
+        self._exchange_header(description)
 
     def _all_reduce(self, call: Call, flat: Tensor) -> Tensor:
         partial = self._reduce_locally(call, flat)
         data = partial.view(paddle.uint8)
-        if data.shape[0] <= _INLINE_BYTES:
+        nbytes = data.shape[0]
+
+        # A small tensor travels in the header.
+        if nbytes <= _INLINE_BYTES:
             rows = self._exchange_header(call.describe(), data)[self._leaders]
             return self._reduce_rows(call, _to_tensor(rows).view(partial.dtype))
         self._exchange_header(call.describe())
-        if data.shape[0] * (self.size - 2) <= _GATHER_BYTES:
+
+        # A medium one is gathered in full.
+        if nbytes * (self.size - 2) <= _MAX_EXTRA_GATHER_BYTES:
             gathered = gather_rows(data, self.group)
             if len(self._leaders) < self.size:
                 gathered = paddle.stack([gathered[rank] for rank in self._leaders])
             return self._reduce_rows(call, gathered.view(partial.dtype))
-        if padding := -flat.shape[0] % self.size * partial.element_size():
-            partial = paddle.concat([data, _to_tensor(np.zeros(padding, "u1"))]).view(partial.dtype)
-        share = self._reduce_shards(call, partial).view(paddle.uint8)
-        return gather_rows(share, self.group).reshape([-1]).view(flat.dtype)[: flat.shape[0]]
+
+        # A large one is padded to equal shards, reduce-scattered, and then all-gathered.
+        count = flat.shape[0]
+        if remainder := count % self.size:
+            padding = np.zeros((self.size - remainder) * partial.element_size(), np.uint8)
+            partial = paddle.concat([data, _to_tensor(padding)]).view(partial.dtype)
+        shard = self._reduce_shards(call, partial).view(paddle.uint8)
+        return gather_rows(shard, self.group).reshape([-1]).view(flat.dtype)[:count]
 
     def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
         partial = self._reduce_locally(call, flat)
@@ -79,15 +97,17 @@ class GlooBackend(ProcessGroupBackend):
         return data
 
     def _reduce_locally(self, call: Call, flat: Tensor) -> Tensor:
+        """Return this host's partial result. 16-bit floats stay in float32, to round only once."""
         if len(self._leaders) == self.size:
             return flat
-        is_narrow = flat.dtype in (paddle.float16, paddle.bfloat16)
-        partial = flat.astype(paddle.float32) if is_narrow else flat.clone()
+        is_16_bit_float = flat.dtype in (paddle.float16, paddle.bfloat16)
+        partial = flat.astype(paddle.float32) if is_16_bit_float else flat.clone()
         with self._local_phase(call.describe()):
             self._local_shm.all_reduce(partial, SUM if call.op == AVG else call.op)
         return partial
 
     def _reduce_shards(self, call: Call, partial: Tensor) -> Tensor:
+        """Return this rank's shard of the reduction of the hosts' partial results."""
         rows = self._scatter_from(self._leaders, partial.view(paddle.uint8))
         return self._reduce_rows(call, rows.view(partial.dtype))
 
@@ -96,45 +116,51 @@ class GlooBackend(ProcessGroupBackend):
         return total if total.dtype == call.tensor.dtype else total.astype(call.tensor.dtype)
 
     def _scatter_from(self, sources: list[int], data: Tensor) -> Tensor:
-        """A matrix with this rank's share of each source's data."""
-        shares = [allocate([data.shape[0] // self.size], data.dtype, _CPU) for _ in sources]
-        for share, source in zip(shares, sources, strict=True):
+        """Return a matrix whose rows are this rank's shard of each source's data."""
+        shards = [allocate([data.shape[0] // self.size], data.dtype, _CPU) for _ in sources]
+        for shard, source in zip(shards, sources, strict=True):
             sent = data if source == self.group.rank else None
-            dist.stream.scatter(share, sent, self.group.ranks[source], self.group)
-        return paddle.stack(shares)
+            dist.stream.scatter(shard, sent, self.group.ranks[source], self.group)
+        return paddle.stack(shards)
 
     @contextmanager
-    def _local_phase(self, text: str) -> Iterator[None]:
-        """Work among this host's ranks, after a check that they agree. Others hear of a failure."""
+    def _local_phase(self, description: str) -> Iterator[None]:
+        """Check that this host's ranks make the same call, and tell other hosts of any failure."""
         try:
-            self._local_shm.check_same_call(text)
+            self._local_shm.check_same_call(description)
             yield
         except CommError as error:
             with suppress(CommError):
-                self._exchange_header(f"{_FAULT}{error}")
+                self._exchange_header(f"{_FAULT_PREFIX}{error}")
             raise
 
-    def _exchange_header(self, text: str, data: Tensor | None = None) -> np.ndarray:
-        """Check that all ranks give the same text. Gives their data, a row each."""
-        end = _TEXT_BYTES + (0 if data is None else data.shape[0])
-        message = np.zeros(_TEXT_BYTES + _INLINE_BYTES, "u1")
-        encoded = text.encode(errors="replace")[:_TEXT_BYTES]
-        message[: len(encoded)] = np.frombuffer(encoded, "u1")
+    def _exchange_header(self, description: str, data: Tensor | None = None) -> np.ndarray:
+        """Check that all ranks pass the same description. Returns their data, one row for each."""
+        header = np.zeros(_DESCRIPTION_BYTES + _INLINE_BYTES, np.uint8)
+        encoded = description.encode(errors="replace")[:_DESCRIPTION_BYTES]
+        header[: len(encoded)] = np.frombuffer(encoded, np.uint8)
+        end = _DESCRIPTION_BYTES
         if data is not None:
-            message[_TEXT_BYTES:end] = data.numpy()
+            end += data.shape[0]
+            header[_DESCRIPTION_BYTES:end] = data.numpy()
         with wrap_paddle_errors("process group", self.group):
-            rows = gather_rows(_to_tensor(message), self.group).numpy()
+            headers = gather_rows(_to_tensor(header), self.group).numpy()
 
-        texts = [row[:_TEXT_BYTES].tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
-        if fault := next((text for text in texts if text.startswith(_FAULT)), None):
-            raise CommError(fault.removeprefix(_FAULT))
-        for rank, other in zip(self.group.ranks, texts, strict=True):
-            if other != texts[0]:
+        descriptions = [_description_in(row) for row in headers]
+        for text in descriptions:
+            if text.startswith(_FAULT_PREFIX):
+                raise CommError(text.removeprefix(_FAULT_PREFIX))
+        for rank, text in zip(self.group.ranks, descriptions, strict=True):
+            if text != descriptions[0]:
                 raise CommError(
-                    f"the ranks disagree: rank {self.group.ranks[0]} called {texts[0]}, and "
-                    f"rank {rank} called {other}"
+                    f"the ranks disagree: rank {self.group.ranks[0]} called {descriptions[0]}, and "
+                    f"rank {rank} called {text}"
                 )
-        return rows[:, _TEXT_BYTES:end]
+        return headers[:, _DESCRIPTION_BYTES:end]
+
+
+def _description_in(header: np.ndarray) -> str:
+    return header[:_DESCRIPTION_BYTES].tobytes().rstrip(b"\0").decode(errors="replace")
 
 
 def _to_tensor(array: np.ndarray) -> Tensor:

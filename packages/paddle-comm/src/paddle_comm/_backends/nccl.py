@@ -1,4 +1,4 @@
-"""Tensors on a device, through Paddle's NCCL on the compute stream. This has not run on a GPU."""
+"""The default backend for GPU tensors. It has not run on a GPU."""
 
 from typing import Any
 
@@ -19,8 +19,10 @@ _OPS: dict[int, Any] = {
 
 
 class NcclBackend(ProcessGroupBackend):
-    def check_same_call(self, text: str) -> None:
-        """A check would make the host wait, so there is none."""
+    """Runs collectives through Paddle's NCCL group, on the compute stream."""
+
+    def check_same_call(self, description: str) -> None:
+        """Do nothing, since a check would make the CPU wait for the GPU."""
 
     def _all_reduce(self, call: Call, flat: Tensor) -> Tensor:
         total = _widen(flat)
@@ -29,9 +31,9 @@ class NcclBackend(ProcessGroupBackend):
 
     def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
         wide = _widen(flat)
-        share = allocate([flat.shape[0] // self.size], wide.dtype, flat.place)
-        dist.stream.reduce_scatter(share, wide, _OPS[call.op], self.group, use_calc_stream=True)
-        return share.astype(flat.dtype)
+        shard = allocate([flat.shape[0] // self.size], wide.dtype, flat.place)
+        dist.stream.reduce_scatter(shard, wide, _OPS[call.op], self.group, use_calc_stream=True)
+        return shard.astype(flat.dtype)
 
     def _all_gather(self, call: Call, data: Tensor) -> Tensor:
         return gather_rows(data, self.group)
@@ -47,5 +49,5 @@ class NcclBackend(ProcessGroupBackend):
 
 
 def _widen(flat: Tensor) -> Tensor:
-    """NCCL has no 16-bit integers."""
+    """Cast 16-bit integers, which NCCL lacks, to int32."""
     return flat.astype(paddle.int32) if flat.dtype in (paddle.int16, paddle.uint16) else flat

@@ -1,4 +1,4 @@
-"""Creates a communicator, and says which path it takes and why."""
+"""Creates a communicator, and reports which backend it uses and why."""
 
 import os
 import warnings
@@ -12,9 +12,9 @@ from paddle_comm._trial.ranks import run_ranks
 
 
 def run(ranks: int) -> dict[str, Any] | None:
-    """Examine the launcher's job if this is one of its ranks, and otherwise new ranks here.
+    """Diagnose the launcher's job if this process is one of its ranks, or else start new ranks.
 
-    In a job, only rank 0 has a result.
+    In a launched job, every rank but rank 0 returns None.
     """
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1":
         result: dict[str, Any] = run_ranks(ranks, diagnose)[0]
@@ -27,28 +27,30 @@ def run(ranks: int) -> dict[str, Any] | None:
 
 
 def diagnose() -> dict[str, Any]:
+    """Create a communicator, and describe it. Every rank calls this."""
     import paddle
 
-    from paddle_comm import Communicator, _native
+    from paddle_comm._communicator import Communicator
+    from paddle_comm._native import instruction_sets, segment_bytes
 
-    with warnings.catch_warnings(action="ignore"):  # the result has the same words
+    with warnings.catch_warnings(action="ignore"):  # The findings repeat any warning.
         communicator = Communicator(timeout=60)
     with communicator:
-        hosts, memory, obstacles = communicator._topology
-        size, findings = communicator.size, list(obstacles)
+        hosts, local_shm, fallback_reasons = communicator._topology
+        size, findings = communicator.size, list(fallback_reasons)
         total = communicator.all_reduce(paddle.ones([1], "float32")).item()
     if communicator._gpu.is_fallback:
         findings.append(f"the CUDA kernels are not used: {communicator._gpu.reason}")
     if total != size:
         findings.append(f"a test all-reduce gave {total} for {size}")
 
-    if obstacles:
-        reason = "; ".join(obstacles)
+    if fallback_reasons:
+        reason = "; ".join(fallback_reasons)
     elif len(hosts) == 1:
         reason = "all ranks share a machine, a user and a PID namespace, and could map the memory"
     else:
         reason = f"the ranks are on {len(hosts)} hosts"
-    isas = _native.instruction_sets()
+    isas = instruction_sets()
     has_gpu = paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
     return {
         "paddle": paddle.__version__,
@@ -56,8 +58,8 @@ def diagnose() -> dict[str, Any]:
         "path": communicator.path,
         "reason": reason,
         "hosts": hosts,
-        "shared_bytes": _native.segment_bytes(len(hosts[0])) if len(hosts[0]) > 1 else 0,
-        "instruction_set": memory.isa,
+        "shared_bytes": segment_bytes(len(hosts[0])) if len(hosts[0]) > 1 else 0,
+        "instruction_set": local_shm.isa,
         "instruction_sets": isas,
         "cores": len(os.sched_getaffinity(0)),
         "gpu_path": communicator.gpu_path if has_gpu else None,

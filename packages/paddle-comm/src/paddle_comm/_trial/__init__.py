@@ -1,1 +1,1 @@
-"""Runs collectives on real ranks of this machine, and times them."""
+"""Starts real ranks on this machine and times collectives, for the command and the benchmarks."""

@@ -11,10 +11,12 @@ from typing import Any
 
 from paddle_comm._trial.launch import launch
 
+_STORE_WAIT_SECONDS = 30
+
 
 def run_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """Call `function(*args)` on each of `world_size` new ranks, and give their JSON results."""
-    # Read when the ranks' parent imports Paddle, whose notices would bury the result.
+    """Call `function(*args)` on each of `world_size` new ranks, and return their JSON results."""
+    # These silence Paddle's notices, and are read when the ranks' parent process imports Paddle.
     os.environ.setdefault("GLOG_minloglevel", "1")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:No ccache found")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -40,16 +42,16 @@ def _join(world_size: int, port: int, rank: int) -> None:
         GLOO_SOCKET_IFNAME="lo",
     )
     paddle.set_device("cpu")
-    if rank:
+    if rank != 0:
         _wait_for_store(port)
     if world_size > 1:
-        with redirect_stderr(io.StringIO()):  # it prints a banner
+        with redirect_stderr(io.StringIO()):  # Paddle prints a banner.
             paddle.distributed.init_parallel_env()
 
 
 def _wait_for_store(port: int) -> None:
-    """If rank 0 does not listen yet, Paddle sleeps for seconds before it tries again."""
-    deadline = time.monotonic() + 30
+    """Wait until rank 0 listens, since Paddle sleeps for seconds after a refused connection."""
+    deadline = time.monotonic() + _STORE_WAIT_SECONDS
     while time.monotonic() < deadline:
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", port)) == 0:

@@ -1,4 +1,4 @@
-"""Times all-reduces beside their peers. Every rank calls these."""
+"""Times the all-reduce beside other implementations. Every rank calls these functions."""
 
 import ctypes
 import mmap
@@ -17,19 +17,19 @@ from paddle_comm._trial import clock, mpi
 
 Name = TypeVar("Name")
 
-# The peers take turns, so that a machine's slow spell falls on all of them.
+# The implementations are timed in rounds, so that a slow period of the machine affects them all.
 _ROUNDS = 7
 
 
 def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
-    """For each size in bytes, the microseconds of our float32 all-reduce and of its peers.
+    """Return the microseconds of each implementation's float32 all-reduce, for each size in bytes.
 
-    Only rank 0 has Open MPI's.
+    Only rank 0's result includes Open MPI.
     """
     with Communicator(timeout=inf) as communicator:
         calls: dict[tuple[int, str], Callable[[], object]] = {}
         for size in sizes:
-            tensor = paddle.zeros([size // 4], "float32")  # finite however often it is summed
+            tensor = paddle.zeros([size // 4], "float32")  # Zeros stay finite in repeated sums.
             calls[size, "paddle_comm_us"] = partial(communicator.all_reduce, tensor)
             calls[size, "gloo_us"] = partial(dist.all_reduce, tensor)
             calls[size, "memcpy_us"] = _memcpy(size)
@@ -38,19 +38,18 @@ def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
         for _ in range(_ROUNDS):
             for key, call in calls.items():
                 times[key].append(median_microseconds(call, communicator))
-            if with_mpi and not no_mpi and communicator.rank == 0:  # while the others sleep
+            if with_mpi and not no_mpi and communicator.rank == 0:  # The other ranks sleep.
                 try:
-                    for size, time in zip(
-                        sizes, mpi.measure(communicator.size, sizes), strict=True
-                    ):
-                        times[size, "mpi_us"].append(time)
+                    mpi_times = mpi.measure(communicator.size, sizes)
+                    for size, microseconds in zip(sizes, mpi_times, strict=True):
+                        times[size, "mpi_us"].append(microseconds)
                 except mpi.UnavailableError as error:
                     no_mpi = str(error)
             communicator.barrier()
 
         rows: dict[int, dict[str, Any]] = {size: {"bytes": size} for size in sizes}
-        for (size, name), turns in times.items():
-            rows[size][name] = median(turns)
+        for (size, name), samples in times.items():
+            rows[size][name] = median(samples)
         for size, row in rows.items():
             row["agrees"] = _agrees_with_gloo(communicator, size // 4)
         result = {"ranks": communicator.size, "path": communicator.path, "sizes": [*rows.values()]}
@@ -60,27 +59,29 @@ def compare(sizes: Sequence[int], with_mpi: bool) -> dict[str, Any]:
 def time_interleaved(
     calls: Mapping[Name, Callable[[], object]], communicator: Communicator
 ) -> dict[Name, float]:
-    """Each call's median microseconds."""
-    turns = [
-        [median_microseconds(call, communicator) for call in calls.values()] for _ in range(_ROUNDS)
-    ]
-    return dict(zip(calls, map(median, zip(*turns, strict=True)), strict=True))
+    """Return each call's median microseconds, timing the calls in rounds."""
+    samples: dict[Name, list[float]] = defaultdict(list)
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            samples[name].append(median_microseconds(call, communicator))
+    return {name: median(times) for name, times in samples.items()}
 
 
 def median_microseconds(call: Callable[[], object], communicator: Communicator) -> float:
-    box = paddle.zeros([1], "float64")
-    value = ctypes.c_double.from_address(box.data_ptr())  # far quicker than making a tensor
+    buffer = paddle.zeros([1], "float64")
+    # Writing through a pointer is much faster than making a tensor.
+    value = ctypes.c_double.from_address(buffer.data_ptr())
 
     def slowest(seconds: float) -> float:
         value.value = seconds
-        communicator.all_reduce(box, "max")
+        communicator.all_reduce(buffer, "max")
         return value.value
 
     return clock.median_microseconds(call, slowest)
 
 
 def _memcpy(size: int) -> Callable[[], object]:
-    # Whole pages, since some processors copy several times slower at a chance offset.
+    # Align both to pages, since some processors copy several times slower at other offsets.
     source, target = (memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE)) for _ in range(2))
     source[:] = bytes(size)
     return partial(target.__setitem__, slice(None), source)
@@ -88,7 +89,8 @@ def _memcpy(size: int) -> Callable[[], object]:
 
 def _agrees_with_gloo(communicator: Communicator, count: int) -> bool:
     paddle.seed(communicator.rank)
-    ours = paddle.randint(-1000, 1000, [count]).astype("float32")  # exact in any order
-    theirs = ours.clone()
-    dist.all_reduce(theirs)
-    return bool((communicator.all_reduce(ours) == theirs).all())
+    # Small integers sum exactly in any order.
+    result = paddle.randint(-1000, 1000, [count]).astype("float32")
+    expected = result.clone()
+    dist.all_reduce(expected)
+    return bool((communicator.all_reduce(result) == expected).all())

@@ -1,4 +1,7 @@
-"""Tensor-parallel layers with fleet's arguments, which also run on CPU."""
+"""Tensor-parallel layers that take fleet's arguments, and also run on a CPU.
+
+Build a model from the layers, or convert an existing model with `shard`.
+"""
 
 from paddle_comm import _frameworks
 

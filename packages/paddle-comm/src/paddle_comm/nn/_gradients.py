@@ -1,4 +1,7 @@
-"""Moves between replicated and sharded values, with the gradients that the moves need."""
+"""Differentiable conversions between replicated, sharded and partial values.
+
+The four functions correspond to Megatron's copy, reduce, scatter and gather mappings.
+"""
 
 from typing import Any
 
@@ -35,7 +38,7 @@ class _Gather(PyLayer):
 
 @unified
 def copy_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
-    """A replicated value, of which each rank is about to make a different use."""
+    """Return a replicated value that each rank will use differently. Its gradient is summed."""
     if communicator.size == 1 or not _needs_gradient(x):
         return x
     result: Tensor
@@ -48,31 +51,32 @@ def copy_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
 
 @unified
 def reduce_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
-    """The sum over the ranks. It is in place, so its gradient passes straight through."""
+    """Sum partial values over the ranks, in place. The gradient passes straight through."""
     communicator.all_reduce(x)
     if not x.stop_gradient and paddle.in_dynamic_mode():
-        # Each rank makes a different use of the gradient, which matters if that is differentiated.
+        # Each rank uses the gradient differently, which matters for second-order gradients.
         x.register_hook(lambda gradient: copy_to_ranks(gradient, communicator))
     return x
 
 
 @unified
 def scatter_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
-    """This rank's block of a replicated value's last dimension."""
+    """Return this rank's shard of a replicated value's last dimension."""
     return copy_to_ranks(x, communicator).split(communicator.size, axis=-1)[communicator.rank]
 
 
 @unified
 def gather_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
-    """The ranks' blocks, joined along the last dimension."""
+    """Concatenate the ranks' shards along the last dimension."""
     if not _needs_gradient(x):
         return communicator.all_gather(x, axis=-1)
     if paddle.in_dynamic_mode():
-        whole: Tensor = _Gather.apply(x, communicator)  # type: ignore[no-untyped-call]
-        return whole
-    blocks = communicator.all_gather(x, axis=-1).split(communicator.size, axis=-1)
-    blocks[communicator.rank] = x
-    return paddle.concat(blocks, axis=-1)
+        full: Tensor = _Gather.apply(x, communicator)  # type: ignore[no-untyped-call]
+        return full
+    # In a graph, the gathered tensor has no gradient, so put `x` itself in this rank's place.
+    shards = communicator.all_gather(x, axis=-1).split(communicator.size, axis=-1)
+    shards[communicator.rank] = x
+    return paddle.concat(shards, axis=-1)
 
 
 def _needs_gradient(x: Tensor) -> bool:

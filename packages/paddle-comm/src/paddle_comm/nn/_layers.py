@@ -1,37 +1,65 @@
 """The layers. Each holds this rank's shard of the weight that the serial layer would have."""
 
-from functools import cache
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 from paddle.jit.marker import unified
 from paddle.nn import Layer, functional
 
-from paddle_comm._calls import may_equal
-from paddle_comm._communicator import Communicator
-from paddle_comm._groups import model_parallel_group
-from paddle_comm._private import is_lazy
+from paddle_comm._calls import shapes_match
 from paddle_comm.nn._gradients import (
     copy_to_ranks,
     gather_from_ranks,
     reduce_from_ranks,
     scatter_to_ranks,
 )
-
-GroupLike = Group | Communicator | None
+from paddle_comm.nn._parameters import (
+    GroupLike,
+    check_divisible,
+    check_one_per_rank,
+    communicator_for,
+    create_shard,
+    set_bias,
+    shard_bounds,
+)
 
 
 class ColumnParallelLinear(Layer):
-    """A linear layer whose output features are divided among the ranks.
+    """A linear layer whose output features are sharded among the ranks.
 
     Args:
-        has_bias: As in fleet, there is none by default.
-        gather_output: If false, give only this rank's features, as for a `RowParallelLinear`.
-        fuse_matmul_bias: Accepted for fleet's sake, and ignored.
-        mp_group: A group or a `Communicator`. By default, fleet's model-parallel group, or else
+        in_features: The number of input features.
+        out_features: The number of output features over all ranks.
+        weight_attr: The weight's `ParamAttr` or initializer. It may assign either the full weight
+            or this rank's shard.
+        has_bias: Whether to add a bias, which is also sharded. As in fleet, the default is none.
+        gather_output: If false, return only this rank's features, as a following
+            `RowParallelLinear` needs.
+        fuse_matmul_bias: Ignored, and accepted for compatibility with fleet.
+        mp_group: A group or a `Communicator`. The default is fleet's model-parallel group, or else
             all ranks.
+        name: Ignored, and accepted for compatibility with fleet.
+
+    Attributes:
+        communicator: The `Communicator` of the layer's collectives.
+        gather_output: Whether the output has all features.
+        weight: This rank's columns of the weight.
+
+    Raises:
+        ValueError: The ranks cannot divide `out_features` evenly, or `weight_attr` assigns a value
+            of the wrong shape.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_comm.nn
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        layer = paddle_comm.nn.ColumnParallelLinear(4, 6)
+        print(list(layer.weight.shape))  # [4, 3]
+        print(list(layer(paddle.ones([1, 4])).shape))  # [1, 6]
+        ```
     """
 
     def __init__(
@@ -49,21 +77,61 @@ class ColumnParallelLinear(Layer):
         self.communicator = communicator_for(mp_group)
         self.gather_output = gather_output
         check_divisible("out_features", out_features, self.communicator)
-        self.weight = _create_shard(self, [in_features, out_features], 1, weight_attr)
-        set_bias(self, _create_shard(self, [out_features], 0, is_bias=True) if has_bias else None)
+        self.weight = create_shard(self, [in_features, out_features], axis=1, attr=weight_attr)
+        bias = create_shard(self, [out_features], axis=0, is_bias=True) if has_bias else None
+        set_bias(self, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer. Every rank must call this.
+
+        Args:
+            x: The replicated input, of shape `[..., in_features]`.
+
+        Returns:
+            All output features if `gather_output` is set, and otherwise this rank's shard of them.
+
+        Raises:
+            CommError: The collective failed.
+        """
         y = _add_bias(paddle.matmul(copy_to_ranks(x, self.communicator), self.weight), self.bias)
         return gather_from_ranks(y, self.communicator) if self.gather_output else y
 
 
 class RowParallelLinear(Layer):
-    """A linear layer whose input features are divided among the ranks. Its output is whole.
+    """A linear layer whose input features are sharded among the ranks. Its output is replicated.
 
     Args:
+        in_features: The number of input features over all ranks.
+        out_features: The number of output features.
+        weight_attr: The weight's `ParamAttr` or initializer. It may assign either the full weight
+            or this rank's shard.
+        has_bias: Whether to add a bias, which is replicated and added after the sum.
         input_is_parallel: Whether the input has only this rank's features.
-        fuse_matmul_bias: As for `ColumnParallelLinear`.
-        mp_group: As for `ColumnParallelLinear`.
+        fuse_matmul_bias: Ignored, and accepted for compatibility with fleet.
+        mp_group: A group or a `Communicator`. The default is fleet's model-parallel group, or else
+            all ranks.
+        name: Ignored, and accepted for compatibility with fleet.
+
+    Attributes:
+        communicator: The `Communicator` of the layer's collectives.
+        input_is_parallel: Whether the input has only this rank's features.
+        weight: This rank's rows of the weight.
+
+    Raises:
+        ValueError: The ranks cannot divide `in_features` evenly, or `weight_attr` assigns a value
+            of the wrong shape.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_comm.nn import ColumnParallelLinear, RowParallelLinear
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        up = ColumnParallelLinear(4, 16, gather_output=False)
+        down = RowParallelLinear(16, 4, input_is_parallel=True)
+        print(list(down.weight.shape))  # [8, 4]
+        print(list(down(up(paddle.ones([1, 4]))).shape))  # [1, 4]
+        ```
     """
 
     def __init__(
@@ -81,22 +149,60 @@ class RowParallelLinear(Layer):
         self.communicator = communicator_for(mp_group)
         self.input_is_parallel = input_is_parallel
         check_divisible("in_features", in_features, self.communicator)
-        self.weight = _create_shard(self, [in_features, out_features], 0, weight_attr)
+        self.weight = create_shard(self, [in_features, out_features], axis=0, attr=weight_attr)
         set_bias(self, self.create_parameter([out_features], is_bias=True) if has_bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer. Every rank must call this.
+
+        Args:
+            x: This rank's shard of the input features if `input_is_parallel` is set, and otherwise
+                the replicated input.
+
+        Returns:
+            The replicated output, of shape `[..., out_features]`.
+
+        Raises:
+            CommError: The collective failed.
+        """
         if not self.input_is_parallel:
             x = scatter_to_ranks(x, self.communicator)
-        return _add_bias(
-            reduce_from_ranks(paddle.matmul(x, self.weight), self.communicator), self.bias
-        )
+        y = reduce_from_ranks(paddle.matmul(x, self.weight), self.communicator)
+        return _add_bias(y, self.bias)
 
 
 class VocabParallelEmbedding(Layer):
-    """An embedding whose rows are divided among the ranks, evenly or not. Its output is whole.
+    """An embedding whose rows are sharded among the ranks. Its output is replicated.
 
     Args:
-        mp_group: As for `ColumnParallelLinear`.
+        num_embeddings: The number of rows over all ranks. It need not divide evenly.
+        embedding_dim: The length of each row.
+        weight_attr: The weight's `ParamAttr` or initializer. It may assign either the full weight
+            or this rank's shard.
+        mp_group: A group or a `Communicator`. The default is fleet's model-parallel group, or else
+            all ranks.
+        name: Ignored, and accepted for compatibility with fleet.
+
+    Attributes:
+        communicator: The `Communicator` of the layer's collectives.
+        num_embeddings: The number of rows over all ranks.
+        padding_idx: The id whose output is zeros, or None. `shard` copies it from an `Embedding`.
+        weight: This rank's rows of the table.
+
+    Raises:
+        ValueError: There are fewer rows than ranks, or `weight_attr` assigns a value of the wrong
+            shape.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_comm.nn
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        embedding = paddle_comm.nn.VocabParallelEmbedding(10, 4)
+        print(list(embedding.weight.shape))  # [5, 4]
+        print(list(embedding(paddle.to_tensor([0, 9, 3])).shape))  # [3, 4]
+        ```
     """
 
     def __init__(
@@ -112,22 +218,55 @@ class VocabParallelEmbedding(Layer):
         self.num_embeddings = num_embeddings
         self.padding_idx: int | None = None
         check_one_per_rank("num_embeddings", num_embeddings, self.communicator)
-        self.weight = _create_shard(self, [num_embeddings, embedding_dim], 0, weight_attr)
+        self.weight = create_shard(self, [num_embeddings, embedding_dim], axis=0, attr=weight_attr)
 
     def forward(self, x: Tensor) -> Tensor:
-        start, stop = _shard_bounds(self.num_embeddings, self.communicator)
-        rows, mine = _to_local_ids(x, start, stop, self.num_embeddings)
+        """Look up ids. Every rank must call this.
+
+        Args:
+            x: Integer ids of any shape, which are the same on every rank.
+
+        Returns:
+            The replicated embeddings, of shape `[*x.shape, embedding_dim]`.
+
+        Raises:
+            CommError: The collective failed.
+            ValueError: An id is out of range. Every rank raises this.
+        """
+        start, stop = shard_bounds(self.num_embeddings, self.communicator)
+        rows, is_local = _to_local_ids(x, start, stop, self.num_embeddings)
         if self.padding_idx is not None:
-            mine = mine & (x != self.padding_idx)
-        found = functional.embedding(rows, self.weight)
-        found = paddle.where(mine.unsqueeze(-1), found, paddle.zeros([], found.dtype))
-        return reduce_from_ranks(found, self.communicator)
+            is_local = is_local & (x != self.padding_idx)
+        vectors = functional.embedding(rows, self.weight)
+        vectors = paddle.where(is_local.unsqueeze(-1), vectors, paddle.zeros([], vectors.dtype))
+        return reduce_from_ranks(vectors, self.communicator)
 
 
 class ParallelCrossEntropy(Layer):
-    """Softmax cross-entropy of logits whose classes are divided among the ranks, evenly or not.
+    """Softmax cross-entropy of logits whose classes are sharded among the ranks.
 
-    Gives each label's loss, with a last dimension of 1, and never gathers the logits.
+    The shards need not be equal, and the logits are never gathered.
+
+    Args:
+        mp_group: A group or a `Communicator`. The default is fleet's model-parallel group, or else
+            all ranks.
+        name: Ignored, and accepted for compatibility with fleet.
+        ignore_index: The label whose loss is zero.
+
+    Attributes:
+        communicator: The `Communicator` of the layer's collectives.
+        ignore_index: The label whose loss is zero.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_comm.nn
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        logits = paddle.zeros([1, 2])  # this rank's two of the four classes
+        loss = paddle_comm.nn.ParallelCrossEntropy()(logits, paddle.to_tensor([3]))
+        print(round(loss.item(), 3))  # 1.386
+        ```
     """
 
     def __init__(
@@ -138,70 +277,51 @@ class ParallelCrossEntropy(Layer):
         self.ignore_index = ignore_index
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        """Compute each label's loss. Every rank must call this.
+
+        Args:
+            input: This rank's shard of the logits, with the classes in the last dimension.
+            label: Class indices over all ranks, of shape `[...]` or `[..., 1]`.
+
+        Returns:
+            The replicated losses, of shape `[..., 1]`. They are float32, unless `input` is float64.
+
+        Raises:
+            CommError: A collective failed.
+            ValueError: `label` has the wrong shape. For a label that is out of range, every rank
+                raises Paddle's own `ValueError` or `IndexError`.
+        """
         communicator = self.communicator
         logits = input if input.dtype == paddle.float64 else input.astype(paddle.float32)
         label = _as_column(label, logits)
-        counted = label != self.ignore_index
-        label = paddle.where(counted, label, paddle.zeros_like(label))
+        is_counted = label != self.ignore_index
+        label = paddle.where(is_counted, label, paddle.zeros_like(label))
+
+        # Find this rank's range of classes.
         width = paddle.shape(logits)[-1].astype(label.dtype)
         stops = communicator.all_gather(width).cumsum().astype(label.dtype)
         stop = stops[communicator.rank]
-        columns, mine = _to_local_ids(label, stop - width, stop, stops[-1])
+        columns, is_local = _to_local_ids(label, stop - width, stop, stops[-1])
 
-        peak = communicator.all_reduce(logits.detach().max(axis=-1, keepdim=True), "max")
-        shifted = logits - peak
+        # The loss is log(sum(exp(logits))) - logits[label]. One all-reduce sums both terms.
+        maximum = communicator.all_reduce(logits.detach().max(axis=-1, keepdim=True), "max")
+        shifted = logits - maximum
         zero = paddle.zeros([], logits.dtype)
-        picked = paddle.where(mine, shifted.take_along_axis(columns, -1, broadcast=False), zero)
-        parts = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), picked], axis=-1)
-        total, picked = reduce_from_ranks(parts, communicator).split(2, axis=-1)
-        return paddle.where(counted, total.log() - picked, zero)
-
-
-def communicator_for(ranks: GroupLike) -> Communicator:
-    """A group's layers share one communicator, which the first of them creates."""
-    if isinstance(ranks, Communicator):
-        return ranks
-    return _shared(model_parallel_group() if ranks is None else ranks)
-
-
-_shared = cache(Communicator)
-
-
-def check_divisible(what: str, length: int, communicator: Communicator) -> None:
-    if length % communicator.size:
-        raise ValueError(
-            f"{what} is {length}, which the {communicator.size} ranks cannot divide evenly. Pad "
-            "it, or use another number of ranks."
-        )
-
-
-def check_one_per_rank(what: str, length: int, communicator: Communicator) -> None:
-    if length < communicator.size:
-        raise ValueError(f"{what} is {length}, which is fewer than the {communicator.size} ranks")
-
-
-def shard_parameter(parameter: Any, axis: int, communicator: Communicator) -> None:
-    """Cut a parameter down in place, so that it keeps its name, its settings and its ties."""
-    start, stop = _shard_bounds(parameter.shape[axis], communicator)
-    with paddle.no_grad():
-        parameter.data = paddle.slice(parameter, [axis], [start], [stop]).clone()
-    _mark_distributed(parameter, axis, communicator)
-
-
-def set_bias(layer: Any, bias: Any) -> None:
-    """Register even None, or `to_static` fails on a model with both kinds of one layer."""
-    vars(layer).pop("bias", None)
-    layer.add_parameter("bias", bias)
+        target = paddle.where(is_local, shifted.take_along_axis(columns, -1, broadcast=False), zero)
+        terms = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), target], axis=-1)
+        sum_exp, target = reduce_from_ranks(terms, communicator).split(2, axis=-1)
+        return paddle.where(is_counted, sum_exp.log() - target, zero)
 
 
 def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + bias.astype(y.dtype)  # which differ under `auto_cast`
+    # The two dtypes differ under `auto_cast`.
+    return y if bias is None else y + bias.astype(y.dtype)
 
 
 @unified
 def _as_column(label: Tensor, logits: Tensor) -> Tensor:
     column = label.unsqueeze(-1) if label.ndim < logits.ndim else label
-    if not may_equal(column.shape, [*logits.shape[:-1], 1]):
+    if not shapes_match(column.shape, [*logits.shape[:-1], 1]):
         raise ValueError(
             f"the logits {list(logits.shape)} need one class index a row, not labels of shape "
             f"{list(label.shape)}"
@@ -209,43 +329,14 @@ def _as_column(label: Tensor, logits: Tensor) -> Tensor:
     return column
 
 
-def _create_shard(
-    layer: Any, shape: list[int], axis: int, attr: Any = None, *, is_bias: bool = False
-) -> Any:
-    start, stop = _shard_bounds(shape[axis], layer.communicator)
-    own_shape = [*shape[:axis], stop - start, *shape[axis + 1 :]]
-    # Drawing the whole gives the serial layer's values, where shards of one seed would be equal.
-    can_cut = paddle.in_dynamic_mode() and not is_lazy()
-    parameter = layer.create_parameter(shape if can_cut else own_shape, attr, is_bias=is_bias)
-    if list(parameter.shape) == own_shape:  # also after an `Assign` of the shard, as in fleet
-        _mark_distributed(parameter, axis, layer.communicator)
-    elif list(parameter.shape) == shape:
-        shard_parameter(parameter, axis, layer.communicator)
-    else:
-        raise ValueError(
-            f"weight_attr gave the shape {list(parameter.shape)}. Give the whole weight, {shape}, "
-            f"or this rank's shard, {own_shape}."
-        )
-    return parameter
-
-
-def _mark_distributed(parameter: Any, axis: int, communicator: Communicator) -> None:
-    """Fleet's optimizers and checkpoints read these."""
-    parameter.is_distributed = communicator.size > 1
-    if communicator.size > 1:
-        parameter.split_axis = axis
-
-
-def _shard_bounds(length: int, communicator: Communicator) -> tuple[int, int]:
-    rank, size = communicator.rank, communicator.size
-    return length * rank // size, length * (rank + 1) // size
-
-
 def _to_local_ids(ids: Tensor, start: Any, stop: Any, count: Any) -> tuple[Tensor, Tensor]:
-    """Each id's index in this rank's span of the `count` ids, and whether it is there at all.
+    """Return each id's index in this rank's shard of `count` ids, and a mask of the local ids.
 
-    An id that no rank has gets an index past the end, so that every rank raises.
+    Another rank's id gets the index 0. An invalid id gets an index past the end, so that the lookup
+    raises on every rank.
     """
-    mine, invalid = (ids >= start) & (ids < stop), (ids < 0) | (ids >= count)
-    elsewhere = invalid.astype(ids.dtype) * paddle.maximum(ids, paddle.full([], count, ids.dtype))
-    return paddle.where(mine, ids - start, elsewhere), mine
+    is_local = (ids >= start) & (ids < stop)
+    is_invalid = (ids < 0) | (ids >= count)
+    past_the_end = paddle.maximum(ids, paddle.full([], count, ids.dtype))
+    other_index = paddle.where(is_invalid, past_the_end, paddle.zeros_like(ids))
+    return paddle.where(is_local, ids - start, other_index), is_local

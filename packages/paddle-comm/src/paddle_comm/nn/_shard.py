@@ -11,11 +11,9 @@ from paddle.nn import Embedding, Layer, Linear, MultiHeadAttention
 
 from paddle_comm._communicator import Communicator
 from paddle_comm._private import embedding_option, is_initialized, is_traced
-from paddle_comm.nn._layers import (
-    ColumnParallelLinear,
+from paddle_comm.nn._layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from paddle_comm.nn._parameters import (
     GroupLike,
-    RowParallelLinear,
-    VocabParallelEmbedding,
     check_divisible,
     check_one_per_rank,
     communicator_for,
@@ -29,13 +27,16 @@ _SAMPLED_ELEMENTS = 4096
 
 
 class _Style(NamedTuple):
+    """How a style of the plan converts a layer."""
+
     serial: type[Layer]
     parallel: type[Layer]
-    axes: dict[str, int]  # of the parameters that it cuts
-    settings: dict[str, Any]
+    axes: dict[str, int]  # the sharded axis, by parameter name
+    settings: dict[str, Any]  # attributes of the parallel layer
 
 
-_COLUMN_AXES, _ROW_AXES = {"weight": 1, "bias": 0}, {"weight": 0}
+_COLUMN_AXES = {"weight": 1, "bias": 0}
+_ROW_AXES = {"weight": 0}
 _STYLES = {
     "column": _Style(Linear, ColumnParallelLinear, _COLUMN_AXES, {"gather_output": False}),
     "column_gather": _Style(Linear, ColumnParallelLinear, _COLUMN_AXES, {"gather_output": True}),
@@ -46,20 +47,45 @@ _STYLES = {
 
 
 def shard(layer: Model, plan: Mapping[str, str], mp_group: GroupLike = None) -> Model:
-    """Keep only this rank's shard of the planned sublayers' weights, in place. Returns `layer`.
+    """Convert a model to tensor parallelism in place, by sharding the sublayers that a plan names.
 
-    Every rank calls this, with the same weights and plan. Any gradients so far are dropped. A
-    refusal changes nothing.
+    Every rank must call this with the same weights and the same plan. Existing gradients are
+    dropped. If the plan is rejected, the model is unchanged. Create the optimizer, and call
+    `to_static`, afterwards.
 
     Args:
-        plan: From a sublayer's name, or a pattern such as `"layers.*.q_proj"`, to its style:
-            "column" (whose output is this rank's features), "row" (whose input is), "column_gather"
-            and "row_split" (which take and give whole values), or "vocab" for an embedding.
-        mp_group: As for `ColumnParallelLinear`.
+        layer: The model, with its weights loaded.
+        plan: Maps a sublayer's name, or a pattern such as `"layers.*.q_proj"`, to a style. For a
+            `Linear`, `"column"` returns this rank's features, and `"row"` takes this rank's
+            features. `"column_gather"` and `"row_split"` take and return replicated values.
+            `"vocab"` shards the rows of an `Embedding`.
+        mp_group: A group or a `Communicator`. The default is fleet's model-parallel group, or else
+            all ranks.
+
+    Returns:
+        `layer`. Its sublayers and parameters keep their identity.
+
+    Raises:
+        CommError: The ranks could not compare their weights.
+        ValueError: A pattern matches no sublayer, a style is unknown or does not fit its layer, the
+            ranks cannot divide a size, tied weights would be sharded differently, the model has
+            run under `to_static`, or the ranks' weights or plans differ.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_comm.nn
+
+        paddle.distributed.init_parallel_env()  # on two ranks
+        paddle.seed(0)  # the same weights on every rank
+        model = paddle.nn.Sequential(paddle.nn.Linear(4, 16), paddle.nn.Linear(16, 4))
+        paddle_comm.nn.shard(model, {"0": "column", "1": "row"})
+        print(list(model[0].weight.shape), list(model[1].weight.shape))  # [4, 8] [8, 4]
+        ```
     """
     communicator = communicator_for(mp_group)
     sublayers = dict(layer.named_sublayers(include_self=True, remove_duplicate=False))
-    styles = _match(plan, sublayers)
+    styles = _match_plan(plan, sublayers)
     _check_no_graph(sublayers, styles)
     for name, style in styles.items():
         _check_layer(name, sublayers[name], style, communicator)
@@ -68,7 +94,7 @@ def shard(layer: Model, plan: Mapping[str, str], mp_group: GroupLike = None) -> 
     _check_ranks_agree(layer, axes, communicator)
 
     for parameter in layer.parameters():
-        parameter.clear_gradient(False)  # which has the whole weight's shape
+        parameter.clear_gradient(False)  # Free the gradient, which has the full shape.
     for name, style in styles.items():
         _convert(sublayers[name], _STYLES[style], communicator)
     for parameter in layer.parameters():
@@ -79,7 +105,8 @@ def shard(layer: Model, plan: Mapping[str, str], mp_group: GroupLike = None) -> 
     return layer
 
 
-def _match(plan: Mapping[str, str], sublayers: dict[str, Layer]) -> dict[str, str]:
+def _match_plan(plan: Mapping[str, str], sublayers: dict[str, Layer]) -> dict[str, str]:
+    """Return the style of each sublayer that the plan matches."""
     styles: dict[str, str] = {}
     for pattern, style in plan.items():
         if style not in _STYLES:
@@ -101,12 +128,12 @@ def _match(plan: Mapping[str, str], sublayers: dict[str, Layer]) -> dict[str, st
 
 
 def _check_no_graph(sublayers: dict[str, Layer], styles: dict[str, str]) -> None:
-    """An old graph would run on the shards without any collective."""
+    """Reject a traced model, whose cached graph would run on the shards without collectives."""
     for name, sublayer in sublayers.items():
-        holds_a_shard = not name or any(it.startswith(f"{name}.") for it in styles)
-        if holds_a_shard and is_traced(sublayer.forward):
-            what = repr(name) if name else "the model"
-            raise ValueError(f"{what} has already run under to_static. Shard it before that.")
+        contains_shard = not name or any(planned.startswith(f"{name}.") for planned in styles)
+        if contains_shard and is_traced(sublayer.forward):
+            subject = repr(name) if name else "the model"
+            raise ValueError(f"{subject} has already run under to_static. Shard it before that.")
 
 
 def _check_layer(name: str, layer: Any, style: str, communicator: Communicator) -> None:
@@ -121,24 +148,27 @@ def _check_layer(name: str, layer: Any, style: str, communicator: Communicator) 
     if not is_initialized(layer.weight):
         raise ValueError(f"{name!r} has no values yet. Initialize or load it first.")
     axis = _STYLES[style].axes["weight"]
-    check = check_one_per_rank if serial is Embedding else check_divisible
-    check(f"dimension {axis} of {name}.weight", layer.weight.shape[axis], communicator)
-    for option in ("max_norm", "scale_grad_by_freq") if serial is Embedding else ():
+    dimension, length = f"dimension {axis} of {name}.weight", layer.weight.shape[axis]
+    if serial is not Embedding:
+        check_divisible(dimension, length, communicator)
+        return
+    check_one_per_rank(dimension, length, communicator)
+    for option in "max_norm", "scale_grad_by_freq":
         if embedding_option(layer, option):
             raise ValueError(f"{name!r} has {option} set, which a sharded embedding cannot honour")
 
 
 def _choose_axes(sublayers: dict[str, Layer], styles: dict[str, str]) -> dict[int, int | None]:
-    """The axis on which to cut each parameter, by its id."""
+    """Return each parameter's sharded axis by its `id`, with None for a replicated one."""
     axes: dict[int, int | None] = {}
     first_names: dict[int, str] = {}
     for prefix, sublayer in sublayers.items():
-        cuts = _STYLES[styles[prefix]].axes if prefix in styles else {}
+        style_axes = _STYLES[styles[prefix]].axes if prefix in styles else {}
         for name, parameter in sublayer.named_parameters(include_sublayers=False):
             first = first_names.setdefault(id(parameter), f"{prefix}.{name}")
-            if axes.setdefault(id(parameter), cuts.get(name)) != cuts.get(name):
+            if axes.setdefault(id(parameter), style_axes.get(name)) != style_axes.get(name):
                 raise ValueError(
-                    f"{first} and {prefix}.{name} are one parameter, which the plan would cut in "
+                    f"{first} and {prefix}.{name} are one parameter, which the plan would shard in "
                     "two ways. Shard both alike, or neither."
                 )
     return axes
@@ -147,7 +177,7 @@ def _choose_axes(sublayers: dict[str, Layer], styles: dict[str, str]) -> dict[in
 def _find_attentions(
     sublayers: dict[str, Layer], styles: dict[str, str], communicator: Communicator
 ) -> set[MultiHeadAttention]:
-    """Paddle's attention layers that are left with a share of their heads."""
+    """Return the `MultiHeadAttention` layers whose heads the plan shards."""
     found = set()
     for name, layer in sublayers.items():
         if not isinstance(layer, MultiHeadAttention):
@@ -167,14 +197,16 @@ def _find_attentions(
 def _check_ranks_agree(
     layer: Layer, axes: dict[int, int | None], communicator: Communicator
 ) -> None:
-    """Shards of different models would join without a sign, so compare the start of each weight."""
+    """Compare the start of each weight, since shards of different models would silently combine."""
     checksums = {}
     for name, parameter in layer.named_parameters():
         if is_initialized(parameter) and not getattr(parameter, "is_distributed", False):
             sample = parameter.detach().reshape([-1])[:_SAMPLED_ELEMENTS].numpy().tobytes()
             checksums[name] = zlib.crc32(sample + str(axes[id(parameter)]).encode())
-    rows = communicator.all_gather(paddle.to_tensor([[0, *checksums.values()]], "int64")).numpy()
-    for name, column in zip(checksums, rows.T[1:], strict=True):
+    # The leading 0 keeps the tensor from being empty.
+    own_row = paddle.to_tensor([[0, *checksums.values()]], "int64")
+    by_parameter = communicator.all_gather(own_row).numpy().T[1:]
+    for name, column in zip(checksums, by_parameter, strict=True):
         if len(set(column)) > 1:
             raise ValueError(
                 f"the ranks differ in the values of {name}, or in its plan. Give them one seed or "

@@ -1,4 +1,4 @@
-"""The C interface of csrc/cuda/library.h. It takes addresses, and needs no framework."""
+"""Binds the C interface of csrc/cuda/library.h, which takes addresses and needs no framework."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,33 +12,47 @@ from paddle_comm._errors import CommError
 MAX_RANKS = 8
 DTYPES = ("float32", "float16", "bfloat16")
 _ADDRESS_BYTES = 128
-_ARGUMENTS: dict[str, list[Any]] = {  # after the endpoint
-    "pc_create": [*[c_int] * 3, c_void_p, *[c_int] * 3],
+# Each function's arguments after the first, which is a pointer to the endpoint.
+_ARGUMENTS: dict[str, list[Any]] = {
+    "pc_create": [c_int, c_int, c_int, c_void_p, c_int, c_int, c_int],
     "pc_address": [c_void_p],
     "pc_connect": [c_int, c_char_p],
     "pc_connect_local": [c_void_p],
     "pc_set_deadline": [c_double, c_int],
-    "pc_launch": [c_void_p, *[c_int] * 3, *[c_void_p] * 3, c_int64, c_int64, c_double],
+    "pc_launch": [
+        c_void_p,  # stream
+        c_int,  # kind
+        c_int,  # dtype
+        c_int,  # shots
+        c_void_p,  # tensor
+        c_void_p,  # other
+        c_void_p,  # weight
+        c_int64,  # rows
+        c_int64,  # columns
+        c_double,  # epsilon
+    ],
     "pc_check": [],
 }
 
 
 class Kind(IntEnum):
+    """A kernel, numbered as in csrc/cuda/layout.h."""
+
     ALL_REDUCE = 0
     ALL_REDUCE_RMS_NORM = 1
     TRANSPOSE = 2
 
 
 class Geometry(NamedTuple):
-    """A launch's most blocks, the threads of each, and the bytes that one receives in a round."""
+    """The launch configuration, which must be equal on all ranks."""
 
-    lanes: int = 32
-    threads: int = 512
-    lane_bytes: int = 128 << 10
+    lanes: int = 32  # the largest number of blocks in a launch
+    threads: int = 512  # in each block
+    lane_bytes: int = 128 << 10  # the most that one block receives in a round
 
 
 class Work(NamedTuple):
-    """A collective on contiguous memory. A transpose's input has `rows` for each rank."""
+    """The arguments of one launch, on contiguous memory. A transpose has `rows` for each rank."""
 
     kind: Kind
     dtype: str
@@ -52,7 +66,7 @@ class Work(NamedTuple):
 
 
 def load(path: Path) -> ctypes.CDLL:
-    """This needs no driver."""
+    """Load the library. This works without a CUDA driver."""
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -64,39 +78,47 @@ def load(path: Path) -> ctypes.CDLL:
 
 
 class Endpoint:
-    """One rank's end. `names` are the ranks' numbers in the whole job, for messages."""
+    """One rank's connection to its peers' GPU memory. `global_ranks` appear in error messages."""
 
     def __init__(
-        self, library: ctypes.CDLL, device: int, rank: int, names: Sequence[int], geometry: Geometry
+        self,
+        library: ctypes.CDLL,
+        device: int,
+        rank: int,
+        global_ranks: Sequence[int],
+        geometry: Geometry,
     ) -> None:
-        self._library, self._handle, self.size = library, c_void_p(), len(names)
-        made, numbers = ctypes.byref(self._handle), (c_int * self.size)(*names)
-        _raise(library.pc_create(made, device, rank, self.size, numbers, *geometry))
+        self.size = len(global_ranks)
+        self._library = library
+        self._handle = c_void_p()
+        handle_pointer = ctypes.byref(self._handle)
+        ranks = (c_int * self.size)(*global_ranks)
+        _check_status(library.pc_create(handle_pointer, device, rank, self.size, ranks, *geometry))
 
     def address(self) -> bytes:
         address = ctypes.create_string_buffer(_ADDRESS_BYTES)
-        _raise(self._library.pc_address(self._handle, address))
+        _check_status(self._library.pc_address(self._handle, address))
         return address.raw
 
     def connect(self, peer: int, address: bytes) -> None:
-        _raise(self._library.pc_connect(self._handle, peer, address))
+        _check_status(self._library.pc_connect(self._handle, peer, address))
 
     def connect_local(self, peer: "Endpoint") -> None:
-        _raise(self._library.pc_connect_local(self._handle, peer._handle))
+        _check_status(self._library.pc_connect_local(self._handle, peer._handle))
 
     def set_deadline(self, seconds: float, *, traps: bool) -> None:
-        _raise(self._library.pc_set_deadline(self._handle, seconds, traps))
+        _check_status(self._library.pc_set_deadline(self._handle, seconds, traps))
 
     def launch(self, stream: int, work: Work) -> None:
         kernel = work.kind, DTYPES.index(work.dtype), work.shots
         operands = work.tensor, work.other, work.weight, work.rows, work.columns, work.epsilon
-        _raise(self._library.pc_launch(self._handle, stream, *kernel, *operands))
+        _check_status(self._library.pc_launch(self._handle, stream, *kernel, *operands))
 
     def check(self) -> None:
         """Raise any fault that a kernel has recorded, without waiting for those that still run."""
-        _raise(self._library.pc_check(self._handle))
+        _check_status(self._library.pc_check(self._handle))
 
 
-def _raise(cause: bytes | None) -> None:
+def _check_status(cause: bytes | None) -> None:
     if cause is not None:
         raise CommError(cause.decode(errors="replace"))

@@ -1,6 +1,6 @@
-"""Decides between the CUDA kernels and NCCL. Each step ends in a vote of all the ranks."""
+"""Selects the CUDA kernels or NCCL. After each step, the ranks check that all of them succeeded."""
 
-import os
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,48 +10,54 @@ from typing import NamedTuple
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_comm import _native
 from paddle_comm._backends.cuda.kernels import Gpu, Kernels
 from paddle_comm._backends.cuda.library import MAX_RANKS, Endpoint, Geometry, load
 from paddle_comm._backends.cuda.self_check import compare_with_nccl
 from paddle_comm._backends.nccl import NcclBackend
-from paddle_comm._backends.rendezvous import all_gather_json
+from paddle_comm._backends.rendezvous import all_gather_json, read_setting
 from paddle_comm._errors import CommError
+from paddle_comm._native import SharedMemory
 
-LIBRARY = Path(_native.__file__).with_name("libpaddle_comm_cuda.so")
+# The build installs the library beside the extension module.
+LIBRARY = Path(inspect.getfile(SharedMemory)).with_name("libpaddle_comm_cuda.so")
 GEOMETRY = Geometry()
-CHECK_SECONDS = 10.0
+SELF_CHECK_SECONDS = 10.0
+# An error is sent to the other ranks, so it must fit in a message.
+_MAX_ERROR_LENGTH = 300
 
 
 class Selection(NamedTuple):
+    """The backend for a communicator's GPU tensors."""
+
     kernels: Kernels | None = None
+    """The CUDA kernels, or None if all calls go to NCCL."""
     reason: str = ""
-    """Why there are none."""
+    """The reason why the kernels are not used."""
     is_fallback: bool = False
-    """Whether they were asked for, and should have worked."""
+    """Whether the kernels were requested and should have worked, but did not."""
 
 
 class _FallbackError(Exception):
-    """Raised on all ranks alike."""
+    """The kernels are unusable. Every rank raises this with the same message."""
 
 
-def select(group: Group, hosts: int, timeout: float) -> Selection:
-    """A collective. If there is an obstacle, every rank warns once."""
+def select(group: Group, host_count: int, timeout: float) -> Selection:
+    """Select the GPU backend. This is a collective, and after a fallback every rank warns."""
     if (gpu := _gpu_of(group)) is None:
         return Selection(reason="the group does not use NCCL on a GPU")
-    setting = os.environ.get("PADDLE_COMM_GPU", "").strip().lower()[:100]
+    setting = read_setting("PADDLE_COMM_GPU").lower()
     settings, built = zip(*all_gather_json(group, [setting, LIBRARY.exists()]), strict=True)
-    for rank, given in zip(group.ranks, settings, strict=True):
-        if given not in ("", "nccl"):
-            raise ValueError(f"on rank {rank}, PADDLE_COMM_GPU must be nccl or unset, not {given}")
+    for rank, value in zip(group.ranks, settings, strict=True):
+        if value not in ("", "nccl"):
+            raise ValueError(f"on rank {rank}, PADDLE_COMM_GPU must be nccl or unset, not {value}")
     if "nccl" in settings:
         return Selection(reason="PADDLE_COMM_GPU asks for it")
     if not any(built):
         return Selection(reason="paddle-comm was built without its CUDA kernels")
-    if hosts > 1 or len(group.ranks) > MAX_RANKS:
+    if host_count > 1 or len(group.ranks) > MAX_RANKS:
         return Selection(reason=f"the kernels need at most {MAX_RANKS} ranks that share a host")
     try:
-        return Selection(_start(group, gpu, timeout))
+        return Selection(kernels=_start_kernels(group, gpu, timeout))
     except _FallbackError as error:
         message = f"paddle-comm falls back to NCCL from its CUDA kernels: {error}."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -63,17 +69,18 @@ def _gpu_of(group: Group) -> Gpu | None:
     return Gpu(int(index)) if group.backend.lower() == "nccl" and kind == "gpu" else None
 
 
-def _start(group: Group, gpu: Gpu, timeout: float) -> Kernels:
+def _start_kernels(group: Group, gpu: Gpu, timeout: float) -> Kernels:
     with _fail_together(group):
         endpoint = Endpoint(load(LIBRARY), gpu.index, group.rank, group.ranks, GEOMETRY)
-        ours = endpoint.address()
-    addresses = all_gather_json(group, ours.hex())
+        own_address = endpoint.address()
+    addresses = all_gather_json(group, own_address.hex())
     with _fail_together(group):
         for peer, address in enumerate(addresses):
             if peer != group.rank:
                 endpoint.connect(peer, bytes.fromhex(address))
     kernels = Kernels(endpoint, gpu)
-    endpoint.set_deadline(CHECK_SECONDS, traps=False)  # a trap would leave no GPU to fall back to
+    # A trap would end all use of the GPU, and so prevent the fallback to NCCL.
+    endpoint.set_deadline(SELF_CHECK_SECONDS, traps=False)
     with _fail_together(group):
         compare_with_nccl(kernels, NcclBackend(group))
     endpoint.set_deadline(timeout, traps=True)
@@ -82,12 +89,12 @@ def _start(group: Group, gpu: Gpu, timeout: float) -> Kernels:
 
 @contextmanager
 def _fail_together(group: Group) -> Iterator[None]:
-    """Turn any rank's CommError into an obstacle for all."""
-    cause = ""
+    """Turn a `CommError` on any rank into a `_FallbackError` on every rank."""
+    own_error = ""
     try:
         yield
     except CommError as error:
-        cause = str(error)[:300]
-    for rank, objection in zip(group.ranks, all_gather_json(group, cause), strict=True):
-        if objection:
-            raise _FallbackError(f"on rank {rank}, {objection}")
+        own_error = str(error)[:_MAX_ERROR_LENGTH]
+    for rank, cause in zip(group.ranks, all_gather_json(group, own_error), strict=True):
+        if cause:
+            raise _FallbackError(f"on rank {rank}, {cause}")
