@@ -1,4 +1,7 @@
-"""tests/gpu must run with only pytest and NumPy, and no package installed."""
+"""Fixtures for ranks and for the CUDA library.
+
+tests/gpu must run with only pytest and NumPy, and with no package installed.
+"""
 
 import subprocess
 import sys
@@ -13,12 +16,49 @@ SOURCES = [PACKAGE / "csrc/cuda/library.cu", PACKAGE / "tests/native/driver.cu"]
 if find_spec("paddle_comm") is None:
     sys.path.append(str(PACKAGE / "src"))
 
+from .ranks import Ranks, start_warm_parent  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def warm_parent():
+    start_warm_parent()
+
+
+@pytest.fixture(scope="session")
+def shared_ranks(warm_parent):
+    """`shared_ranks(size, function, *args)` runs a case on ranks that later cases reuse.
+
+    The case must change global state only through `ranks.patch` or the environment.
+    """
+    jobs = {}
+
+    def run(size, function, *args):
+        return jobs.setdefault(size, Ranks(size)).run(function, *args)
+
+    yield run
+    for job in jobs.values():
+        job.kill()
+
+
+@pytest.fixture
+def new_ranks(warm_parent):
+    """Like `shared_ranks`, on ranks that are killed afterwards, so the case may change anything."""
+
+    def run(size, function, *args):
+        job = Ranks(size)
+        try:
+            return job.run(function, *args)
+        finally:
+            job.kill()
+
+    return run
+
 
 @pytest.fixture(scope="session")
 def host_library(tmp_path_factory):
-    """The CUDA library's source, compiled against the stand-in for CUDA."""
-    stand_in = f"-I{PACKAGE / 'tests/native/host_cuda'}"
-    return _compile(tmp_path_factory, "c++", "-O1", "-fPIC", "-pthread", stand_in, "-xc++")
+    """The CUDA library, compiled for the CPU against the emulation of CUDA."""
+    emulation = f"-I{PACKAGE / 'tests/native/host_cuda'}"
+    return _compile(tmp_path_factory, "c++", "-O1", "-fPIC", "-pthread", emulation, "-xc++")
 
 
 @pytest.fixture(scope="session")

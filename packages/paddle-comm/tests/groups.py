@@ -13,13 +13,16 @@ _STORES = []
 
 
 def on_hosts(letters, **options):
-    """A communicator for which rank r is on the host `letters[r]`."""
+    """Return a communicator for which rank r is on the host `letters[r]`."""
     os.environ["PADDLE_COMM_HOST"] = letters[dist.get_rank()]
     return Communicator(**options)
 
 
 def hosts_of(letters):
-    return [[i for i, it in enumerate(letters) if it == host] for host in dict.fromkeys(letters)]
+    hosts = {}
+    for rank, letter in enumerate(letters):
+        hosts.setdefault(letter, []).append(rank)
+    return list(hosts.values())
 
 
 def give_each_group_its_own_store():

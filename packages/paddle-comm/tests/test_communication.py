@@ -1,7 +1,6 @@
 """The contract that FastDeploy's callers rely on."""
 
 import importlib
-import os
 
 import numpy as np
 import paddle
@@ -11,7 +10,6 @@ from paddle.distributed import fleet
 
 from paddle_comm import CommError, communication
 from paddle_comm._backends.gloo import GlooBackend
-from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.communication import (
     decode_alltoall_transpose,
     tensor_byte_size,
@@ -21,7 +19,8 @@ from paddle_comm.communication import (
 )
 
 from .groups import give_each_group_its_own_store
-from .tensors import assert_same, expected_sum, mine, values
+from .ranks import patch
+from .tensors import assert_same, expected_sum, own_tensor, values
 
 ALL_REDUCES = [tensor_model_parallel_all_reduce, tensor_model_parallel_all_reduce_custom]
 WIDTHS = {
@@ -44,30 +43,41 @@ def transposed(ranks, rank, shape, dtype="float32"):
     return np.concatenate(blocks, axis=1)
 
 
+def use_path(fast, **options):
+    """Set up the fast path or not, until the end of the case."""
+    patch.setattr(communication, "_custom", None)
+    if fast:
+        use_custom_allreduce(**options)
+
+
 def check_all(ranks):
     rank = dist.get_rank()
     for dtype in "float32", "float16", "bfloat16":
         for shape in (4, 3), (0, 4096), (2, 600):
             for all_reduce in ALL_REDUCES:
-                tensor = mine(shape, dtype)
+                tensor = own_tensor(shape, dtype)
                 address = tensor.data_ptr()
                 assert all_reduce(tensor) is tensor
                 assert tensor.data_ptr() == address
                 assert_same(tensor, expected_sum(ranks, shape, dtype))
             expected = transposed(ranks, rank, shape, dtype)
-            assert_same(decode_alltoall_transpose(mine(shape, dtype)), expected)
-            tensor = mine(shape, dtype)
+            assert_same(decode_alltoall_transpose(own_tensor(shape, dtype)), expected)
+            tensor = own_tensor(shape, dtype)
             out = tensor.reshape(expected.shape) if tensor.size else paddle.to_tensor(expected)
-            assert decode_alltoall_transpose(tensor, out) is out  # which aliases the input
+            assert decode_alltoall_transpose(tensor, out) is out  # It aliases the input.
             assert_same(out, expected)
             assert out.data_ptr() == tensor.data_ptr() or not tensor.size
 
 
 def on_a_path(path):
-    if path != "paddle":
-        use_custom_allreduce(custom_all_reduce_max_bytes=1024 if path == "both" else None)
-    slow, real = [], GlooBackend.run
-    GlooBackend.run = lambda self, call: slow.append(call.name) or real(self, call)
+    use_path(fast=path != "paddle", custom_all_reduce_max_bytes=1024 if path == "both" else None)
+    slow, real_run = [], GlooBackend.run
+
+    def record(self, call):
+        slow.append(call.name)
+        return real_run(self, call)
+
+    patch.setattr(GlooBackend, "run", record)
     with communication.capture_custom_allreduce():
         check_all(list(range(dist.get_world_size())))
     communication.custom_ar_clear_ipc_handles()
@@ -78,8 +88,8 @@ def on_a_path(path):
     ("size", "path", "slow_calls"),
     [(2, "paddle", 18), (2, "both", 6), (2, "fast", 0), (1, "paddle", 0), (1, "fast", 0)],
 )
-def test_every_path_is_in_place_and_right(size, path, slow_calls):
-    assert run_ranks(size, on_a_path, path) == [slow_calls] * size
+def test_every_path_is_in_place_and_right(shared_ranks, size, path, slow_calls):
+    assert shared_ranks(size, on_a_path, path) == [slow_calls] * size
 
 
 def with_fleet(fast):
@@ -88,19 +98,19 @@ def with_fleet(fast):
     strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
     topology = fleet.get_hybrid_communicate_group()
-    if fast:
-        use_custom_allreduce()
+    use_path(fast)
     check_all(topology.get_model_parallel_group().ranks)
     other = topology.get_data_parallel_group()
     assert_same(
-        tensor_model_parallel_all_reduce(mine((3,)), other), expected_sum(other.ranks, (3,))
+        tensor_model_parallel_all_reduce(own_tensor((3,)), other), expected_sum(other.ranks, (3,))
     )
     return topology.get_model_parallel_group().ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [False, True])
-def test_fleets_group_is_the_default_and_another_is_honoured(fast):
-    assert run_ranks(4, with_fleet, fast) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+def test_fleets_group_is_the_default_and_another_is_honoured(new_ranks, fast):
+    assert new_ranks(4, with_fleet, fast) == [[0, 1], [0, 1], [2, 3], [2, 3]]
 
 
 def call(function, x):
@@ -108,10 +118,9 @@ def call(function, x):
 
 
 def under_to_static(fast, full_graph):
-    os.environ["MIN_GRAPH_SIZE"] = "0"  # or small functions would run eagerly
-    if fast:
-        use_custom_allreduce()
-    rank, alone = dist.get_rank(), [dist.new_group([0]), dist.new_group([1])][dist.get_rank()]
+    use_path(fast)
+    rank = dist.get_rank()
+    alone = [dist.new_group([0]), dist.new_group([1])][rank]
 
     def layer(x, out):
         y = x * 1
@@ -129,7 +138,7 @@ def under_to_static(fast, full_graph):
 
     static = paddle.jit.to_static(layer, full_graph=full_graph)
     for _ in range(10):
-        x, out = mine((4, 3)), paddle.zeros([2, 6])
+        x, out = own_tensor((4, 3)), paddle.zeros([2, 6])
         before, y, own, traded, independent = static(x, out)
         assert_same(before, values(rank, (4, 3)) * 2)
         assert_same(y, expected_sum([0, 1], (4, 3)))
@@ -140,15 +149,16 @@ def under_to_static(fast, full_graph):
             assert_same(z, (values(0, (4, 3)) + i) + (values(1, (4, 3)) + i))
 
     for all_reduce in ALL_REDUCES:
-        x = mine((5,))
+        x = own_tensor((5,))
         paddle.jit.to_static(call, full_graph=full_graph)(all_reduce, x)
         assert_same(x, expected_sum([0, 1], (5,)))
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fast", "full_graph"), [(True, True), (True, False), (False, True)])
-def test_under_to_static(fast, full_graph):
-    assert all(run_ranks(2, under_to_static, fast, full_graph))
+def test_under_to_static(shared_ranks, fast, full_graph):
+    assert all(shared_ranks(2, under_to_static, fast, full_graph))
 
 
 def in_a_branch(x, a, b):
@@ -173,36 +183,36 @@ def on_a_view(x):
     return y, tensor_model_parallel_all_reduce(y.reshape([1, 1]).flatten())
 
 
-def with_control_flow_and_views(fast):
-    if fast:
-        use_custom_allreduce()
-    x = paddle.full([1], dist.get_rank() + 1.0)
-    a, b = (paddle.ones([size, size]) for size in ((600, 1), (1, 600))[dist.get_rank()])
-    return [
-        [value.item() for value in paddle.jit.to_static(function, full_graph=True)(*arguments)]
-        for function, *arguments in [(in_a_branch, x, a, b), (in_a_loop, x), (on_a_view, x)]
-    ]
+def run_in_a_graph(fast, function):
+    use_path(fast)
+    arguments = [paddle.full([1], dist.get_rank() + 1.0)]
+    if function is in_a_branch:  # Rank 0 is slow to reach the branch, and rank 1 the other call.
+        sizes = (600, 1) if dist.get_rank() == 0 else (1, 600)
+        arguments += [paddle.ones([size, size]) for size in sizes]
+    return [value.item() for value in paddle.jit.to_static(function, full_graph=True)(*arguments)]
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_order_and_effects_hold_in_branches_loops_and_views(fast):
-    assert run_ranks(2, with_control_flow_and_views, fast) == [[[3, 300], [24, 300], [3, 3]]] * 2
+@pytest.mark.parametrize(
+    ("function", "expected"), [(in_a_branch, [3, 300]), (in_a_loop, [24, 300]), (on_a_view, [3, 3])]
+)
+@pytest.mark.parametrize("fast", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_order_and_effects_hold_in_branches_loops_and_views(shared_ranks, fast, function, expected):
+    assert shared_ranks(2, run_in_a_graph, fast, function) == [expected] * 2
 
 
 def straddle_the_limit():
-    use_custom_allreduce(custom_all_reduce_max_bytes=1024)
+    use_path(fast=True, custom_all_reduce_max_bytes=1024)
     with pytest.raises(CommError, match=r"float32\[200\].*Paddle's all_reduce on float32\[300\]"):
         tensor_model_parallel_all_reduce(paddle.ones([300 if dist.get_rank() else 200]))
     return True
 
 
-def test_ranks_on_either_side_of_the_limit_do_not_hang():
-    assert all(run_ranks(2, straddle_the_limit))
+def test_ranks_on_either_side_of_the_limit_do_not_hang(shared_ranks):
+    assert all(shared_ranks(2, straddle_the_limit))
 
 
 def overwrite_a_saved_tensor(fast):
-    if fast:
-        use_custom_allreduce()
+    use_path(fast)
     x = paddle.ones([2])
     x.stop_gradient = False
     loss = tensor_model_parallel_all_reduce(paddle.tanh(x)).sum()
@@ -212,8 +222,8 @@ def overwrite_a_saved_tensor(fast):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_autograd_notices_when_a_saved_tensor_is_reduced(fast):
-    assert all(run_ranks(2, overwrite_a_saved_tensor, fast))
+def test_autograd_notices_when_a_saved_tensor_is_reduced(shared_ranks, fast):
+    assert all(shared_ranks(2, overwrite_a_saved_tensor, fast))
 
 
 class Mlp(paddle.nn.Layer):
@@ -231,7 +241,7 @@ class Mlp(paddle.nn.Layer):
 
 
 def train_eagerly_and_statically():
-    use_custom_allreduce()
+    use_path(fast=True)
     results = []
     for static in False, True:
         paddle.seed(dist.get_rank())
@@ -239,14 +249,15 @@ def train_eagerly_and_statically():
         if static:
             spec = paddle.static.InputSpec([None, 4])
             layer = paddle.jit.to_static(layer, input_spec=[spec], full_graph=True)
-        outputs = paddle.concat([layer(mine((rows, 4))) for rows in (1, 3)])
+        outputs = paddle.concat([layer(own_tensor((rows, 4))) for rows in (1, 3)])
         outputs.square().sum().backward()
         results.append([outputs.tolist(), layer.first.weight.grad.tolist()])
     return results
 
 
-def test_a_layer_with_dynamic_shapes_and_gradients_is_the_same_under_to_static():
-    for eager, static in run_ranks(2, train_eagerly_and_statically):
+@pytest.mark.slow
+def test_a_layer_with_dynamic_shapes_and_gradients_is_the_same_under_to_static(shared_ranks):
+    for eager, static in shared_ranks(2, train_eagerly_and_statically):
         np.testing.assert_allclose(static, eager, rtol=1e-5)
 
 
@@ -263,7 +274,11 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("failing", [[], ["_reg_err"], ["_reg_err2"], list(FUNCTIONS)])
+@pytest.mark.parametrize(
+    "failing",
+    [[], ["_reg_err"], ["_reg_err2"], list(FUNCTIONS)],
+    ids=["none", "first", "second", "both"],
+)
 def test_a_failed_registration_is_reported_at_the_call(failing):
     cause, real = OSError("no room"), paddle.static.register_op
 

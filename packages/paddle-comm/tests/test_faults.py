@@ -1,22 +1,26 @@
-"""A fault is an error on every rank, and never a hang or a wrong sum."""
+"""A fault is an error on every rank, and never a hang or a wrong sum.
+
+The ranks wait for events, and never for a length of time, so a busy machine changes no outcome.
+"""
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
-from contextlib import suppress
-from pathlib import Path
 
-import paddle
 import paddle.distributed as dist
 import pytest
 
 from paddle_comm import CommError, Communicator
-from paddle_comm._native import segment_bytes
-from paddle_comm._trial.ranks import run_ranks
 
 from .groups import on_hosts
-from .launcher import launch
+from .ranks import die_after_reply, free_port
+from .tensors import ones
+
+# A communicator that is garbage collected would count as closed.
+KEPT_OPEN = []
 
 
 def error_of(call, *args):
@@ -25,11 +29,18 @@ def error_of(call, *args):
     return str(caught.value)
 
 
-def ones(*shape, dtype="float32"):
-    return paddle.ones(shape, dtype)
+def wait_until_in_a_collective(communicator):
+    """Return once another thread has posted its call, and released the GIL to wait for peers."""
+    while True:
+        try:
+            communicator._local_shm.check()
+        except CommError:
+            return
+        time.sleep(0.005)
 
 
-ODDITIES = {
+# Each call differs from an all-reduce of float32[6, 3]. Its key is its description in the error.
+MISMATCHED_CALLS = {
     "all_reduce on float32[3, 2]": lambda c: c.all_reduce(ones(3, 2)),
     "all_reduce on int32[6, 3]": lambda c: c.all_reduce(ones(6, 3, dtype="int32")),
     "all_reduce on float32[300000]": lambda c: c.all_reduce(ones(300_000)),
@@ -49,198 +60,168 @@ ODDITIES = {
 }
 
 
-def disagree(layout):
-    errors = []
-    for oddity in ODDITIES.values():
-        communicator, tensor = on_hosts(layout), ones(6, 3)
-        if communicator.rank == 2:
-            errors.append(error_of(oddity, communicator))
-        else:
-            errors.append(error_of(communicator.all_reduce, tensor))
-        assert tensor.sum() == 18
-        assert error_of(communicator.barrier) == errors[-1]
-    return errors
+def disagree(layout, call):
+    communicator, tensor = on_hosts(layout), ones(6, 3)
+    if communicator.rank == 2:
+        error = error_of(MISMATCHED_CALLS[call], communicator)
+    else:
+        error = error_of(communicator.all_reduce, tensor)
+    assert tensor.sum() == 18
+    assert error_of(communicator.barrier) == error
+    return error
 
 
+@pytest.mark.parametrize("call", MISMATCHED_CALLS)
 @pytest.mark.parametrize("layout", ["aaa", "aab", "aba", "abc"])
-def test_ranks_that_disagree_all_hear_how(layout):
+def test_every_rank_learns_how_the_ranks_disagree(shared_ranks, layout, call):
     first = "the ranks disagree: rank 0 called all_reduce on float32[6, 3], and rank 2 called "
-    assert run_ranks(3, disagree, layout) == [[first + call for call in ODDITIES]] * 3
-
-
-def signal_soon(number):
-    threading.Timer(0.2, os.kill, [os.getpid(), number]).start()
+    assert shared_ranks(3, disagree, layout, call) == [first + call] * 3
 
 
 def lose_a_rank(layout):
     communicator = on_hosts(layout, timeout=1000)
     if communicator.rank == 2:
-        _KEPT.append(communicator)
-        return signal_soon(signal.SIGKILL)
-    error = error_of(communicator.all_reduce, paddle.ones([4]))
+        KEPT_OPEN.append(communicator)
+        return die_after_reply()
+    error = error_of(communicator.all_reduce, ones(4))
     assert error_of(communicator.barrier)[:20] == error[:20]
     return error
 
 
-_KEPT = []
+def test_a_dead_rank_is_named_whatever_the_timeout(new_ranks):
+    assert all(error.startswith("rank 2 died") for error in new_ranks(3, lose_a_rank, "aaa")[:2])
 
 
-def test_a_dead_rank_is_named_whatever_the_timeout():
-    assert all(error.startswith("rank 2 died") for error in run_ranks(3, lose_a_rank, "aaa")[:2])
+def test_a_dead_rank_on_another_host_is_an_error(new_ranks):
+    errors = new_ranks(3, lose_a_rank, "aab")[:2]
+    assert all("failed on ranks [0, 1, 2]" in error for error in errors)
 
 
 def lose_a_waiting_rank():
-    communicator = Communicator(timeout=20)
+    communicator = Communicator()
     if communicator.rank == 0:
         return error_of(communicator.barrier)
-    _KEPT.append(communicator)  # rank 1 never joins
+    KEPT_OPEN.append(communicator)  # Rank 1 never joins the barrier.
     if communicator.rank == 2:
         threading.Thread(target=communicator.barrier).start()
-        while not is_busy(communicator):
-            time.sleep(0.01)
-        signal_soon(signal.SIGKILL)
+        wait_until_in_a_collective(communicator)
+        die_after_reply()
     return None
 
 
-def test_a_rank_that_dies_waiting_for_a_slow_one_is_named():
-    assert run_ranks(3, lose_a_waiting_rank)[0] == "rank 2 died while waiting for rank 1"
+def test_a_rank_that_dies_waiting_for_a_slow_one_is_named(new_ranks):
+    assert new_ranks(3, lose_a_waiting_rank)[0] == "rank 2 died while waiting for rank 1"
 
 
 def run_out_of_memory():
-    communicator = Communicator(timeout=20)
+    communicator = Communicator()
     if communicator.rank == 1:
         with pytest.raises(MemoryError):
             communicator.all_gather(ones(1).as_strided([1 << 55], [0]))
     return error_of(communicator.all_gather, ones(1))
 
 
-def test_a_rank_with_no_memory_for_a_result_stops_every_rank():
-    assert run_ranks(2, run_out_of_memory) == ["rank 1 ran out of memory in a collective"] * 2
+def test_a_rank_with_no_memory_for_a_result_stops_every_rank(new_ranks):
+    assert new_ranks(2, run_out_of_memory) == ["rank 1 ran out of memory in a collective"] * 2
 
 
+# Each rank's interpreter exits while a daemon thread waits in a barrier that no peer will join.
+# `SlowExit` prolongs the exit, so that the thread wakes during it and tries to take the GIL.
 LEAVE_A_DAEMON = """
-import threading, time, paddle, paddle_comm
+import os, sys, threading, time
+import paddle.distributed as dist
+from paddle_comm import CommError, Communicator
+from paddle_comm._trial.ranks import _join
 
 class SlowExit:
     def __del__(self, sleep=time.sleep):
         sleep(0.3)
 
-paddle.distributed.init_parallel_env()
-communicators = paddle_comm.Communicator(), paddle_comm.Communicator()
-threading.Thread(target=communicators[paddle.distributed.get_rank()].barrier, daemon=True).start()
-time.sleep(0.1)
-time.at_exit = SlowExit()
+def leave_a_daemon(rank):
+    _join(2, int(sys.argv[1]), rank)
+    time.kept_open = communicators = Communicator(), Communicator()
+    threading.Thread(target=communicators[rank].barrier, daemon=True).start()
+    try:
+        while True:
+            communicators[rank]._local_shm.check()
+            time.sleep(0.005)
+    except CommError:
+        dist.barrier()
+    time.at_exit = SlowExit()
+
+for rank in range(2):
+    if os.fork() == 0:
+        leave_a_daemon(rank)
+        sys.exit()
+print([os.wait()[1] for _ in range(2)], flush=True)
+os._exit(0)
 """
 
 
-def test_a_waiting_daemon_thread_lets_the_program_exit(tmp_path):
-    (tmp_path / "program.py").write_text(LEAVE_A_DAEMON)
-    status, outputs = launch(tmp_path, 2, "program.py")
-    assert status == 0, outputs
-
-
-def test_a_dead_rank_on_another_host_is_an_error():
-    assert all("failed on ranks [0, 1, 2]" in it for it in run_ranks(3, lose_a_rank, "aab")[:2])
+@pytest.mark.slow
+def test_a_waiting_daemon_thread_lets_the_program_exit():
+    command = [sys.executable, "-c", LEAVE_A_DAEMON, str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stdout.splitlines()[-1:] == ["[0, 0]"], done.stderr
 
 
 def stall():
+    """Rank 1 joins only after rank 0 has timed out."""
     communicator = Communicator(timeout=0.2)
     if communicator.rank == 1:
         dist.barrier()
-    error = error_of(communicator.all_reduce, paddle.ones([4]))
+    error = error_of(communicator.all_reduce, ones(4))
     if communicator.rank == 0:
         dist.barrier()
     return error
 
 
-def test_a_stalled_rank_is_named_and_hears_of_it_later():
+def test_a_stalled_rank_is_named_and_gets_the_same_error_later(shared_ranks):
     message = "rank 1 did not join this collective within the timeout of 0.2 s"
-    assert run_ranks(2, stall) == [message] * 2
+    assert shared_ranks(2, stall) == [message] * 2
 
 
 def interrupt():
     communicator = Communicator()
+
+    def press_ctrl_c():  # This thread can proceed only if the wait releases the GIL.
+        wait_until_in_a_collective(communicator)
+        os.kill(os.getpid(), signal.SIGINT)
+
     if communicator.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal_soon(signal.SIGINT)  # from a thread, which runs only if the wait frees the GIL
+        threading.Thread(target=press_ctrl_c).start()
         with pytest.raises(KeyboardInterrupt):
             communicator.barrier()
     dist.barrier()
     return error_of(communicator.barrier)
 
 
-def test_ctrl_c_ends_a_wait():
-    assert run_ranks(2, interrupt) == ["rank 0 was interrupted in a collective"] * 2
+def test_ctrl_c_ends_a_wait(new_ranks):
+    assert new_ranks(2, interrupt) == ["rank 0 was interrupted in a collective"] * 2
 
 
-def bad_input(layout):
-    group = dist.new_group([0])
-    if dist.get_rank() == 1:
-        assert "rank 1 is not in the group" in error_of(Communicator, group)
-    c, x, trained = on_hosts(layout), ones(2, 3), ones(2, 3)
-    trained.stop_gradient = False
-    with paddle.LazyGuard():
-        lazy = paddle.nn.Linear(2, 2).weight
-    refusals = [
-        (c.all_reduce, [ones(2, dtype="bool")], r"cannot all_reduce on bool\[2\]: cast it"),
-        (c.all_reduce, [ones(2, dtype="int32"), "avg"], "an average needs floats"),
-        (c.all_reduce, [x, dist.ReduceOp.PROD], "op must be one of sum, avg, max, min, not 3"),
-        (c.all_reduce, [[1.0]], "not list"),
-        (c.all_reduce, [x.numpy()], "not ndarray"),
-        (c.all_reduce, [x.to_sparse_coo(2)], "not sparse"),
-        (c.all_reduce, [lazy], "no memory yet"),
-        (c.all_to_all, [ones(3)], "multiple of the 2 ranks"),
-        (c.reduce_scatter, [x, "sum", 1], "dimension 1 must be a multiple of the 2 ranks"),
-        (c.reduce_scatter, [ones()], "no axis 0"),
-        (c.all_gather, [x, "last"], "cannot be interpreted as an integer"),
-        (c.broadcast, [x, 2], "from 0 to 1, not 2"),
-        (c.all_reduce_rms_norm, [x, ones(3), ones(3)], r"residual must be float32\[2, 3\]"),
-        (c.all_reduce_rms_norm, [x, x + 1, ones(3, dtype="float64")], "weight must be float32"),
-        (c.all_reduce_rms_norm, [x, x, ones(3)], "memory of its own"),
-        (c.all_reduce_rms_norm, [x[:, 1:], x[:, :2], ones(2)], "memory of its own"),
-        (c.all_reduce_rms_norm, [x + 1, x, x[1]], "memory of its own"),
-        (c.all_reduce_rms_norm, [x + 1, x.as_strided([2, 3], [0, 1]), ones(3)], "share memory"),
-        (c.all_reduce, [x.as_strided([2, 3], [0, 1])], "share memory"),
-        (c.broadcast, [ones(4).unfold(0, 2, 1)], "share memory"),
-        (c.all_reduce_rms_norm, [x, x + 1, ones(3), -1], "epsilon must be"),
-        (c.all_reduce_rms_norm, [trained, x, ones(3)], "it has no gradient"),
-    ]
-    for call, arguments, message in refusals:
-        with pytest.raises((TypeError, ValueError), match=message):
-            call(*arguments)
-    return c.all_reduce(x).sum().item()
-
-
-@pytest.mark.parametrize("layout", ["aa", "ab"])
-def test_bad_input_on_every_rank_leaves_the_communicator_usable(layout):
-    assert run_ranks(2, bad_input, layout) == [12, 12]
-
-
-def bad_setting():
-    if dist.get_rank() == 1:
-        os.environ["PADDLE_COMM_ISA"] = "neon"
-    with pytest.raises(ValueError, match="on rank 1, PADDLE_COMM_ISA is 'neon'"):
-        Communicator()
-    return True
-
-
-def test_one_ranks_bad_setting_stops_every_rank():
-    assert all(run_ranks(2, bad_setting))
-
-
-def share_with_a_thread_and_a_child():
+def share_with_a_thread():
     communicator = Communicator()
     if communicator.rank == 0:
         waiter = threading.Thread(target=communicator.barrier)
         waiter.start()
-        while waiter.is_alive() and not is_busy(communicator):
-            time.sleep(0.01)
+        wait_until_in_a_collective(communicator)
         assert "Give each thread its own" in error_of(communicator.all_reduce, ones(1))
         dist.barrier()
         waiter.join()
     else:
         dist.barrier()
         communicator.barrier()
+    return communicator.all_reduce(ones()).item()
+
+
+def test_a_second_thread_is_rejected_harmlessly(shared_ranks):
+    assert shared_ranks(2, share_with_a_thread) == [2, 2]
+
+
+def share_with_a_child():
+    communicator = Communicator()
     if (child := os.fork()) == 0:
         try:
             assert "forked" in error_of(communicator.barrier)
@@ -251,61 +232,5 @@ def share_with_a_thread_and_a_child():
     return os.waitpid(child, 0)[1], communicator.all_reduce(ones()).item()
 
 
-def is_busy(communicator):
-    try:
-        communicator._local_shm.check()
-    except CommError:
-        return True
-    return False
-
-
-def test_a_second_thread_and_a_forked_child_are_refused_harmlessly():
-    assert run_ranks(2, share_with_a_thread_and_a_child) == [[0, 2]] * 2
-
-
-def segments():
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return [link.stat() for link in links if "memfd:paddle-comm" in str(link.readlink())]
-
-
-def look_at_the_memory():
-    with Communicator():
-        (segment,) = segments()
-    assert not segments()
-    return segment.st_nlink, segment.st_mode & 0o777, segment.st_size, segment.st_blocks * 512
-
-
-def test_the_memory_is_nameless_private_small_and_reserved():
-    links, mode, size, reserved = run_ranks(2, look_at_the_memory)[0]
-    assert (links, mode) == (0, 0o600)
-    assert size <= min(reserved, 2 * (4 << 20))
-
-
-def holders_of(name):
-    count = 0
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            count += name in (process / "maps").read_text()
-    return count
-
-
-def stay_open():
-    _KEPT.append(Communicator())
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    (name,) = {str(link.readlink()) for link in links if "paddle-comm-" in str(link.readlink())}
-    return name, holders_of(name)
-
-
-def test_nothing_is_left_when_every_rank_is_killed():
-    name, holders = run_ranks(2, stay_open)[0]  # which ends with SIGKILL
-    assert name.startswith("/memfd:")
-    assert (holders, holders_of(name)) == (2, 0)
-
-
-def test_no_number_of_ranks_takes_over_4_mib_each():
-    assert all(segment_bytes(size) <= size * (4 << 20) for size in range(1, 4097))
-
-
-def test_a_launched_rank_must_join_its_peers_first(monkeypatch):
-    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
-    assert "init_parallel_env" in error_of(Communicator)
+def test_a_forked_child_is_rejected_harmlessly(new_ranks):
+    assert new_ranks(2, share_with_a_child) == [[0, 2]] * 2

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from itertools import product
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -11,7 +11,6 @@ import pytest
 from paddle import nn
 
 from paddle_comm import Communicator
-from paddle_comm._trial.ranks import run_ranks
 from paddle_comm.nn import (
     ColumnParallelLinear,
     ParallelCrossEntropy,
@@ -22,17 +21,21 @@ from paddle_comm.nn import (
 )
 
 
-def assert_close(got, expected, note=""):
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), note
-    np.testing.assert_allclose(got.numpy(), expected.numpy(), 2e-4, 2e-5, err_msg=note)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def my_part(whole, parameter):
+def assert_close(actual, expected, note=""):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), note
+    np.testing.assert_allclose(actual.numpy(), expected.numpy(), 2e-4, 2e-5, err_msg=note)
+
+
+def own_shard(full, parameter):
     if not parameter.is_distributed:
-        return whole
+        return full
     rank, size, axis = dist.get_rank(), dist.get_world_size(), parameter.split_axis
-    length = whole.shape[axis]
-    return paddle.slice(whole, [axis], [length * rank // size], [length * (rank + 1) // size])
+    length = full.shape[axis]
+    return paddle.slice(full, [axis], [length * rank // size], [length * (rank + 1) // size])
 
 
 def assert_trains_alike(parallel, serial, *inputs):
@@ -44,12 +47,11 @@ def assert_trains_alike(parallel, serial, *inputs):
     assert_close(*outputs)
     pairs = zip(parallel.named_parameters(), serial.parameters(), strict=True)
     for (name, ours), theirs in pairs:
-        assert_close(ours, my_part(theirs, ours), name)
-        assert_close(ours.grad, my_part(theirs.grad, ours), name)
+        assert_close(ours, own_shard(theirs, ours), name)
+        assert_close(ours.grad, own_shard(theirs.grad, ours), name)
 
 
 def compile_as(model, mode):
-    os.environ["MIN_GRAPH_SIZE"] = "0"  # or small functions would run eagerly
     return model if mode == "eager" else paddle.jit.to_static(model, full_graph=mode == "ast")
 
 
@@ -85,15 +87,15 @@ def build_from_layers(path, mode):
 @pytest.mark.parametrize(
     ("size", "path", "mode"),
     [
-        (1, "memory", "eager"),
+        slow(1, "memory", "eager"),
         (3, "memory", "eager"),
         (2, "gloo", "eager"),
-        (2, "memory", "ast"),
-        (2, "memory", "sot"),
+        slow(2, "memory", "ast"),
+        slow(2, "memory", "sot"),
     ],
 )
-def test_layers_equal_the_serial_ones_of_the_same_seed(size, path, mode):
-    assert run_ranks(size, build_from_layers, path, mode) == [12 // size] * size
+def test_layers_equal_the_serial_ones_of_the_same_seed(shared_ranks, size, path, mode):
+    assert shared_ranks(size, build_from_layers, path, mode) == [12 // size] * size
 
 
 class Branches(nn.Layer):
@@ -118,14 +120,16 @@ class Branches(nn.Layer):
 def train_branches():
     paddle.seed(0)
     serial = Branches()
-    parallel = compile_as(shard(copy.deepcopy(serial), {"after.?": "column_gather"}), "ast")
+    sharded = shard(copy.deepcopy(serial), {"after.?": "column_gather"}, Communicator())
+    parallel = compile_as(sharded, "ast")
     for _ in range(20):
         assert_trains_alike(parallel, serial, paddle.randn([3, 4]))
     return parallel.after[0].communicator.counts["all_reduce"].calls
 
 
-def test_a_static_backward_pass_keeps_its_collectives_in_order():
-    assert run_ranks(2, train_branches) == [100, 100]
+@pytest.mark.slow
+def test_a_static_backward_pass_keeps_its_collectives_in_order(shared_ranks):
+    assert shared_ranks(2, train_branches) == [100, 100]
 
 
 ENCODER_PLAN = {
@@ -160,103 +164,162 @@ def shard_an_encoder(mode):
     return len(seen)
 
 
-@pytest.mark.parametrize("mode", ["eager", "ast"])
-def test_a_sharded_encoder_trains_as_the_serial_one(mode):
-    assert run_ranks(2, shard_an_encoder, mode) == [3 * (mode == "eager")] * 2
+@pytest.mark.parametrize("mode", ["eager", slow("ast")])
+def test_a_sharded_encoder_trains_as_the_serial_one(shared_ranks, mode):
+    hook_calls = 3 if mode == "eager" else 0
+    assert shared_ranks(2, shard_an_encoder, mode) == [hook_calls] * 2
 
 
-def cross_entropy():
+def check_cross_entropy(mode, edges):
+    """Rank r has the classes from `edges[r]` up to `edges[r + 1]`."""
     paddle.seed(0)
-    whole, rank = paddle.randn([2, 4, 9]) * 60, dist.get_rank()
+    full, rank = paddle.randn([2, 4, 9]) * 60, dist.get_rank()
     labels = paddle.to_tensor([[0, 8, 3, -100], [2, 5, 6, 4]])
-    whole.stop_gradient = False
-    expected = nn.functional.cross_entropy(whole, labels.unsqueeze(-1), reduction="none")
+    full.stop_gradient = False
+    expected = nn.functional.cross_entropy(full, labels.unsqueeze(-1), reduction="none")
     expected.sum().backward()
-    for mode, edges in product(["eager", "ast", "sot"], [(0, 3, 6, 9), (0, 2, 5, 9)]):
-        columns = slice(*edges[rank : rank + 2])
-        mine = whole.detach()[..., columns].clone()
-        mine.stop_gradient = False
-        loss = compile_as(ParallelCrossEntropy(), mode)(mine, labels)
-        loss.sum().backward()
-        moderate = (expected < 60).astype("float32")  # Paddle clips a loss at 64
-        assert_close(loss * moderate, expected * moderate)
-        assert_close(mine.grad, whole.grad[..., columns])
-    for label in -1, 9:
-        with pytest.raises((ValueError, IndexError)):
-            ParallelCrossEntropy()(mine, paddle.full([2, 4], label, "int64"))
-    with pytest.raises(ValueError, match="one class index a row"):
-        ParallelCrossEntropy()(mine, paddle.zeros([2, 4, 3], "int64"))
+
+    columns = slice(edges[rank], edges[rank + 1])
+    logits = full.detach()[..., columns].clone()
+    logits.stop_gradient = False
+    loss = compile_as(ParallelCrossEntropy(), mode)(logits, labels)
+    loss.sum().backward()
+    moderate = (expected < 60).astype("float32")  # Paddle clips a loss at 64.
+    assert_close(loss * moderate, expected * moderate)
+    assert_close(logits.grad, full.grad[..., columns])
     return True
 
 
-def test_cross_entropy_of_sharded_logits():
-    assert all(run_ranks(3, cross_entropy))
+@pytest.mark.parametrize("edges", [(0, 3, 6, 9), (0, 2, 5, 9)], ids=["even", "uneven"])
+@pytest.mark.parametrize("mode", ["eager", slow("ast"), slow("sot")])
+def test_cross_entropy_of_sharded_logits(shared_ranks, mode, edges):
+    assert all(shared_ranks(3, check_cross_entropy, mode, edges))
 
 
-def penalize_a_gradient():
-    for up, down in ("column", "row"), ("column_gather", "row_split"):
-        paddle.seed(0)
-        blocks = [(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(2)]
-        serial = nn.Sequential(*blocks[0], *blocks[1])
-        parallel = shard(copy.deepcopy(serial), {"[03]": up, "[25]": down})
-        x = paddle.randn([3, 4])
-        x.stop_gradient = False
-        for model in parallel, serial:
-            (slope,) = paddle.grad(model(x).square().sum(), x, create_graph=True)
-            slope.square().sum().backward()
-        for ours, theirs in zip(parallel.parameters(), serial.parameters(), strict=True):
-            assert_close(ours.grad, my_part(theirs.grad, ours))
-    return True
+def use_bad_labels(shape, label):
+    with pytest.raises((ValueError, IndexError)) as caught:
+        ParallelCrossEntropy()(paddle.ones([2, 4, 3]), paddle.full(shape, label, "int64"))
+    return str(caught.value)
 
 
-def test_second_order_gradients_equal_the_serial_ones():
-    assert all(run_ranks(2, penalize_a_gradient))
+@pytest.mark.parametrize("label", [-1, 9])
+def test_a_label_out_of_range_raises_on_every_rank(shared_ranks, label):
+    assert all(shared_ranks(3, use_bad_labels, [2, 4], label))
 
 
-def shard_a_used_model():
+def test_cross_entropy_needs_class_indices(shared_ranks):
+    errors = shared_ranks(3, use_bad_labels, [2, 4, 3], 0)
+    assert all("one class index a row" in error for error in errors)
+
+
+def penalize_a_gradient(up, down):
     paddle.seed(0)
-    serial, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), paddle.randn([3, 4])
-    plan = {"0": "column", "1": "row"}
-    for mode in "ast", "sot":
-        compiled = compile_as(copy.deepcopy(serial), mode)
-        compiled(x)
-        with pytest.raises(ValueError, match="to_static"):
-            shard(compiled, plan)
-    assert_trains_alike(shard(compile_as(copy.deepcopy(serial), "ast"), plan), serial, x)
-
-    trained = copy.deepcopy(serial)
-    trained(x).sum().backward()
-    return [it.grad is None for it in shard(trained, plan).parameters()]
-
-
-def test_no_graph_or_gradient_of_the_whole_model_outlives_sharding():
-    assert run_ranks(2, shard_a_used_model) == [[True] * 4] * 2
+    blocks = [(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(2)]
+    serial = nn.Sequential(*blocks[0], *blocks[1])
+    parallel = shard(copy.deepcopy(serial), {"[03]": up, "[25]": down})
+    x = paddle.randn([3, 4])
+    x.stop_gradient = False
+    for model in parallel, serial:
+        (slope,) = paddle.grad(model(x).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    for ours, theirs in zip(parallel.parameters(), serial.parameters(), strict=True):
+        assert_close(ours.grad, own_shard(theirs.grad, ours))
+    return True
 
 
-def construct():
-    whole, rank = np.arange(24, dtype="f4").reshape(4, 6), dist.get_rank()
-    mine = whole[:, 3 * rank : 3 * rank + 3]
-    for given in whole, mine:
-        attr = paddle.ParamAttr(initializer=nn.initializer.Assign(given), learning_rate=0.5)
-        weight = ColumnParallelLinear(4, 6, attr).weight
-        np.testing.assert_array_equal(weight.numpy(), mine)
-        assert weight.optimize_attr["learning_rate"] == 0.5
-    with pytest.raises(ValueError, match=r"whole weight, \[4, 6\], or this rank's shard, \[4, 3\]"):
-        ColumnParallelLinear(4, 6, nn.initializer.Assign(whole[:2]))
+@pytest.mark.parametrize(("up", "down"), [("column", "row"), ("column_gather", "row_split")])
+def test_second_order_gradients_equal_the_serial_ones(shared_ranks, up, down):
+    assert all(shared_ranks(2, penalize_a_gradient, up, down))
+
+
+MLP_PLAN = {"0": "column", "1": "row"}
+
+
+def mlp_and_input():
+    paddle.seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), paddle.randn([3, 4])
+
+
+def shard_a_traced_model(mode):
+    model, x = mlp_and_input()
+    compiled = compile_as(model, mode)
+    compiled(x)
+    with pytest.raises(ValueError, match="to_static"):
+        shard(compiled, MLP_PLAN)
+    return True
+
+
+@pytest.mark.parametrize("mode", ["ast", slow("sot")])
+def test_a_model_that_has_run_under_to_static_is_rejected(shared_ranks, mode):
+    assert all(shared_ranks(2, shard_a_traced_model, mode))
+
+
+def shard_before_tracing():
+    serial, x = mlp_and_input()
+    assert_trains_alike(shard(compile_as(copy.deepcopy(serial), "ast"), MLP_PLAN), serial, x)
+    return True
+
+
+def test_a_model_under_to_static_can_be_sharded_before_its_first_call(shared_ranks):
+    assert all(shared_ranks(2, shard_before_tracing))
+
+
+def shard_a_trained_model():
+    model, x = mlp_and_input()
+    model(x).sum().backward()
+    return [parameter.grad is None for parameter in shard(model, MLP_PLAN).parameters()]
+
+
+def test_sharding_drops_the_full_gradients(shared_ranks):
+    assert shared_ranks(2, shard_a_trained_model) == [[True] * 4] * 2
+
+
+def assign_a_weight(given):
+    full, rank = np.arange(24, dtype="f4").reshape(4, 6), dist.get_rank()
+    own = full[:, 3 * rank : 3 * rank + 3]
+    initializer = nn.initializer.Assign(full if given == "full" else own)
+    attr = paddle.ParamAttr(initializer=initializer, learning_rate=0.5)
+    weight = ColumnParallelLinear(4, 6, attr).weight
+    np.testing.assert_array_equal(weight.numpy(), own)
+    return weight.optimize_attr["learning_rate"]
+
+
+@pytest.mark.parametrize("given", ["full", "shard"])
+def test_weight_attr_may_assign_the_full_weight_or_a_shard(shared_ranks, given):
+    assert shared_ranks(2, assign_a_weight, given) == [0.5, 0.5]
+
+
+def construct_with_bad_sizes():
+    with pytest.raises(ValueError, match=r"full weight, \[4, 6\], or this rank's shard, \[4, 3\]"):
+        ColumnParallelLinear(4, 6, nn.initializer.Assign(np.ones([2, 6], "f4")))
     with pytest.raises(ValueError, match="in_features is 5, which the 2 ranks cannot divide"):
         RowParallelLinear(5, 6)
-    with paddle.LazyGuard():
-        assert RowParallelLinear(4, 6).weight.shape == [2, 6]
+    return True
 
+
+def test_bad_sizes_are_explained(shared_ranks):
+    assert all(shared_ranks(2, construct_with_bad_sizes))
+
+
+def construct_lazily():
+    with paddle.LazyGuard():
+        return list(RowParallelLinear(4, 6).weight.shape)
+
+
+def test_a_lazy_layer_has_the_shape_of_a_shard(shared_ranks):
+    assert shared_ranks(2, construct_lazily) == [[2, 6]] * 2
+
+
+def look_up(bad_id):
     embedding = VocabParallelEmbedding(7, 2)
-    for stray in -1, 7:
-        with pytest.raises(ValueError, match="expected >= 0"):
-            embedding(paddle.to_tensor([0, stray]))
+    with pytest.raises(ValueError, match="expected >= 0"):
+        embedding(paddle.to_tensor([0, bad_id]))
     return list(embedding(paddle.to_tensor([6])).shape)
 
 
-def test_construction_and_bad_ids():
-    assert run_ranks(2, construct) == [[1, 2]] * 2
+@pytest.mark.parametrize("bad_id", [-1, 7])
+def test_an_id_out_of_range_raises_on_every_rank(shared_ranks, bad_id):
+    assert shared_ranks(2, look_up, bad_id) == [[1, 2]] * 2
 
 
 class Scaled(nn.Linear):
@@ -264,73 +327,95 @@ class Scaled(nn.Linear):
         return 2 * super().forward(x)
 
 
-def refuse_plans():
+def model_with_pitfalls():
     paddle.seed(0)
-    layers = {"up": nn.Linear(4, 6), "odd": nn.Linear(4, 5), "scaled": Scaled(4, 4)}
-    layers |= {
+    layers = {
+        "up": nn.Linear(4, 6),
+        "odd": nn.Linear(4, 5),
+        "scaled": Scaled(4, 4),
         "a": nn.Embedding(6, 4),
         "b": nn.Embedding(6, 4),
         "heads": nn.MultiHeadAttention(6, 3),
-    }
-    layers |= {
         "normed": nn.utils.weight_norm(nn.Linear(4, 4)),
         "max": nn.Embedding(4, 4, max_norm=1),
+        "first": nn.Linear(2, 2),
     }
-    layers["b"].weight, layers["first"] = layers["a"].weight, nn.Linear(2, 2)
-    model = nn.LayerDict({**layers, "second": layers["first"]})
-    shapes = [parameter.shape for parameter in model.parameters()]
-    refusals = [
-        ({"upp": "column"}, "matches no sublayer. The nearest are 'up'"),
-        ({"odd": "colwise"}, "has the style 'colwise'. Use column, "),
-        ({"u?": "row"}, "both 'column' and 'row'"),
-        ({"odd": "column"}, "dimension 1 of odd.weight is 5"),
-        ({"odd": "vocab"}, "needs a plain Embedding"),
-        ({"scaled": "row"}, "is a Scaled with a forward of its own"),
-        ({"normed": "row"}, "weight_norm"),
-        ({"max": "vocab"}, "max_norm"),
-        ({"a": "vocab"}, "a.weight and b.weight are one parameter"),
-        ({"first": "row"}, "'first' and 'second' are one layer"),
-        ({"heads.q_proj": "column"}, "to divide the heads"),
-        ({"heads.?_proj": "column", "heads.out_proj": "row"}, "heads.num_heads is 3"),
-        (
-            {"odd": "row"} if dist.get_rank() else {},
-            "differ in the values of odd.weight, or in its",
-        ),
-    ]
-    for plan, message in refusals:
-        with pytest.raises(ValueError, match=message):
-            shard(model, {"up": "column", **plan})
-    assert [parameter.shape for parameter in model.parameters()] == shapes
-    assert type(model["up"]) is nn.Linear
+    layers["b"].weight = layers["a"].weight
+    layers["second"] = layers["first"]
+    return nn.LayerDict(layers)
 
-    shard(model, {"[ab]": "vocab", "first": "row", "second": "row"})
-    assert (model["b"].weight.shape, model["second"].weight.shape) == ([3, 4], [1, 2])
+
+BAD_PLANS = {
+    "typo": ({"upp": "column"}, "matches no sublayer. The nearest are 'up'"),
+    "unknown style": ({"odd": "colwise"}, "has the style 'colwise'. Use column, "),
+    "two styles": ({"u?": "row"}, "both 'column' and 'row'"),
+    "uneven": ({"odd": "column"}, "dimension 1 of odd.weight is 5"),
+    "wrong layer": ({"odd": "vocab"}, "needs a plain Embedding"),
+    "subclass": ({"scaled": "row"}, "is a Scaled with a forward of its own"),
+    "weight_norm": ({"normed": "row"}, "weight_norm"),
+    "max_norm": ({"max": "vocab"}, "max_norm"),
+    "tied weight": ({"a": "vocab"}, "a.weight and b.weight are one parameter"),
+    "tied layer": ({"first": "row"}, "'first' and 'second' are one layer"),
+    "part of an attention": ({"heads.q_proj": "column"}, "to divide the heads"),
+    "uneven heads": ({"heads.?_proj": "column", "heads.out_proj": "row"}, "heads.num_heads is 3"),
+    "ranks differ": ({"odd": "row"}, "differ in the values of odd.weight, or in its"),
+}
+
+
+def use_a_bad_plan(case):
+    plan, message = BAD_PLANS[case]
+    if case == "ranks differ" and dist.get_rank() == 0:
+        plan = {}
+    model = model_with_pitfalls()
+    shapes = [parameter.shape for parameter in model.parameters()]
+    with pytest.raises(ValueError, match=message):
+        shard(model, {"up": "column", **plan})
+    assert [parameter.shape for parameter in model.parameters()] == shapes
+    return type(model["up"]) is nn.Linear
+
+
+@pytest.mark.parametrize("case", BAD_PLANS)
+def test_a_bad_plan_is_explained_and_changes_nothing(shared_ranks, case):
+    assert all(shared_ranks(2, use_a_bad_plan, case))
+
+
+def shard_tied_layers():
+    model = shard(model_with_pitfalls(), {"[ab]": "vocab", "first": "row", "second": "row"})
+    return list(model["b"].weight.shape), list(model["second"].weight.shape)
+
+
+def test_tied_weights_and_layers_are_sharded_once(shared_ranks):
+    assert shared_ranks(2, shard_tied_layers) == [[[3, 4], [1, 2]]] * 2
+
+
+def shard_different_weights():
     paddle.seed(dist.get_rank())
     with pytest.raises(ValueError, match="differ in the values of weight"):
         shard(nn.Linear(4, 4), {"": "column"})
     return True
 
 
-def test_a_bad_plan_is_explained_and_changes_nothing():
-    assert all(run_ranks(2, refuse_plans))
+def test_ranks_with_different_weights_are_rejected(shared_ranks):
+    assert all(shared_ranks(2, shard_different_weights))
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as statm:  # noqa: PTH123
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def shard_a_large_layer():
     paddle.seed(0)
-    layer = nn.Linear(4096, 4096)
+    layer = nn.Linear(4096, 4096, nn.initializer.Constant(1))
     shard(nn.Linear(2, 2), {"": "row"})
     before = resident_bytes()
     shard(layer, {"": "row"})
     return (before - resident_bytes()) >> 20
 
 
-def test_the_rest_of_a_weight_is_freed():
-    assert all(freed >= 24 for freed in run_ranks(2, shard_a_large_layer))
+@pytest.mark.slow
+def test_the_rest_of_a_weight_is_freed(new_ranks):
+    assert all(freed >= 24 for freed in new_ranks(2, shard_a_large_layer))
 
 
 def clip(max_norm):
@@ -338,21 +423,21 @@ def clip(max_norm):
     serial, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)), paddle.randn([5, 4])
     parallel = shard(copy.deepcopy(serial), {"0": "column", "2": "row"})
     assert_trains_alike(parallel, serial, x)
-    norm = np.sqrt(sum((it.grad.numpy() ** 2).sum() for it in serial.parameters()))
+    norm = np.sqrt(sum((weight.grad.numpy() ** 2).sum() for weight in serial.parameters()))
     assert clip_grad_norm_(parallel.parameters(), max_norm).item() == pytest.approx(norm, 1e-5)
     for ours, theirs in zip(parallel.parameters(), serial.parameters(), strict=True):
-        assert_close(ours.grad, my_part(theirs.grad, ours) * float(min(1, max_norm / norm)))
+        assert_close(ours.grad, own_shard(theirs.grad, ours) * float(min(1, max_norm / norm)))
     return bool(norm > max_norm)
 
 
 @pytest.mark.parametrize(
     ("max_norm", "clipped"), [(0.5, True), (1000, False), (float("inf"), False)]
 )
-def test_clipping_uses_the_serial_models_norm(max_norm, clipped):
-    assert run_ranks(2, clip, max_norm) == [clipped] * 2
+def test_clipping_uses_the_serial_models_norm(shared_ranks, max_norm, clipped):
+    assert shared_ranks(2, clip, max_norm) == [clipped] * 2
 
 
-def test_clipping_takes_one_parameter_and_refuses_a_sparse_gradient():
+def test_clipping_takes_one_parameter_and_rejects_a_sparse_gradient():
     linear, embedding = nn.Linear(4, 1), nn.Embedding(4, 2, sparse=True)
     (linear(paddle.ones([4])) + embedding(paddle.to_tensor([1])).sum()).backward()
     assert clip_grad_norm_(linear.weight, 1).item() == 2

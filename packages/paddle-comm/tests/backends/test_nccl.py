@@ -1,59 +1,63 @@
-"""The path for GPU tensors, on CPU. Stand-ins with Paddle's signatures play NCCL's part."""
+"""The backend for GPU tensors, on a CPU. Fakes with Paddle's signatures replace NCCL."""
 
 import inspect
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import pytest
 
 from paddle_comm import Communicator
-from paddle_comm._trial.ranks import run_ranks
 
-from ..tensors import values
+from ..ranks import patch
+from ..tensors import own_tensor
 
 
-def stand_in_for_nccl(memory):
+def replace_nccl_with(shared_memory):
+    """Make Paddle's stream collectives run on a communicator that uses shared memory."""
     actions = {
-        "all_reduce": lambda tensor, op, **_: memory.all_reduce(tensor, op),
-        "broadcast": lambda tensor, src, **_: memory.broadcast(tensor, src),
+        "all_reduce": lambda tensor, op, **_: shared_memory.all_reduce(tensor, op),
+        "broadcast": lambda tensor, src, **_: shared_memory.broadcast(tensor, src),
         "reduce_scatter": lambda tensor, tensor_or_tensor_list, op, **_: paddle.assign(
-            memory.reduce_scatter(tensor_or_tensor_list, op), tensor
+            shared_memory.reduce_scatter(tensor_or_tensor_list, op), tensor
         ),
         "all_gather": lambda tensor_or_tensor_list, tensor, **_: paddle.assign(
-            memory.all_gather(tensor), tensor_or_tensor_list
+            shared_memory.all_gather(tensor), tensor_or_tensor_list
         ),
         "alltoall_single": lambda out_tensor, in_tensor, **_: paddle.assign(
-            memory.all_to_all(in_tensor), out_tensor
+            shared_memory.all_to_all(in_tensor), out_tensor
         ),
     }
     for name, action in actions.items():
-        bind = inspect.signature(getattr(dist.stream, name)).bind
-        setattr(
-            dist.stream, name, lambda *a, _b=bind, _do=action, **k: _do(**_b(*a, **k).arguments)
-        )
+        patch.setattr(dist.stream, name, with_signature_of(getattr(dist.stream, name), action))
 
 
-def compare_with_shared_memory():
-    memory, device = Communicator(), Communicator(shared_memory=False)
-    stand_in_for_nccl(memory)
+def with_signature_of(real, action):
+    signature = inspect.signature(real)
+    return lambda *args, **kwargs: action(**signature.bind(*args, **kwargs).arguments)
+
+
+def compare_with_shared_memory(dtype, name, arguments):
+    shared_memory, device = Communicator(), Communicator(shared_memory=False)
+    replace_nccl_with(shared_memory)
     device._gloo = device._nccl
-    calls = [
-        ("all_reduce", "max"),
-        ("all_reduce", "sum"),
-        ("reduce_scatter", "min", 1),
-        ("all_gather", 1),
-        ("all_to_all",),
-        ("broadcast", 2),
-    ]
-    for dtype in "float32", "int16":
-        for name, *arguments in calls:
-            got, expected = (
-                getattr(it, name)(paddle.to_tensor(values(it.rank, [6, 3], dtype)).T, *arguments)
-                for it in (device, memory)
-            )
-            np.testing.assert_array_equal(got.numpy(), expected.numpy(), name, strict=True)
-    return device.counts["all_reduce"].calls
+    actual = getattr(device, name)(own_tensor((6, 3), dtype).T, *arguments)
+    expected = getattr(shared_memory, name)(own_tensor((6, 3), dtype).T, *arguments)
+    np.testing.assert_array_equal(actual.numpy(), expected.numpy(), strict=True)
+    return device.counts[name].calls
 
 
-def test_the_device_path_arranges_its_data_as_shared_memory_does():
-    assert run_ranks(3, compare_with_shared_memory) == [4] * 3
+CALLS = {
+    "max": ("all_reduce", ["max"]),
+    "sum": ("all_reduce", ["sum"]),
+    "reduce_scatter": ("reduce_scatter", ["min", 1]),
+    "all_gather": ("all_gather", [1]),
+    "all_to_all": ("all_to_all", []),
+    "broadcast": ("broadcast", [2]),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_the_nccl_backend_arranges_its_data_as_shared_memory_does(shared_ranks, dtype, call):
+    assert shared_ranks(3, compare_with_shared_memory, dtype, *CALLS[call]) == [1] * 3

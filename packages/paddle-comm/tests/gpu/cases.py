@@ -1,22 +1,20 @@
 """One rank's part in a collective: its operands on the machine, and its result by NumPy."""
 
-from functools import cache
 from itertools import product
 
 import numpy as np
 
 from paddle_comm._backends.cuda.library import DTYPES, Kind, Work
 
-from ..tensors import narrow, total, values, widen
+from ..tensors import narrow, reference_reduce, values, widen
 
 EPSILON = 1e-3
 # One place of the result, or the error of a long float32 sum, and a float16's smallest step.
 NORM_TOLERANCES = {"float32": (1e-5, 0), "float16": (2**-10, 2**-24), "bfloat16": (2**-7, 0)}
-cached_values = cache(values)  # each rank's check needs every rank's input
 
 
 class Case:
-    def __init__(self, machine, rank, size, kind, dtype, shape, shots, make=cached_values):
+    def __init__(self, machine, rank, size, kind, dtype, shape, shots, make=values):
         self.machine, self.rank, self.size, self.make = machine, rank, size, make
         self.kind, self.dtype, self.shape, self.seed = kind, dtype, shape, 0
         # The ranks' operands are aligned in different ways.
@@ -32,7 +30,7 @@ class Case:
             self.machine.write(address, array)
 
     def check(self):
-        """Gives the bytes that should be equal on all ranks."""
+        """Return the bytes that should be equal on all ranks."""
         given = self._operands(self.rank)
         got = [self.machine.get(*pair) for pair in zip(self.addresses, given, strict=True)]
         inputs = [self._input(rank) for rank in range(self.size)]
@@ -41,13 +39,13 @@ class Case:
             self._assert_same(got[0], given[0])
             self._assert_same(got[1], np.hstack(blocks).reshape(got[1].shape))
             return b""
-        summed = total(inputs, self.dtype)
+        summed = reference_reduce(inputs, self.dtype)
         if self.kind == Kind.ALL_REDUCE:
             self._assert_same(got[0], summed)
             return got[0].tobytes()
-        residual = total([summed, given[1]], self.dtype)
+        residual = reference_reduce([summed, given[1]], self.dtype)
         self._assert_same(got[1], residual)
-        x, weight = (widen(it, self.dtype).astype("float64") for it in (residual, given[2]))
+        x, weight = (widen(array, self.dtype).astype("float64") for array in (residual, given[2]))
         norm = x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + EPSILON) * weight
         np.testing.assert_allclose(
             widen(got[0], self.dtype), norm, *NORM_TOLERANCES[self.dtype], err_msg=str(self.work)
@@ -81,7 +79,8 @@ def extremes(rank, shape, dtype, seed):
 
 
 def every_kernel(shapes):
-    """The last arguments of `Case`."""
+    """Yield the last arguments of `Case`."""
     for kind, shape, dtype in product(Kind, shapes, DTYPES):
-        for shots in (1,) if kind == Kind.TRANSPOSE else (1, 2):
-            yield kind, dtype, shape, shots
+        yield kind, dtype, shape, 1
+        if kind != Kind.TRANSPOSE:
+            yield kind, dtype, shape, 2

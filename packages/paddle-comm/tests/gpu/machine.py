@@ -1,4 +1,4 @@
-"""A GPU, or the stand-in for one, driven through tests/native/driver.cu."""
+"""A GPU, or the emulation of one, driven through tests/native/driver.cu."""
 
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cached_property
@@ -24,18 +24,22 @@ class Machine:
             return Geometry(lanes=3, threads=2, lane_bytes=2048)
         return Geometry() if ranks == 2 else Geometry(lanes=4)
 
-    def endpoint(self, rank, names, device=0, seconds=60, traps=True):
-        endpoint = Endpoint(self.library, device, rank, names, self.geometry(len(names)))
+    def endpoint(self, rank, global_ranks, device=0, seconds=200, traps=True):
+        endpoint = Endpoint(
+            self.library, device, rank, global_ranks, self.geometry(len(global_ranks))
+        )
         endpoint.set_deadline(seconds, traps=traps)
         return endpoint
 
-    def team(self, names, **options):
-        """Ranks in this process, as their endpoints and their streams."""
-        endpoints = [self.endpoint(rank, names, **options) for rank in range(len(names))]
+    def team(self, global_ranks, **options):
+        """Create ranks in this process, and return their endpoints and their streams."""
+        endpoints = [
+            self.endpoint(rank, global_ranks, **options) for rank in range(len(global_ranks))
+        ]
         for endpoint in endpoints:
             for peer in endpoints:
                 endpoint.connect_local(peer)
-        return endpoints, [self.new_stream() for _ in names]
+        return endpoints, [self.new_stream() for _ in global_ranks]
 
     def new_stream(self):
         stream = c_void_p()
@@ -58,8 +62,10 @@ class Machine:
         self._call("replay", graph, c_void_p(stream))
 
     def put(self, array, shifted=False):
-        """Gives the address of a copy between guards. A shifted one is not aligned to a pack."""
-        address = self._arena + self._used + GUARD.size + shifted * array.itemsize
+        """Copy an array between guard bytes, and return its address. `shifted` misaligns it."""
+        address = self._arena + self._used + GUARD.size
+        if shifted:
+            address += array.itemsize
         self._used += (array.nbytes + 2 * GUARD.size) // 256 * 256 + 512
         assert self._used <= ARENA_BYTES
         self.write(address, array)

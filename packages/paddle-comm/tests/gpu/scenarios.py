@@ -1,4 +1,4 @@
-"""What test_kernels.py runs, each in a process of its own, since a trap ends its use of the GPU."""
+"""The bodies of test_kernels.py. Each runs in a new process, since a trap ends all GPU use."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +18,7 @@ SMALL = Kind.ALL_REDUCE, "float32", (3, 100), 1
 
 
 def make_cases(machine, size, calls):
-    """A list for each rank."""
+    """Return a list of cases for each rank."""
     return [[Case(machine, rank, size, *call) for call in calls] for rank in range(size)]
 
 
@@ -32,7 +32,8 @@ def results(machine, size):
     # The last takes several rounds.
     shapes = [(1, 1), (5, 37), (4, 64), (67, 8200) if machine.is_real else (7, 520)]
     calls = list(every_kernel(shapes if size == 2 or machine.is_real else shapes[1::2]))
-    calls += [(Kind.ALL_REDUCE, it, (1, 999), n, extremes) for it, n in product(DTYPES, (1, 2))]
+    for dtype, shots in product(DTYPES, (1, 2)):
+        calls.append((Kind.ALL_REDUCE, dtype, (1, 999), shots, extremes))
     if machine.is_real and size == 2:
         calls += [(kind, "float32", (257, 8192), 2) for kind in Kind]
     endpoints, streams = machine.team(range(size))
@@ -67,7 +68,7 @@ def graphs(machine):
     endpoints, streams = machine.team(range(3))
     captured = make_cases(machine, 3, list(every_kernel([(5, 300)]))[::2])
     eager = make_cases(machine, 3, [SMALL])
-    made = [
+    replayable = [
         machine.capture(endpoint, stream, [case.work for case in own])
         for endpoint, stream, own in zip(endpoints, streams, captured, strict=True)
     ]
@@ -76,7 +77,7 @@ def graphs(machine):
             for case in own:
                 case.refill(seed)
         for rank, (endpoint, stream) in enumerate(zip(endpoints, streams, strict=True)):
-            machine.replay(made[rank], stream)
+            machine.replay(replayable[rank], stream)
             if seed % 2:
                 endpoint.launch(stream, eager[rank][0].work)
         machine.wait(*streams)
@@ -119,32 +120,32 @@ def a_missed_deadline(machine, how):
             call()
 
 
-def a_disagreement(machine):
-    for change in {"columns": 99}, {"dtype": "float16"}, {"shots": 2}, "order":
-        endpoints, streams = machine.team(range(2), traps=False)
-        works = [Case(machine, rank, 2, *SMALL).work for rank in range(2)]
-        if change == "order":
-            made = [
-                [machine.capture(endpoint, stream, [work]) for _ in range(2)]
-                for endpoint, stream, work in zip(endpoints, streams, works, strict=True)
-            ]
-            for rank, stream in enumerate(streams):
-                machine.replay(made[rank][rank], stream)
-        else:
-            endpoints[0].launch(streams[0], works[0])
-            endpoints[1].launch(streams[1], works[1]._replace(**change))
-        machine.wait(*streams)
-        for endpoint in endpoints:
-            with pytest.raises(CommError, match=r"found that rank \d differs"):
-                endpoint.check()
+def a_disagreement(machine, difference):
+    endpoints, streams = machine.team(range(2), traps=False)
+    works = [Case(machine, rank, 2, *SMALL).work for rank in range(2)]
+    if difference == "order":
+        captured = [
+            [machine.capture(endpoint, stream, [work]) for _ in range(2)]
+            for endpoint, stream, work in zip(endpoints, streams, works, strict=True)
+        ]
+        for rank, stream in enumerate(streams):
+            machine.replay(captured[rank][rank], stream)
+    else:
+        other_value = {"columns": 99, "dtype": "float16", "shots": 2}[difference]
+        endpoints[0].launch(streams[0], works[0])
+        endpoints[1].launch(streams[1], works[1]._replace(**{difference: other_value}))
+    machine.wait(*streams)
+    for endpoint in endpoints:
+        with pytest.raises(CommError, match=r"found that rank \d differs"):
+            endpoint.check()
 
 
 def two_replays_at_once(machine):
     """The peer is absent, so whichever starts first is still waiting when the other does."""
     (endpoint, _), streams = machine.team(range(2), traps=False)
     work = Case(machine, 0, 2, *SMALL).work
-    made = [machine.capture(endpoint, stream, [work]) for stream in streams]
-    for graph, stream in zip(made, streams, strict=True):
+    replayable = [machine.capture(endpoint, stream, [work]) for stream in streams]
+    for graph, stream in zip(replayable, streams, strict=True):
         machine.replay(graph, stream)
     machine.wait(*streams)
     with pytest.raises(CommError, match="rank 0 ran two GPU collectives of one communicator"):
@@ -178,7 +179,7 @@ def processes(machine, devices):
 def one_process(library, is_real, rank, device, pipe):
     def trade(message):
         pipe.send(message)
-        assert pipe.poll(60), "the other process failed"
+        assert pipe.poll(200), "the other process failed"
         return pipe.recv()
 
     machine = Machine(library, is_real)

@@ -1,4 +1,4 @@
-"""The CUDA kernels against NumPy, with no framework: on a GPU, and on the stand-in for one."""
+"""The CUDA kernels against NumPy, with no framework: on a GPU, and on the emulation of one."""
 
 import os
 import subprocess
@@ -7,19 +7,21 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow  # The library has to be compiled first.
+
 on_one_gpu = pytest.param("cuda", marks=pytest.mark.gpus(1))
 everywhere = pytest.mark.parametrize("run", ["host", on_one_gpu], indirect=True)
 
 
 @pytest.fixture
 def run(request):
-    """Runs a function of scenarios.py, and gives what it printed."""
+    """Run a function of scenarios.py, and return what it printed. Any failure there fails here."""
     library = request.getfixturevalue(f"{request.param}_library")
     machine = f"scenarios.Machine({str(library)!r}, {request.param == 'cuda'})"
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
-        "PYTHONOPTIMIZE": "",  # which would drop the assertions
+        "PYTHONOPTIMIZE": "",  # Optimization would drop the assertions.
         "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # so that no two ranks' streams share a queue
         "CUDA_LAUNCH_BLOCKING": "0",
     }
@@ -63,8 +65,9 @@ def test_a_missed_deadline_names_the_rank(run, how):
 
 
 @everywhere
-def test_ranks_that_disagree_get_an_error(run):
-    run("a_disagreement")
+@pytest.mark.parametrize("difference", ["columns", "dtype", "shots", "order"])
+def test_ranks_that_disagree_get_an_error(run, difference):
+    run("a_disagreement", difference)
 
 
 @everywhere
@@ -73,7 +76,7 @@ def test_two_replays_at_once_get_an_error(run):
 
 
 @everywhere
-def test_bad_arguments_are_refused(run):
+def test_bad_arguments_are_rejected(run):
     run("bad_arguments")
 
 
