@@ -23,17 +23,38 @@ def apply(plan: Plan, layer: Model, *, ranks: Sequence[int] | None = None) -> Mo
     """Shard a layer's parameters and buffers in place, and its inputs whenever it is called.
 
     Call it on every rank, after `paddle.distributed.init_parallel_env()`. Each rank keeps a slice
-    of its own copy, so all must start from the same weights, and be given the same whole inputs.
-    A parameter made under `LazyGuard` is initialized first. The plan's hazards are warned of.
-    An input's sizes may differ from the traced ones, as long as its shards are even.
+    of its own copy, so all ranks must start from the same weights and be passed the same full
+    inputs. A parameter that was made under `LazyGuard` is initialized first. Each of the plan's
+    hazards is reported as a warning. An input's sizes may differ from the traced ones, as long as
+    its shards are even.
 
     Args:
-        plan: For this layer, or one built alike.
-        layer: It is also returned.
-        ranks: Those that form the mesh, in order. By default, all.
+        plan: A plan for this layer, or for one that was built in the same way.
+        layer: The model to shard.
+        ranks: The ranks that form the mesh, in order. By default, all of them.
+
+    Returns:
+        The same layer.
 
     Raises:
-        ValueError: The plan does not fit the layer or the ranks. The layer is then unchanged.
+        ValueError: The plan does not fit the layer or the ranks, or the layer is sharded already.
+            The layer is then unchanged.
+        ModuleNotFoundError: Paddle is not installed.
+
+    Example:
+        ```python
+        # Start two ranks with `python -m paddle.distributed.launch`.
+        import paddle
+        from paddle_spmd import Mesh, apply, propagate, trace
+
+        paddle.distributed.init_parallel_env()
+        paddle.seed(0)
+        model = paddle.nn.Linear(16, 4)
+        graph = trace(model, [paddle.static.InputSpec([8, 16])])
+        apply(propagate(graph, Mesh(mp=2), {"weight": (None, "mp")}), model)
+        print(model.weight.placements[0].is_shard(1))  # True
+        print(model(paddle.ones([8, 16])).shape)  # ...[8, 4]...
+        ```
     """
     paddle = _private.import_paddle()
     from paddle_spmd._pir.layers import named_tensors
@@ -47,9 +68,10 @@ def apply(plan: Plan, layer: Model, *, ranks: Sequence[int] | None = None) -> Mo
     for hazard in check(replace(plan, cluster=replace(plan.cluster, device=device), dynamic=True)):
         warnings.warn(str(hazard), stacklevel=2)
 
-    # One that stayed plain could make an op that is never distributed, whose gradient then raises.
+    # Tensors that the plan lacks are replicated too: an op on only plain tensors is never
+    # distributed, and its gradient then raises. The plan's names go first.
     for name, tensor in sorted(tensors.items(), key=lambda item: item[0] not in plan.shardings):
-        # A tied one has several names.
+        # A tied tensor has several names, and is sharded under the first.
         if not tensor.is_dist() and not _private.is_workspace(tensor):
             _private.distribute_in_place(tensor, placer.mesh, placer.placements(name))
     layer.register_forward_pre_hook(placer.shard_inputs, with_kwargs=True)
@@ -75,6 +97,8 @@ def _check_fit(plan: Plan, tensors: Mapping[str, Any]) -> None:
 
 
 class _Placer:
+    """Translates a plan to Paddle's mesh and placements, and shards each call's inputs."""
+
     def __init__(self, plan: Plan, layer: Any, ranks: Sequence[int] | None) -> None:
         paddle = _private.import_paddle()
         self._specs, self._grid = plan.shardings, plan.mesh
@@ -85,7 +109,8 @@ class _Placer:
         )
         world = range(paddle.distributed.get_world_size())
         ranks, devices = list(world if ranks is None else ranks), plan.mesh.devices(plan.mesh)
-        if not len(ranks) == len({*ranks} & {*world}) == devices:
+        distinct_valid_ranks = set(ranks) & set(world)
+        if len(ranks) != devices or len(distinct_valid_ranks) != devices:
             raise ValueError(
                 f"{plan.mesh} needs {devices} ranks, and was given {ranks} in a job of "
                 f"{len(world)}. Start that many with paddle.distributed.launch, or name them "
@@ -108,7 +133,7 @@ class _Placer:
         return [shards.get(axis, dist.Replicate()) for axis in self.mesh.dim_names]
 
     def shard_inputs(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The tensors among the arguments are the plan's inputs, in the order of the signature."""
+        """Shard the tensors among the arguments, which are the plan's inputs in order."""
         paddle = _private.import_paddle()
         is_compiled = paddle.in_dynamic_mode() and hasattr(layer.forward, "dygraph_function")
         if is_compiled and paddle.get_device() == "cpu" and len(self.mesh.process_ids) > 1:
@@ -131,7 +156,7 @@ class _Placer:
             if not item.is_dist():
                 if isinstance(item, paddle.pir.Value):
                     return paddle.distributed.shard_tensor(item, self.mesh, self.placements(name))
-                item = paddle.assign(item)  # `shard_tensor` would cut it off from autograd
+                item = paddle.assign(item)  # `shard_tensor` would detach it from autograd
                 _private.distribute_in_place(item, self.mesh, self.placements(""))
             return paddle.distributed.reshard(item, self.mesh, self.placements(name))
 
@@ -140,7 +165,7 @@ class _Placer:
         return call.args, call.kwargs
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
-        """Sizes may change, but uneven shards have hazards that nobody has looked for."""
+        """Allow new sizes only if they shard evenly: uneven shards were not checked for hazards."""
         traced, dims = self._inputs[name], Sharding.of(self._specs[name]).dims
         if any(dims) and len(shape) != len(traced):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""A model's computation, in a form that needs no Paddle."""
+"""The graph IR: a model's ops and tensors, in a form that needs no Paddle."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,16 +9,18 @@ from paddle_spmd._sharding import Shape
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor in a graph. Two values are equal only if they are the same object."""
+
     shape: Shape
     """A size that depends on the data is -1."""
     dtype: str
     itemsize: int
     layer: str = ""
-    """The path of the layer that computed it, or that owns it."""
+    """The path of the layer that computed the tensor, or that owns it."""
     constant: Any = None
-    """If known before the run, its elements as a list, or the one number that they all equal.
+    """The contents, if they are known before the run: a list, or one number for all elements.
 
-    Paddle passes many attributes so.
+    Paddle passes many attributes as such constant tensors.
     """
 
     @property
@@ -31,10 +33,10 @@ Operand = Value | tuple[Value, ...] | None
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One of Paddle's ops, with Paddle's names in Paddle's order.
+    """One of Paddle's ops. Its operands, attributes and results have Paddle's names and order.
 
-    Each operand and result of a `*_grad` op is named after an operand or result of `forward`: by
-    that name if it is that value, and with `_grad` added if it is that value's gradient.
+    The tensors of a `*_grad` op are named after those of `forward`: `x` is the forward op's `x`
+    itself, and `x_grad` is its gradient.
     """
 
     name: str
@@ -43,29 +45,53 @@ class Op:
     results: Mapping[str, Operand]
     layer: str
     backward: bool = False
-    """Whether it is part of the backward pass."""
+    """Whether the op is part of the backward pass."""
     forward: "Op | None" = field(default=None, repr=False)
-    """The op whose derivative it computes. None for those that start or add up gradients."""
+    """The op whose derivative this one computes. None for ops that seed or add up gradients."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """The result of `trace`, for `propagate`. Its fields are not yet a stable interface."""
+    """A model's computation, as `trace` returns it and as `propagate` and `search` take it.
+
+    A graph holds shapes and dtypes but no weights, and refers to nothing of Paddle's. Get one from
+    `trace`, or from a loaded plan's `graph`. Its fields are part of the public interface, and are
+    read-only.
+
+    Attributes:
+        sources: The inputs, parameters and buffers by name, each with a `shape` and a `dtype`. A
+            tied parameter has several names.
+        ops: The ops in the order of execution, each with a `name` and a `layer`.
+        outputs: The model's own outputs. They do not include the loss of a training graph.
+        inputs: The names of the sources that are the model's inputs.
+        parameters: The names of the parameters, trainable or not. The remaining sources are
+            buffers.
+        loss: The loss of a training graph, or else None.
+        gradients: The gradient of each trainable parameter that the loss depends on.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_spmd
+
+        spec = paddle.static.InputSpec([8, 16], "float32", "x")
+        graph = paddle_spmd.trace(paddle.nn.Linear(16, 4), [spec])
+        print(graph.parameters)  # ('weight', 'bias')
+        print(graph.sources["weight"].shape)  # (16, 4)
+        ```
+    """
 
     sources: Mapping[str, Value]
-    """Inputs, parameters and buffers by name. A tied parameter has several names."""
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
-    """The model's own, in a training graph too."""
     inputs: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
-    """Trainable or not. The sources that are neither inputs nor parameters are buffers."""
     loss: Value | None = None
     gradients: Mapping[Value, Value] = field(default_factory=dict)
-    """Of each trainable parameter that the loss depends on."""
 
     @property
     def training(self) -> bool:
+        """Whether the graph includes a loss and a backward pass."""
         return self.loss is not None
 
     def __repr__(self) -> str:
@@ -73,21 +99,25 @@ class Graph:
 
 
 def values_in(operand: Operand) -> tuple[Value, ...]:
+    """Return the tensors of an operand, which may be one tensor, a list or absent."""
     return (operand,) if isinstance(operand, Value) else operand or ()
 
 
 def map_values(operand: Operand, function: Callable[[Value], Any]) -> Any:
-    """The same structure, with `function`'s answer in the place of each value."""
+    """Return the operand's structure, with each value replaced by `function(value)`."""
     if isinstance(operand, tuple):
         return tuple(map(function, operand))
     return operand and function(operand)
 
 
 def all_values(named: Mapping[str, Operand]) -> list[Value]:
-    """The values among an op's operands or results, in order."""
+    """Return the values among an op's operands or results, in order."""
     return [value for operand in named.values() for value in values_in(operand)]
 
 
 def forward_op_of(op: Op) -> Op | None:
-    """Some ops' gradients are ordinary ops, which know nothing of the forward one."""
+    """Return the op that a `*_grad` op differentiates, or None for any other op.
+
+    Some gradients are computed by ordinary ops, which are sharded without regard to the forward op.
+    """
     return op.forward if op.name.endswith("_grad") else None

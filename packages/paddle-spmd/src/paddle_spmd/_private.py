@@ -21,10 +21,10 @@ _PRINTED_ATTR = re.compile(
 )
 
 REPORTED_OUTPUTS = {"dropout": 1, "linear_v2": 2}
-"""The registered rules that answer for another number of outputs than their op has."""
+"""The number of outputs that a registered rule reports, where its op has another number."""
 
 NOT_CALLABLE = frozenset({"moe_gate_dispatch"})
-"""Their registered rule takes a 64-bit integer, which Paddle's binding cannot pass from Python."""
+"""The registered rules that take a 64-bit integer, which Python cannot pass to them."""
 
 _NO_REVERSE_RULE = """
     add_n argsort batch_norm bmm c_embedding c_softmax_with_cross_entropy
@@ -34,7 +34,7 @@ _NO_REVERSE_RULE = """
     moe_gate_dispatch pad put_along_axis roi_align roll strided_slice take_along_axis topk unique
 """
 NO_REVERSE_RULE = frozenset(_NO_REVERSE_RULE.split())
-"""Their `infer_backward` is missing, or is the rule of their gradient op: another question."""
+"""The rules whose `infer_backward` is missing, or is really the rule of their gradient op."""
 
 
 class UnsupportedPaddleError(RuntimeError):
@@ -66,7 +66,7 @@ def _find(module: str, path: str) -> Any:
 
 
 def registered_rule(name: str) -> Any:
-    """Paddle's C++ sharding rule, or None."""
+    """Return Paddle's C++ sharding rule, or None."""
     exists = _find(_CORE, "contains_spmd_rule")(name)
     return _find(_CORE, "get_phi_spmd_rule")(name) if exists else None
 
@@ -80,9 +80,10 @@ def make_spec(shape: Sequence[int], mesh: Any, dims: list[list[int]], partial: l
 
 
 def read_attr(text: str) -> tuple[list[int], list[int], list[str], list[list[int]], dict[int, str]]:
-    """From a printed attr or spec: its mesh's shape, ids and names, its mapping, and its partials.
+    """Parse a printed attr or spec into its mesh's shape, ids and names, its mapping and partials.
 
-    In no other way does Paddle show Python a partial value's kind, or the whole of a spec's attr.
+    Printing is the only way in which Paddle shows Python a partial value's kind, or all of a spec's
+    attr.
     """
     if not (found := _PRINTED_ATTR.search(text)):
         raise UnsupportedPaddleError("known way of printing a TensorDistAttr")
@@ -97,14 +98,14 @@ def read_attr(text: str) -> tuple[list[int], list[int], list[str], list[list[int
 
 
 def is_workspace(tensor: Any) -> bool:
-    """A buffer that a kernel fills when it first runs, such as an LSTM's random state."""
+    """Return whether a kernel fills this buffer on its first run, as for an LSTM's dropout."""
     return not _find("paddle", "Tensor._is_initialized")(tensor) and not hasattr(
         tensor, "initialize"
     )
 
 
 def distribute_in_place(tensor: Any, mesh: Any, placements: list[Any]) -> None:
-    """Unlike `shard_tensor`, it keeps the tensor's identity, and so its ties and its optimizer."""
+    """Shard a tensor. Unlike `shard_tensor`, keep its identity, and so its ties and optimizer."""
     if not _find("paddle", "Tensor._is_initialized")(tensor):  # it was made under `LazyGuard`
         tensor.initialize()
     if tensor.grad is not None:  # a plain gradient would make the next backward pass raise
@@ -125,7 +126,7 @@ def is_data_type(item: object) -> bool:
 
 
 def overwritten_operands(op: Any) -> dict[int, int]:
-    """For each result that shares an operand's memory, that operand. Both by position."""
+    """Map the position of each result that shares an operand's memory to that operand's."""
     return dict(_find(_CORE, "pir.get_op_inplace_info")(op))
 
 
@@ -152,14 +153,14 @@ def append_vjp(
 
 
 def op_builder(name: str) -> Any:
-    """The function that appends an op to the current program, or None."""
+    """Return the function that appends an op to the current program, or None."""
     builders = _find(_CORE, "pir.ops")
     return getattr(builders, name, None) or getattr(builders, f"{name}_", None)
 
 
 @cache
 def op_parameters(name: str) -> dict[str, str] | None:
-    """The C++ type of each parameter of an op's builder, in order. Python does not show them."""
+    """Return the C++ type of each parameter of an op's builder, from Paddle's headers."""
     match = re.search(rf"^PADDLE_API .*? {name}_?\((.*)\);$", _api_headers(), re.MULTILINE)
     if match is None:
         return None
@@ -181,12 +182,12 @@ def _api_headers() -> str:
 
 
 def to_array(fetched: Any) -> Any:
-    """What an executor fetched, or None if the kernel left it unwritten."""
+    """Convert what an executor fetched to an array, or to None if the kernel did not write it."""
     return fetched.__array__() if fetched._is_initialized() else None
 
 
 def missing_kernel(error: Exception) -> tuple[str, str] | None:
-    """The op and the dtype, if this is Paddle's refusal to trace what it could not run."""
+    """Return the op and the dtype, if the error says that Paddle has no kernel for them."""
     match = re.search(r"Check data type error for op: (\w+), .*?dtype: (\w+)", str(error))
     return (match[1], match[2]) if match else None
 
@@ -211,7 +212,7 @@ def load_program(path: Path) -> Any:
 
 @contextmanager
 def ordinary_mode() -> Iterator[None]:
-    """Be in dynamic mode, with gradients and outside `LazyGuard`, whatever the caller is in."""
+    """Enter dynamic mode, with gradients on and `LazyGuard` off, whatever the caller's mode."""
     paddle = import_paddle()
     lazy = _find("paddle.nn.initializer.lazy_init", "lazy_init_helper")()
     dynamic = nullcontext if paddle.in_dynamic_mode() else _find("paddle.base.dygraph", "guard")
@@ -254,7 +255,7 @@ def intercept_operands(function: Callable[[Any], Any]) -> None:
 
 
 def has_item_assignments(program: Any) -> bool:
-    """Whether `x[i] = y` was traced, whose effect only `to_static`'s rewritten source sees."""
+    """Return whether `x[i] = y` was traced, which takes effect only under `to_static`."""
     key = _find(_RECORDERS, "_program_hash")(program)
     return key in _find(_RECORDERS, "_global_inplace_map.params_dict")
 

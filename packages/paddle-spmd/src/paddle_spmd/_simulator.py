@@ -1,4 +1,4 @@
-"""Simulated devices: a tensor is cut into pieces as a sharding says, and put together again."""
+"""Simulated devices: splits an array into shards as a sharding says, and reassembles it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,13 +23,20 @@ _COMBINE: dict[Reduction, Callable[..., Any]] = {
 
 
 class VerificationError(AssertionError):
-    """A sharded run does not give the result of the unsharded one."""
+    """A sharded run does not compute the result of the unsharded run.
+
+    `verify` and `verify_rule` raise it, with a message that names the op and the difference.
+    """
 
 
 def distribute(
     array: Array, sharding: Sharding, mesh: Mesh, rng: np.random.Generator | None = None
 ) -> Shards:
-    """With `rng`, partial values are random terms. Otherwise they are as a reshard makes them."""
+    """Return each device's shard of an array.
+
+    With `rng`, a partial value is split into random terms. Without it, the terms are those that a
+    reshard would make.
+    """
     terms: dict[Device, Array] = {(): array}
     pending = sorted(sharding.partial)
     for axis, kind in pending:
@@ -46,7 +53,11 @@ def distribute(
 
 
 def assemble(shards: Shards, sharding: Sharding, shape: Shape, mesh: Mesh) -> list[Array]:
-    """The whole tensor, once for each replica. Raises if a piece has the wrong shape."""
+    """Return the full tensor, once for each replica.
+
+    Raises:
+        VerificationError: A shard has the wrong shape.
+    """
     pending = sorted(sharding.partial)
     replicating = [axis for axis in mesh if axis not in sharding.axes]
     along = [*replicating, *(axis for axis, _ in pending)]
@@ -70,14 +81,15 @@ def _box(shape: Shape, sharding: Sharding, mesh: Mesh, device: Device) -> tuple[
 
 
 def _terms(full: Array, kind: Reduction, count: int, rng: np.random.Generator | None) -> Array:
-    """`count` arrays that `kind` reduces to `whole`."""
+    """Return `count` stacked arrays that the reduction `kind` combines into `full`."""
     shape = (count, *full.shape)
     terms = np.broadcast_to(full, shape).copy()
     if kind in (Reduction.SUM, Reduction.PRODUCT):
-        terms[1:] = kind is Reduction.PRODUCT
+        terms[1:] = 1 if kind is Reduction.PRODUCT else 0
     if rng is None or full.dtype.kind != "f":
         return terms
-    noise = rng.integers(4, 20, shape).astype(full.dtype) / 4  # fractions, which a cast rounds
+    # The noise has fractions, so that an op which rounds each term is caught.
+    noise = rng.integers(4, 20, shape).astype(full.dtype) / 4
     if kind in (Reduction.MAX, Reduction.MIN):
         noise -= noise.min(axis=0)
         return np.asarray(terms - noise if kind is Reduction.MAX else terms + noise)

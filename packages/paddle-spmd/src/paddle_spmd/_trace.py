@@ -20,23 +20,42 @@ def trace(
     *,
     training: bool = False,
 ) -> Graph:
-    """Record a model's computation, leaving the model unchanged.
+    """Record a model's computation as a graph, leaving the model unchanged.
 
-    No weight is read, so a layer may be built under `paddle.LazyGuard()`.
+    No weight is read, so a large model can be built under `paddle.LazyGuard()`.
 
     Args:
-        layer: The model, or the path of one saved by `paddle.jit.save`: the prefix that was given
-            to it, or the `.json` file.
-        input_spec: An `InputSpec` with every size given, or None, for each positional argument of
-            `forward`. One with no name is called `input0`, `input1` and so on, by its position.
-            A saved model needs it only to fill in dynamic sizes, and keeps its own names.
-        training: Also record a loss, the sum of each floating output's mean, and its gradient for
-            each trainable parameter. This does not switch between `train()` and `eval()`.
+        layer: The model, or the path of one that `paddle.jit.save` wrote. The path is either the
+            prefix that it was given, or the `.json` file.
+        input_spec: For each positional argument of `forward`, an `InputSpec` with every size given,
+            or None. Unnamed inputs are called `input0`, `input1` and so on, by position. A saved
+            model needs specs only to fill in its dynamic sizes, and keeps its own names.
+        training: Also record a loss, which is the sum of each floating output's mean, and its
+            gradient for each trainable parameter. This does not switch between `train()` and
+            `eval()`.
+
+    Returns:
+        The graph, for `propagate` or `search`.
 
     Raises:
-        ValueError: A size is dynamic, the model branches on a tensor's value, there is nothing to
-            differentiate, or the file is not a saved model.
-        FileNotFoundError: There is no such file.
+        ValueError: An input size is dynamic, the model branches on a tensor's value, there is
+            nothing to differentiate, Paddle has no kernel for an op, or the file is not a saved
+            model.
+        FileNotFoundError: There is no saved model at the path.
+        ModuleNotFoundError: Paddle is not installed.
+        RuntimeError: The installed Paddle lacks an internal function that tracing needs.
+
+    Example:
+        ```python
+        import paddle
+        import paddle_spmd
+
+        with paddle.LazyGuard():  # no memory is allocated for the weights
+            model = paddle.nn.Linear(65536, 65536)
+        spec = paddle.static.InputSpec([8, 65536], "float32", "x")
+        graph = paddle_spmd.trace(model, [spec], training=True)
+        print(list(graph.sources))  # ['x', 'weight', 'bias']
+        ```
     """
     paddle = import_paddle()
     from paddle_spmd._pir.backward import differentiate
@@ -49,11 +68,13 @@ def trace(
         raise ValueError(
             f"trace takes a paddle.nn.Layer or a saved model's path, not {type(layer).__name__}"
         )
-    is_saved = isinstance(layer, str | PathLike)
-    if not (is_saved and input_spec is None) and not (
-        isinstance(input_spec, Sequence)
-        and all(isinstance(spec, paddle.static.InputSpec | None) for spec in input_spec)
-    ):
+    if input_spec is None:
+        are_specs_valid = isinstance(layer, str | PathLike)  # a saved model has its own
+    else:
+        are_specs_valid = isinstance(input_spec, Sequence) and all(
+            isinstance(spec, paddle.static.InputSpec | None) for spec in input_spec
+        )
+    if not are_specs_valid:
         raise ValueError(f"input_spec must be a list of InputSpec, not {input_spec!r}")
 
     def record(low_precision: str | None) -> Graph:
@@ -81,5 +102,5 @@ def trace(
 
     with quiet(), ordinary_mode():
         graph = record(None)
-    analysis_of(graph)
+    analysis_of(graph)  # computed and cached now, for every plan of this graph
     return graph

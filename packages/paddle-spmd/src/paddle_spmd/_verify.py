@@ -1,4 +1,4 @@
-"""Runs a plan on simulated devices, with Paddle's kernels, beside the unsharded model."""
+"""Verifies a whole plan: runs it on simulated devices, and compares with the unsharded model."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -17,7 +17,7 @@ from paddle_spmd._sharding import Device
 from paddle_spmd._simulator import Array, VerificationError, assemble, distribute
 
 MAX_ELEMENTS = 100_000_000
-"""In all of a graph's tensors together. They are held as float64."""
+"""The limit for all of a graph's tensors together, which are held as float64."""
 MAX_DEVICES = 64
 
 _TOLERANCE = 1e-6
@@ -33,22 +33,48 @@ _WORKSPACES = (
 
 
 class Verification(NamedTuple):
+    """The result of a `verify` that passed.
+
+    Attributes:
+        ops: How many ops ran on shards. The others run replicated on every device.
+        error: The largest difference, relative to the largest element of its tensor.
+    """
+
     ops: int
-    """How many ran on shards. The others run whole on every device."""
     error: float
-    """The largest difference, relative to its tensor's largest element."""
 
 
 def verify(plan: Plan, *, seed: int = 0) -> Verification:
-    """Run each op on every device's shards, and compare what they add up to with the unsharded op.
+    """Check a plan numerically, on simulated devices in this process.
 
-    The weights and inputs are random, and a partial value is split into random terms.
+    Each op runs with Paddle's CPU kernels on every device's shards, and the reassembled result is
+    compared with the unsharded op's. The weights and inputs are random, and each partial value is
+    split into random terms.
+
+    Args:
+        plan: A plan for a small model.
+        seed: The seed of the random data.
+
+    Returns:
+        The number of ops that were compared, and the largest error.
 
     Raises:
-        VerificationError: It names the first op that differs. A wrong result that `check` knows of
-            is raised too, since some faults of Paddle's do not show in a simulation.
-        ValueError: The graph's tensors have more than 100 million elements, or the mesh has more
-            than 64 devices, or an op cannot be run even unsharded.
+        VerificationError: An op's result differs. The message names the first such op. A wrong
+            result that `check` knows of raises this too, since some of Paddle's faults do not show
+            in a simulation.
+        ValueError: The graph's tensors have more than 100 million elements, the mesh has more than
+            64 devices, or an op cannot be run even unsharded.
+        ModuleNotFoundError: Paddle is not installed.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_spmd import Mesh, propagate, trace, verify
+
+        graph = trace(paddle.nn.Linear(16, 4), [paddle.static.InputSpec([8, 16])])
+        plan = propagate(graph, Mesh(mp=2), {"weight": ("mp", None)})
+        print(verify(plan).error < 1e-9)  # True
+        ```
     """
     wrong = [hazard for hazard in check(plan) if hazard.kind == "wrong"]
     graph, schedule = plan.graph, Schedule(plan.graph, plan.mesh)
@@ -105,7 +131,7 @@ def _check_size(plan: Plan) -> None:
 
 
 def _random(value: Value, graph: Graph, rng: np.random.Generator) -> Array:
-    """Weights keep activations of order 1. Vectors are positive, since some are variances."""
+    """Draw a source. Weights keep activations near 1, and vectors are positive, as variances."""
     if not value.is_floating:
         tables = [
             all_values(op.operands)[1].shape[0]
@@ -148,7 +174,7 @@ def _simulate(
     expected: Sequence[Array],
     rng: np.random.Generator,
 ) -> float | None:
-    """The relative error, or None if every device runs the whole op."""
+    """Run the op on shards. Return the relative error, or None if the op is fully replicated."""
     mesh = execution.mesh
     required, produced = (
         [p.after for p in execution.operands],
@@ -163,6 +189,7 @@ def _simulate(
     ]
     results: dict[Device, list[Array]] = {}
     for device in mesh.positions():
+        # Devices that differ only along unused axes compute the same, so only the first one runs.
         replica = tuple(
             index if axis in used else 0 for axis, index in zip(mesh, device, strict=True)
         )

@@ -1,4 +1,7 @@
-"""Ask, write and verify the sharding rules of single ops. None of it needs Paddle."""
+"""Query, write and verify the sharding rules of single ops. Nothing here needs Paddle.
+
+`describe` queries a rule, `rule` registers one, and `verify_rule` tests one by simulation.
+"""
 
 from paddle_spmd._inference.description import ABSENT, WHOLE, Description
 from paddle_spmd._inference.operation import Strategy

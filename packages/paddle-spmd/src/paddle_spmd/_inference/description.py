@@ -1,4 +1,4 @@
-"""The language in which an op is described once, for every kind of inference."""
+"""The einsum-like notation in which each op is described once, for all kinds of inference."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,39 +12,65 @@ Dim = Factor | tuple[Factor, ...]
 """A factor, or a product of factors with the outermost first."""
 
 WHOLE: Dim = ()
-"""A dimension that follows no factor, and so is never cut."""
+"""A dimension that follows no factor, and so is never sharded."""
 
 ABSENT: Sequence[Dim] = range(0)
-"""The dimensions of an optional output that is not there. Unlike a scalar, it is never partial."""
+"""The dimensions of an optional output that is absent. Unlike a scalar, it is never partial."""
 
 
 @dataclass(frozen=True)
 class Description:
-    """Cutting a factor cuts every dimension that has it, and the op then runs shard by shard.
+    """How an op's dimensions correspond, in a notation like that of einsum.
 
-    A matrix product is `Description(["mk", "kn"], ["mn"], reduced={"k": Reduction.SUM})`.
+    Each dimension is labelled with a factor, which is a letter or a number, or with a tuple of
+    factors that it is the product of. Sharding a factor shards every dimension that has it, and
+    each device then runs the op on its own shards. Forward inference, backward inference and the
+    list of strategies are all derived from the description.
+
+    Attributes:
+        inputs: The dimensions of each input. A list of tensors has an entry for each tensor.
+        outputs: The dimensions of each output.
+        reduced: The factors that the op reduces, each with its reduction. Sharding one makes every
+            output that lacks the factor partial.
+        whole: The factors that cannot be sharded, because the op reads across them.
+        even: The factors that can be sharded only into equal parts, with their sizes. A factor of a
+            product can be sharded only if it is listed here, and the factors outside it are sharded
+            down to size 1.
+        linear: The groups of inputs, by position, in which the op is linear. A partial sum or mean
+            can pass through the op if every input of a group has it.
+        copies: Whether the outputs' elements are copies of the linear inputs' elements. Any kind of
+            partial value can then pass through.
+        added: The inputs that are added to a reduced result, as a bias is. They are partial
+            whenever the result is.
+        exchanged: The factors across which the kernel itself communicates. Outputs that lack them
+            are complete, not partial.
+        shunned: The factors that could be sharded, but that Paddle's rule leaves unsharded.
+
+    Example:
+        ```python
+        from paddle_spmd import Mesh
+        from paddle_spmd.rules import Description, Reduction, describe, rule
+
+        @rule("matvec")
+        def matvec(matrix, vector, /):
+            return Description(["mk", "k"], ["m"], reduced={"k": Reduction.SUM})
+
+        call = describe("matvec", (8, 4), (4,))
+        print(call.forward(Mesh(mp=2), [(None, "mp"), None]))
+        # [-, mp], [mp] -> [-] + partial sum on mp
+        ```
     """
 
     inputs: Sequence[Sequence[Dim]]
-    """The dimensions of each input. A list of tensors has an entry for each."""
     outputs: Sequence[Sequence[Dim]]
     reduced: Mapping[Factor, Reduction] = field(default_factory=dict)
-    """Cutting one of these leaves partial each output that lacks it."""
     whole: Collection[Factor] = ()
-    """Factors that the op looks across, so that they cannot be cut."""
     even: Mapping[Factor, int] = field(default_factory=dict)
-    """Factors that can be cut only into equal parts, with their sizes. A factor of a product can
-    be cut only if it is listed here, and those outside it are cut down to size 1."""
     linear: Sequence[Collection[int]] = ()
-    """Groups of inputs. A partial sum or mean that a whole group has can pass through the op."""
     copies: bool = False
-    """The outputs' elements are copies of the linear inputs', so any partial value can pass."""
     added: Collection[int] = ()
-    """Inputs that are added to a reduced result, as a bias is, and so are partial when it is."""
     exchanged: Collection[Factor] = ()
-    """Factors across which the kernel itself communicates. Outputs that lack them are complete."""
     shunned: Collection[Factor] = ()
-    """Factors that could be cut, but that Paddle's rule keeps whole."""
 
 
 def factors_of(dim: Dim) -> tuple[Factor, ...]:

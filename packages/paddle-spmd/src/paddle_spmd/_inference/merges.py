@@ -1,4 +1,4 @@
-"""Ways to settle which mesh axes cut which factors, when an op's operands disagree."""
+"""Ways to decide which mesh axes shard which factors, when an op's operands disagree."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -13,17 +13,22 @@ FactorAxes = dict[Factor, Axes]
 
 
 class Preference(NamedTuple):
-    """An operand's wish to stay as it is."""
+    """What one operand needs in order to keep its sharding."""
 
     factor_axes: FactorAxes
     sharding: Sharding
+
+    @property
+    def cuts(self) -> FactorAxes:
+        """The released name of `factor_axes`, which callers of `Policy.wishes` may read."""
+        return self.factor_axes
 
 
 Merge = Callable[[Operation, Mesh, Sequence[Preference]], FactorAxes]
 
 
 def earliest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
-    """The earlier operand wins."""
+    """Give each factor and each mesh axis to the first operand that asks for it."""
     factor_axes: FactorAxes = {}
     taken: set[str] = set()
     for preference in preferences:
@@ -35,10 +40,10 @@ def earliest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> Fa
 
 
 def by_role(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
-    """Batch factors win, then the others from the largest down, and reduced ones lose.
+    """Shard batch factors first, then the others from the largest down, and reduced ones last.
 
-    Batch factors are those with a number for a name. They, and reduced ones, take the axes of
-    every operand, as far as those divide them.
+    Batch factors are those whose name is a number. Batch and reduced factors take the mesh axes of
+    every operand, for as long as those axes divide their size.
     """
     reduced = op.description.reduced
 
@@ -51,15 +56,13 @@ def by_role(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> Fac
 
     def rank(claim: tuple[Factor, Axes]) -> tuple[int, int]:
         factor = claim[0]
-        return (
-            (0, 0)
-            if is_batch(factor)
-            else (2, 0)
-            if factor in reduced
-            else (1, -op.sizes.get(factor, 0))
-        )
+        if is_batch(factor):
+            return 0, 0
+        if factor in reduced:
+            return 2, 0
+        return 1, -op.sizes.get(factor, 0)
 
-    ranked = sorted(preferences, key=spread, reverse=True) if preferences[1:] else preferences
+    ranked = sorted(preferences, key=spread, reverse=True) if len(preferences) > 1 else preferences
     factor_axes: FactorAxes = {}
     claims = [
         claim
@@ -83,7 +86,7 @@ def by_role(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> Fac
 
 
 def outermost(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
-    """A product's outer factor takes over the axes of those inside it, while they divide it."""
+    """Move the axes of a product's inner factors to its outer one, while they divide its size."""
     factor_axes = earliest(op, mesh, preferences)
     for dim in chain(*op.description.inputs, *op.description.outputs):
         if isinstance(dim, tuple) and dim:
@@ -97,7 +100,7 @@ def outermost(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> F
 
 
 def cheapest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> FactorAxes:
-    """An axis on which the operands agree stays. Any other goes where the least data must move."""
+    """Keep each axis on which the operands agree. Put any other where it moves the least data."""
 
     def role(sharding: Sharding, axis: str) -> object:
         return *(axis in axes for axes in sharding.dims), dict(sharding.partial).get(axis)
@@ -132,7 +135,7 @@ def cheapest(op: Operation, mesh: Mesh, preferences: Sequence[Preference]) -> Fa
 
 
 def _dividing_prefix(op: Operation, mesh: Mesh, factor: Factor, axes: Axes) -> Axes:
-    """A size that is not known is taken to divide."""
+    """Return the leading axes that divide the factor. An unknown size is assumed to divide."""
     while max(op.sizes.get(factor, 0), 0) % mesh.devices(axes):
         axes = axes[:-1]
     return axes

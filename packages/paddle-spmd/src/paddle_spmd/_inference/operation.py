@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from itertools import permutations, product
 from typing import NamedTuple
 
-from paddle_spmd._inference.description import ABSENT, Description, Dim, Factor, factors_of
+from paddle_spmd._inference.description import ABSENT, Description, Dim, Factor
 from paddle_spmd._sharding import Axes, Mesh, Reduction, Shape, Sharding
 
 FactorAxes = Mapping[Factor, Axes]
-"""The mesh axes that cut each factor, outermost first."""
+"""The mesh axes that shard each factor, outermost first."""
 
 PartialTerm = tuple[str, Reduction]
 PassedPartials = Mapping[PartialTerm, Collection[int]]
-"""Partial values that pass through an op, each with the inputs that have it."""
+"""The partial values that pass through an op, each with the inputs that have it."""
 
 _ADDITIVE = Reduction.SUM, Reduction.AVG
 _EXTREMES = Reduction.MAX, Reduction.MIN
@@ -22,7 +22,15 @@ _SCALAR = Sharding(())
 
 
 class Strategy(NamedTuple):
-    """With inputs sharded so, the op runs on each device alone and gives outputs sharded so."""
+    """One way to run an op on a mesh with no communication.
+
+    If the inputs have these shardings, each device runs the op on its own shards, and the outputs
+    have those.
+
+    Attributes:
+        inputs: The sharding that each input must have.
+        outputs: The sharding that each output then has.
+    """
 
     inputs: tuple[Sharding, ...]
     outputs: tuple[Sharding, ...]
@@ -33,13 +41,13 @@ class Strategy(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """Knows what is legal. `_policy` chooses among it."""
+    """A description with its input shapes. It decides what is legal, and a `Policy` chooses."""
 
     description: Description
     shapes: Sequence[Shape]
-    """Of each input."""
+    """The shape of each input."""
     sizes: dict[Factor, int] = field(init=False)
-    """Of every factor that can be cut. -1 is not known."""
+    """The size of every factor that can be sharded. -1 is a size that is not known."""
 
     def __post_init__(self) -> None:
         op = self.description
@@ -65,43 +73,48 @@ class Operation:
         object.__setattr__(self, "sizes", sizes)
 
     def can_shard(self, factor: Factor, axes: Axes, mesh: Mesh) -> bool:
-        """As far as this factor alone goes."""
+        """Return whether these axes can shard the factor, ignoring the other factors."""
         if (size := self.sizes.get(factor)) is None:
             return False
         kind = self.description.reduced.get(factor)
         if factor in self.description.even or kind == Reduction.AVG:
             return size > 0 and size % mesh.devices(axes) == 0
-        if kind in _EXTREMES:  # an empty shard has neither
+        if kind in _EXTREMES:  # an empty shard has no maximum or minimum
             return size > 0 and _smallest_shard(size, [mesh[axis] for axis in axes]) > 0
         return True
 
     def allowed(self, factor_axes: FactorAxes, mesh: Mesh) -> dict[Factor, Axes]:
-        """Those of the cuts that can be made together, when each can be made alone."""
+        """Of factors that can each be sharded alone, keep those that can be sharded together."""
         op, kept = self.description, dict(factor_axes)
         if not op.even and len({*op.reduced.values()}) < 2:
             return kept
         kinds = [op.reduced[factor] for factor in factor_axes if factor in op.reduced]
-        for factor in factor_axes if not commute({*kinds}) else ():
-            if op.reduced.get(factor, kinds[0]) != kinds[0]:
-                del kept[factor]
+        if not commute({*kinds}):
+            for factor in factor_axes:
+                if op.reduced.get(factor, kinds[0]) != kinds[0]:
+                    del kept[factor]
         while noncontiguous := self._noncontiguous(kept, mesh):
             kept = {factor: axes for factor, axes in kept.items() if factor not in noncontiguous}
         return kept
 
     def _noncontiguous(self, factor_axes: FactorAxes, mesh: Mesh) -> set[Factor]:
-        """Cut factors whose parts would not be contiguous in some product."""
+        """Return the sharded factors whose shards would not be contiguous in some product."""
         op = self.description
         found: set[Factor] = set()
-        for dims in (*op.inputs, *op.outputs) if op.even else ():
+        if not op.even:
+            return found
+        for dims in (*op.inputs, *op.outputs):
             for dim in dims:
-                for position, outer in enumerate(dim if isinstance(dim, tuple) else ()):
+                if not isinstance(dim, tuple):
+                    continue
+                for position, outer in enumerate(dim):
                     if op.even.get(outer) != mesh.devices(factor_axes.get(outer, ())):
-                        found.update(factor_axes.keys() & factors_of(dim)[position + 1 :])
+                        found.update(factor_axes.keys() & dim[position + 1 :])
                         break
         return found
 
     def can_pass(self, term: PartialTerm, factor_axes: FactorAxes, passed: PassedPartials) -> bool:
-        """Whether one more partial value can pass through a linear group."""
+        """Return whether one more partial value can pass through a linear group."""
         op, (axis, kind) = self.description, term
         if any(axis in axes for axes in factor_axes.values()) or any(axis == a for a, _ in passed):
             return False
@@ -111,6 +124,7 @@ class Operation:
         )
 
     def strategy(self, factor_axes: FactorAxes, passed: PassedPartials) -> Strategy:
+        """Return the shardings that follow from these sharded factors and partial values."""
         op = self.description
         summed = [(f, kind) for f, kind in op.reduced.items() if f in factor_axes]
 
@@ -145,7 +159,10 @@ class Operation:
         return Strategy(tuple(inputs), tuple(outputs))
 
     def strategies(self, mesh: Mesh) -> Iterator[Strategy]:
-        """Each mesh axis replicates, cuts a factor, or carries a partial value through."""
+        """Yield every sound strategy.
+
+        Each mesh axis either replicates, shards a factor, or carries a partial value through.
+        """
         op = self.description
         kinds = tuple(Reduction) if op.copies else _ADDITIVE
         carried = [(kind, tuple(group)) for group in op.linear for kind in kinds]
@@ -171,14 +188,16 @@ class Operation:
 
 
 def _smallest_shard(size: int, counts: Sequence[int]) -> int:
-    """Not always the last: 7 rows on 2 by 3 devices are 2, 2, 0, 1, 1 and 1."""
+    """Return the least shard size. 7 rows on 2 by 3 devices are split as 2, 2, 0, 1, 1 and 1."""
     if not counts:
         return size
     chunk = -(-size // counts[0])
     last = max(size - chunk * (counts[0] - 1), 0)
-    return min(_smallest_shard(part, counts[1:]) for part in {chunk, last}) if counts[1:] else last
+    if len(counts) == 1:
+        return last
+    return min(_smallest_shard(part, counts[1:]) for part in {chunk, last})
 
 
 def commute(kinds: set[Reduction]) -> bool:
-    """Pending reductions have no order, so they must give one result in any."""
+    """Return whether these reductions compute the same result in any order."""
     return len(kinds) < 2 or kinds.issubset(_ADDITIVE)

@@ -1,7 +1,7 @@
-"""Chooses among an op's sound strategies, with Paddle's tie-breaking.
+"""Chooses among an op's sound strategies, breaking ties as Paddle does.
 
-Each operand wishes to keep its cuts, and a merge settles where the wishes disagree. The result is
-then cut back to what the description allows, so no policy can make a rule unsound.
+Each operand prefers to keep its sharding, and a merge function resolves their disagreements. The
+result is then restricted to what the description allows, so no policy can make a rule unsound.
 """
 
 from collections.abc import Collection, Sequence
@@ -16,45 +16,85 @@ from paddle_spmd._sharding import Axes, Mesh, Sharding
 
 @dataclass(frozen=True)
 class Policy:
-    """How a rule chooses. The default is what most of Paddle's rules do."""
+    """How a rule chooses among its sound strategies. The defaults match most of Paddle's rules.
+
+    A policy affects only which strategy is chosen. Soundness comes from the `Description`.
+
+    Attributes:
+        merge: The function that decides between operands that disagree. By default, the earlier
+            operand wins.
+        stacks: Whether a dimension may keep several mesh axes. Otherwise it keeps the largest.
+        passes: Whether partial values pass through linear inputs. Otherwise they are reduced first.
+        heeds: The positions of the operands whose shardings count, in order of priority. By
+            default, all of them.
+        ones: Whether a dimension of size 1 may stay sharded.
+        late: Whether a factor that cannot be sharded still competes for a mesh axis. If it wins,
+            that axis is left unused.
+        gives_up: Whether everything is replicated when such a factor wins a mesh axis.
+
+    Example:
+        ```python
+        from paddle_spmd import Mesh
+        from paddle_spmd.rules import Description, Policy, describe, rule
+
+        @rule("lerp", Policy(heeds=[1, 0]))  # the second operand wins
+        def lerp(x, y, /):
+            return Description(["ab", "ab"], ["ab"])
+
+        call = describe("lerp", (8, 8), (8, 8))
+        print(call.forward(Mesh(mp=2), [("mp", None), (None, "mp")]))
+        # [-, mp], [-, mp] -> [-, mp]
+        ```
+    """
 
     merge: Merge = earliest
     stacks: bool = False
-    """A dimension may keep several mesh axes. Otherwise it keeps the largest."""
     passes: bool = False
-    """Partial values pass through linear inputs. Otherwise they are reduced first."""
     heeds: Sequence[int] | None = None
-    """The positions of the operands whose shardings count, in order. By default, all."""
     ones: bool = True
-    """A dimension of size 1 may stay cut."""
     late: bool = False
-    """A factor that must stay whole still competes for its mesh axis, and wastes it."""
     gives_up: bool = False
-    """If such a factor wins a mesh axis, nothing at all is cut."""
 
     def __post_init__(self) -> None:
         if self.heeds is not None:
             object.__setattr__(self, "heeds", tuple(self.heeds))
 
     def forward(self, op: Operation, mesh: Mesh, inputs: Sequence[Sharding]) -> Strategy:
+        """Choose a strategy from the inputs' shardings. `Call.forward` is the checked form.
+
+        Args:
+            op: The op's description, bound to its input shapes.
+            mesh: The devices.
+            inputs: The current sharding of each input.
+
+        Returns:
+            The chosen strategy.
+        """
         factor_axes = self._choose_axes(op, mesh, op.description.inputs, inputs)
-        is_partial = self.passes and any(sharding.partial for sharding in inputs)
-        groups = op.description.linear if is_partial else ()
-        # Reducing the smaller operand of a product costs less.
-        for group in sorted(groups, key=lambda group: -sum(prod(op.shapes[i]) for i in group)):
-            if terms := _common_partials([inputs[index] for index in group]):
-                return op.strategy(factor_axes, _passed_partials(op, factor_axes, group, terms))
+        if self.passes and any(sharding.partial for sharding in inputs):
+            # The largest group goes first, since reducing a product's smaller operand costs less.
+            groups = op.description.linear
+            for group in sorted(groups, key=lambda group: -sum(prod(op.shapes[i]) for i in group)):
+                if terms := _common_partials([inputs[index] for index in group]):
+                    return op.strategy(factor_axes, _passed_partials(op, factor_axes, group, terms))
         return op.strategy(factor_axes, {})
 
     def backward(self, op: Operation, mesh: Mesh, outputs: Sequence[Sharding]) -> Strategy:
+        """Choose a strategy from the outputs' shardings. `Call.backward` is the checked form.
+
+        Args:
+            op: The op's description, bound to its input shapes.
+            mesh: The devices.
+            outputs: The wanted sharding of each output.
+
+        Returns:
+            The chosen strategy.
+        """
         factor_axes = self._choose_axes(op, mesh, op.description.outputs, outputs)
-        groups = op.description.linear if self.passes else ()
-        return op.strategy(
-            factor_axes,
-            _passed_partials(op, factor_axes, groups[0], _common_partials(outputs))
-            if groups
-            else {},
-        )
+        if not (self.passes and op.description.linear):
+            return op.strategy(factor_axes, {})
+        group, terms = op.description.linear[0], _common_partials(outputs)
+        return op.strategy(factor_axes, _passed_partials(op, factor_axes, group, terms))
 
     def _choose_axes(
         self,
@@ -63,13 +103,13 @@ class Policy:
         operands: Sequence[Sequence[Dim]],
         shardings: Sequence[Sharding],
     ) -> FactorAxes:
-        wishes = self.wishes(op, mesh, operands, shardings)
-        # Where Paddle has no answer to follow, its communicating kernel is not counted on.
-        unwanted = (
-            op.description.exchanged if op.description.exchanged and has_conflict(wishes) else ()
-        )
+        preferences = self.wishes(op, mesh, operands, shardings)
+        # Paddle's rule raises on a conflict, so its communicating kernel cannot be relied on then.
+        unwanted: Collection[Factor] = ()
+        if op.description.exchanged and has_conflict(preferences):
+            unwanted = op.description.exchanged
         factor_axes: FactorAxes = {}
-        for factor, axes in self.merge(op, mesh, wishes).items():
+        for factor, axes in self.merge(op, mesh, preferences).items():
             while axes and not op.can_shard(factor, axes, mesh):
                 axes = axes[:-1]
             if axes and self._may_shard(op, factor) and factor not in unwanted:
@@ -85,8 +125,20 @@ class Policy:
         operands: Sequence[Sequence[Dim]],
         shardings: Sequence[Sharding],
     ) -> list[Preference]:
-        """A dimension's axes fall to its outermost factor."""
-        wishes = []
+        """Translate the operands' shardings into the mesh axes that each wants for each factor.
+
+        The axes of a dimension that is a product go to its outermost factor.
+
+        Args:
+            op: The op's description, bound to its input shapes.
+            mesh: The devices.
+            operands: The described dimensions of the inputs, or of the outputs.
+            shardings: The sharding of each of those tensors.
+
+        Returns:
+            The preference of each operand in `heeds`, as `merge` takes them.
+        """
+        preferences = []
         for index in range(len(operands)) if self.heeds is None else self.heeds:
             factor_axes: FactorAxes = {}
             for position, axes in enumerate(shardings[index].dims):
@@ -94,11 +146,10 @@ class Policy:
                     dim = operands[index][position]
                     factor = f"{index}.{position}" if dim == WHOLE else factors_of(dim)[0]
                     if self.late or self._may_shard(op, factor):
-                        factor_axes[factor] = (
-                            axes if self.stacks or not axes[1:] else _largest(axes, mesh)
-                        )
-            wishes.append(Preference(factor_axes, shardings[index]))
-        return wishes
+                        keeps_all = self.stacks or len(axes) == 1
+                        factor_axes[factor] = axes if keeps_all else _largest(axes, mesh)
+            preferences.append(Preference(factor_axes, shardings[index]))
+        return preferences
 
     def _may_shard(self, op: Operation, factor: Factor) -> bool:
         size = op.sizes.get(factor)
@@ -106,13 +157,13 @@ class Policy:
         return size is not None and not is_shunned and (self.ones or size != 1)
 
 
-def has_conflict(wishes: Sequence[Preference]) -> bool:
-    """Whether two operands cut one factor by different axes."""
+def has_conflict(preferences: Sequence[Preference]) -> bool:
+    """Return whether two operands shard one factor by different mesh axes."""
     first: FactorAxes = {}
     return any(
-        first.setdefault(f, axes) != axes
-        for preference in wishes
-        for f, axes in preference.factor_axes.items()
+        first.setdefault(factor, axes) != axes
+        for preference in preferences
+        for factor, axes in preference.factor_axes.items()
     )
 
 
@@ -128,7 +179,7 @@ def _common_partials(shardings: Sequence[Sharding]) -> list[PartialTerm]:
 def _passed_partials(
     op: Operation, factor_axes: FactorAxes, group: Collection[int], terms: list[PartialTerm]
 ) -> PassedPartials:
-    """All of the partial values, or none."""
+    """Return all of the partial values if all can pass through the op, and otherwise none."""
     passed: dict[PartialTerm, Collection[int]] = {}
     for term in terms:
         if not op.can_pass(term, factor_axes, passed):
@@ -140,4 +191,4 @@ def _passed_partials(
 ELEMENTWISE = Policy(ones=False, late=True)
 STACKING = Policy(stacks=True)
 EVEN = Policy(by_role, stacks=True)
-"""What Paddle's newer rules do."""
+"""The policy of Paddle's newer rules."""

@@ -13,20 +13,29 @@ _MAX_AXES = 4
 
 
 class Step(NamedTuple):
+    """One step of a `reshard`, along one mesh axis.
+
+    Attributes:
+        kind: `all_reduce`, `reduce_scatter`, `all_gather` or `all_to_all`, or one of two local
+            steps. `slice` keeps a part of a replicated tensor, and `make_partial` fills the other
+            devices' terms with neutral values.
+        axis: The mesh axis whose devices take part.
+        before: The tensor's sharding before the step.
+        after: Its sharding after the step.
+        bytes: The size of each device's input, or of the largest if the shards are uneven.
+        sent: The bytes that each device sends, assuming a ring.
+    """
+
     kind: str
-    """`all_reduce`, `reduce_scatter`, `all_gather` or `all_to_all`. Two more need no communication:
-    `slice` keeps a part, and `make_partial` fills the others' terms with neutral values."""
     axis: str
     before: Sharding
     after: Sharding
     bytes: int
-    """Of each device's input; of the largest, where the shards are uneven."""
     sent: float
-    """The bytes that each device sends, on a ring."""
 
 
 def bytes_sent(kind: str, size: int, devices: int) -> float:
-    """By each device of a ring, for an input of `size` bytes."""
+    """Return the bytes that each device of a ring sends, for an input of `size` bytes."""
     others = devices - 1
     shares = {"all_gather": devices, "all_reduce": 2, "reduce_scatter": 1, "all_to_all": 1}
     return shares.get(kind, 0) * others * size / devices
@@ -35,10 +44,34 @@ def bytes_sent(kind: str, size: int, devices: int) -> float:
 def reshard(
     shape: Shape, mesh: Mesh, source: Spec | Sharding, target: Spec | Sharding, *, itemsize: int = 4
 ) -> list[Step]:
-    """The steps that send the fewest bytes, and of those, the fewest collectives.
+    """Find the cheapest collectives that take a tensor from one sharding to another.
+
+    The steps send the fewest bytes, and among such sequences use the fewest collectives. Paddle
+    itself may choose others: `propagate` predicts those.
+
+    Args:
+        shape: The tensor's full shape.
+        mesh: The devices.
+        source: The sharding that the tensor has.
+        target: The sharding that it should have.
+        itemsize: The bytes of one element.
+
+    Returns:
+        The steps in order. The list is empty if the shardings are equal.
 
     Raises:
-        ValueError: A size is not known, or the shardings do not fit or use more than 4 mesh axes.
+        ValueError: A size is not known, a sharding does not fit the shape or the mesh or has
+            reductions that do not commute, the two use more than 4 mesh axes, or `itemsize` is
+            below 1.
+
+    Example:
+        ```python
+        from paddle_spmd import Mesh
+        from paddle_spmd.rules import reshard
+
+        (step,) = reshard((8, 16), Mesh(mp=4), ("mp", None), (None, "mp"))
+        print(step.kind, step.axis, step.bytes)  # all_to_all mp 128
+        ```
     """
     shape, source, target = tuple(shape), Sharding.of(source), Sharding.of(target)
     for role, sharding in ("source", source), ("target", target):
@@ -57,6 +90,7 @@ def reshard(
         raise ValueError(f"reshard: plans for up to {_MAX_AXES} mesh axes, not {axes}")
     axes += [axis for axis in mesh if axis not in axes][: _MAX_AXES - len(axes)]
 
+    # This is Dijkstra's algorithm over shardings. The counter breaks ties between equal costs.
     order, reached = count(), set()
     frontier: list[tuple[float, int, int, int, Sharding, list[Step]]] = [(0, 0, 0, 0, source, [])]
     while True:
@@ -68,7 +102,8 @@ def reshard(
             size = prod(before.local_shape(shape, mesh)) * itemsize
             for kind, axis, after in _next_steps(before, target, axes):
                 step = Step(kind, axis, before, after, size, bytes_sent(kind, size, mesh[axis]))
-                cost = round(sent + step.sent, 6), collectives + bool(step.sent), len(steps)
+                collective_count = collectives + 1 if step.sent else collectives
+                cost = round(sent + step.sent, 6), collective_count, len(steps)
                 if after not in reached:
                     heappush(frontier, (*cost, next(order), after, [*steps, step]))
 
@@ -76,7 +111,10 @@ def reshard(
 def _next_steps(
     current: Sharding, target: Sharding, axes: list[str]
 ) -> Iterator[tuple[str, str, Sharding]]:
-    """Only a dimension's innermost axis can leave it, and a new one goes innermost."""
+    """Yield the kind, axis and resulting sharding of each step that can be taken next.
+
+    Only a dimension's innermost axis can be removed, and a new axis becomes the innermost.
+    """
     pending, wanted = dict(current.partial), dict(target.partial)
     for axis in axes:
         dims = tuple(own[:-1] if own[-1:] == (axis,) else own for own in current.dims)

@@ -15,6 +15,7 @@ from paddle_spmd._pir.reader import Handle, Origin, Reader
 
 
 def differentiate(reader: Reader) -> Graph:
+    """Append a loss and its backward pass to the reader's program, and return the graph."""
     parameters = dict.fromkeys(reader.sources[name] for name in reader.parameters)
     trainable = [v for v in parameters if v.is_floating and not reader.handles[v].stop_gradient]
     if not trainable:
@@ -52,7 +53,7 @@ class _Backward:
     def __init__(self, reader: Reader, trainable: list[Value]) -> None:
         self.reader, self.handles, self.trainable = reader, reader.handles, trainable
         self.terms: dict[Value, list[Handle]] = defaultdict(list)
-        """Of each value's gradient: one from each use."""
+        """The terms of each value's gradient, with one term from each use of the value."""
         self.requires_grad = set(trainable)
         """The values through which a gradient can reach a trainable parameter."""
         for op in reader.ops:

@@ -12,7 +12,7 @@ from paddle_spmd._pir.reader import Handle
 
 
 def attribute_operands(op: Op) -> list[str]:
-    """The operands that stand for attributes, such as the `shape` of `reshape`."""
+    """Return the operands that stand for attributes, such as the `shape` of `reshape`."""
     parameters = _private.op_parameters(op.name) or {}
     return [name for name in op.operands if "Tensor" not in parameters.get(name, "Tensor")]
 
@@ -39,7 +39,7 @@ def append(op: Op, arguments: Mapping[str, Any]) -> Handle:
 
 
 def unpacked(result: Handle) -> list[Handle]:
-    """The tensors in an op's result, which may be a list or absent."""
+    """Return the tensors in an op's result, which may be a list or absent."""
     if not result.initialized():
         return []
     if not result.is_combine():

@@ -1,4 +1,4 @@
-"""Works out the small values, such as sizes and axes, that are known before a run."""
+"""Computes the small tensors, such as sizes and axes, that are known before a run."""
 
 from collections.abc import Callable, Mapping
 from math import prod
@@ -37,7 +37,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 def fold(
     name: str, operands: Mapping[str, Operand], attributes: Mapping[str, Any], result: Value
 ) -> Any:
-    """The `constant` of an op's only result."""
+    """Return the `constant` of an op's only result, or None if it is not known."""
     if name in ("full", "full_int_array"):
         value = attributes["value"]
         return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -46,7 +46,9 @@ def fold(
         return value[0] if isinstance(value, list) else value
     if name in READS_ONLY_SIZES:
         shape = all_values(operands)[0].shape
-        return None if -1 in shape else prod(shape) if name == "numel" else list(shape)
+        if -1 in shape:
+            return None
+        return prod(shape) if name == "numel" else list(shape)
     if name not in _ARITHMETIC or not _is_small(result):
         return None
     if not all(value.constant is not None and _is_small(value) for value in all_values(operands)):

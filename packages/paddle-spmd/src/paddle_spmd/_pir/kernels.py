@@ -1,4 +1,4 @@
-"""Runs one op of a graph with Paddle's CPU kernels, on whole tensors or on shards."""
+"""Runs one op of a graph with Paddle's CPU kernels, on full tensors or on shards."""
 
 import json
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def run(
         op: Any op of a graph. A gradient op needs only its own operands, like any other.
         operands: By name, an array, a sequence of arrays, or None, as in `op.operands`. A
             constant may be left out.
-        shapes: By name, each result's shape, or sequence of shapes. By default, the whole's.
+        shapes: By name, each result's shape, or sequence of shapes. By default, the full shapes.
         floats: The narrowest float to compute in: `float32` or `float64`.
 
     Returns:
@@ -44,7 +44,7 @@ def run(
     }
     arrays = _arrays(op, operands, floats)
     computed = _compute(op, arrays, wanted, floats) if _needs_kernel(op, arrays, wanted) else {}
-    if op.name == "einsum":  # its gradient reads the operands from here, in the place of a cache
+    if op.name == "einsum":  # its gradient reads the operands from here, and not from a cache
         computed["xshape"] = arrays["x"]
     results = {}
     for name, item in op.results.items():
@@ -87,8 +87,10 @@ def _arrays(op: Op, operands: Mapping[str, Any], floats: str) -> dict[str, list[
 
 
 def _filler(op: Op, value: Value, shape: Any) -> Any:
-    """Stands in for a result that no kernel gives, such as scratch space used only on GPUs."""
-    fill = value.constant if value.constant is not None else 0.5 if op.name in _RANDOM else 0
+    """Make a result that no kernel computes, such as scratch space that only GPUs use."""
+    fill = value.constant
+    if fill is None:
+        fill = 0.5 if op.name in _RANDOM else 0
     return np.full([max(size, 0) for size in shape], fill)
 
 
@@ -113,7 +115,7 @@ def _compute(
 def _local_settings(
     op: Op, settings: Mapping[str, Any], shapes: Mapping[str, list[Any]]
 ) -> dict[str, Any]:
-    """The attributes that spell out a size of the whole, or ask for chance, for one device."""
+    """Return the attributes that differ on one device: global sizes, and the dropout rate."""
 
     def local(name: str) -> list[Any]:
         return shapes.get(name) or shapes.get(f"{name}_grad") or []
@@ -121,7 +123,7 @@ def _local_settings(
     changed: dict[str, Any] = {}
     results = local(next(iter(op.results)))
     for name in ("shape", "target_shape"):
-        # With `values`, it is their shape. A size that depends on the data is left to the op.
+        # An op with `values` takes their shape. A size that depends on the data is left to the op.
         if name in settings and "values" not in settings and results and -1 not in results[0]:
             changed[name] = list(results[0])
     if "sections" in settings:
@@ -134,7 +136,7 @@ def _local_settings(
     return changed
 
 
-@lru_cache(maxsize=8)  # the devices take turns at one op, and an executor holds threads
+@lru_cache(maxsize=8)  # small: devices run one op in turn, and each executor holds threads
 def _kernel(op: Op, description: str, floats: str) -> "_Kernel":
     settings, shapes = json.loads(description)
     return _Kernel(op, settings, shapes, floats)
@@ -176,7 +178,7 @@ class _Kernel:
 def _append_gradient(
     op: Op, forward: Op, settings: Mapping[str, Any], fed: Mapping[str, list[Handle]], floats: str
 ) -> Handle:
-    """Differentiate a copy of `forward`, which is built elsewhere and is never run."""
+    """Differentiate a copy of `forward`, which is built in a scratch program and never run."""
     scratch_program, attributes = paddle.static.Program(), attribute_operands(forward)
     is_resized = not settings.keys().isdisjoint(("shape", "target_shape", "groups"))
     with _private.building(scratch_program):
@@ -239,8 +241,14 @@ def _widened(dtype: str, floats: str) -> str:
 
 
 def _listed(operand: Operand, item: Any) -> list[Any]:
-    return [] if operand is None else [item] if isinstance(operand, Value) else list(item)
+    """Return `item`, which has the structure of `operand`, as a flat list."""
+    if operand is None:
+        return []
+    return [item] if isinstance(operand, Value) else list(item)
 
 
 def _packed(operand: Operand, items: list[Any]) -> Any:
-    return None if operand is None else items[0] if isinstance(operand, Value) else tuple(items)
+    """Return a flat list in the structure of `operand`."""
+    if operand is None:
+        return None
+    return items[0] if isinstance(operand, Value) else tuple(items)

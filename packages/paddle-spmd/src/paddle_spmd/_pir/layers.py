@@ -20,7 +20,7 @@ def read_layer(layer: Any, input_spec: Sequence[Any], *, widen_low_precision: bo
     the data, and for Python's built-in functions on tensors.
     """
     specs = _named_specs(layer, input_spec)
-    with suppress(Exception):  # a fault of the model's own is met again below
+    with suppress(Exception):  # an error in the model itself is raised again below
         reader = _read(layer, specs, _run_as_written, widen_low_precision)
         if not reader.has_dynamic_sizes:
             return reader
@@ -89,7 +89,7 @@ def _read(
 
     with _private.isolated_tracing(), _tracking_layers(layer) as origins:
         if widen_low_precision:
-            layer.register_forward_pre_hook(start_widening)  # undone with all else
+            layer.register_forward_pre_hook(start_widening)  # `_tracking_layers` removes it
         program, arguments, outputs, (tensors, values) = run(layer, specs)
     outputs = [x for x in paddle.utils.flatten(outputs) if isinstance(x, paddle.pir.Value)]
     if widen_low_precision:
@@ -112,7 +112,7 @@ def _read(
 
 
 def named_tensors(root: Any) -> Iterator[tuple[str, Any]]:
-    """Parameters and buffers, under every name that they have."""
+    """Yield the parameters and buffers, under every name that they have."""
     for path, layer in root.named_sublayers(include_self=True, remove_duplicate=False):
         for named in layer.named_parameters, layer.named_buffers:
             yield from named(path, include_sublayers=False, remove_duplicate=False)
@@ -120,7 +120,7 @@ def named_tensors(root: Any) -> Iterator[tuple[str, Any]]:
 
 @contextmanager
 def _tracking_layers(root: Any) -> Iterator[dict[int, Origin]]:
-    """Yield marks of the layer that ran each op, as `Reader.origins` has them. Then undo all."""
+    """Yield the layer that ran each op, as in `Reader.origins`. Restore the layers on exit."""
     origins: dict[int, Origin] = {}
     stack = [""]
 

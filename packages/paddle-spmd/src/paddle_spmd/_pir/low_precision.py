@@ -1,7 +1,8 @@
 """Traces float16 and bfloat16 models, for which Paddle's CPU build lacks many kernels.
 
-Paddle refuses to trace an op that it has no kernel for. So float64 stands in for the half float,
-which keeps it apart from the float32 that such a model also uses, and is relabelled afterwards.
+Paddle raises when it traces an op that it has no kernel for. So 16-bit floats are traced as
+float64, and relabelled afterwards. Using float64 keeps them apart from the model's real float32
+tensors.
 """
 
 from dataclasses import replace
@@ -18,7 +19,7 @@ WIDE_DTYPE = "float64"
 
 
 def widen(operand: Any) -> Any:
-    """Change the type of a half float that is about to be used."""
+    """Change the type of a 16-bit operand to float64, just before an op uses it."""
     if (
         isinstance(operand, paddle.pir.Value)
         and operand.is_dense_tensor_type()
@@ -29,6 +30,8 @@ def widen(operand: Any) -> Any:
 
 
 def restore_dtype(graph: Graph, dtype: str) -> Graph:
+    """Return a copy of the graph in which every float64 tensor has the 16-bit `dtype`."""
+
     @cache
     def value(old: Value) -> Value:
         return replace(old, dtype=dtype, itemsize=2) if old.dtype == WIDE_DTYPE else old

@@ -1,4 +1,4 @@
-"""Silences Paddle."""
+"""Silences Paddle's warnings and its C++ log."""
 
 import os
 import sys

@@ -17,7 +17,7 @@ _NOT_COMPUTATION = ("pd_op.data", "pd_op.fetch")
 
 
 class Origin(NamedTuple):
-    """Why an op is in the program."""
+    """The layer and the pass that an op belongs to."""
 
     layer: str = ""
     backward: bool = False
@@ -30,7 +30,7 @@ class Reader:
     def __init__(self, program: Any) -> None:
         self.program = program
         self.origins: dict[int, Origin] = {}
-        """By an op's id, the origin of that op and of the unmarked ones before it."""
+        """Maps an op's id to the origin of that op and of the unmarked ops before it."""
         self.handles: dict[Op | Value, Handle] = {}
         self.ops: list[Op] = []
         self.sources: dict[str, Value] = {}
@@ -61,7 +61,7 @@ class Reader:
         self.read()
         self.sources = {name: self.value_of(handle) for name, handle in sources.items()}
         self.outputs = tuple(value for x in outputs for value in values_in(self._operand(x)))
-        self._overwritten.clear()  # what is appended from now on names the version that it means
+        self._overwritten.clear()  # ops that are appended later name the right version themselves
 
     def read(self) -> None:
         """Read the ops appended since the last call."""
@@ -85,7 +85,13 @@ class Reader:
     def graph(self, loss: Value | None = None, gradients: Mapping[Value, Value] = {}) -> Graph:
         ops = _without_dead_ops(self.ops, [*self.outputs, *gradients.values()])
         return Graph(
-            self.sources, ops, self.outputs, self.inputs, self.parameters, loss, dict(gradients)
+            sources=self.sources,
+            ops=ops,
+            outputs=self.outputs,
+            inputs=self.inputs,
+            parameters=self.parameters,
+            loss=loss,
+            gradients=dict(gradients),
         )
 
     def _operand(self, handle: Handle) -> Operand:
@@ -119,7 +125,7 @@ class Reader:
                 self._defined[result.hash()] = item
             if isinstance(item, Value):
                 self.handles[item] = result
-        # The underscore is Paddle's mark of an op that works in place. `detach` only has the mark.
+        # A trailing underscore marks an in-place op. `detach` has the mark, but writes nothing.
         if kind.endswith("_") and kind != "pd_op.share_data_":
             for result, operand in _private.overwritten_operands(handle).items():
                 self._overwritten[handle.operand_source(operand).hash()] = results[result]
@@ -160,7 +166,7 @@ def _op(
             read = {} if name in READS_ONLY_SIZES else read
     if origin.forward and name.endswith("_grad"):
         read = _named_after(origin.forward, read)
-    return Op(name, read, attributes, written, *origin)
+    return Op(name, operands=read, attributes=attributes, results=written, **origin._asdict())
 
 
 def _named_after(forward: Op, operands: Mapping[str, Operand]) -> dict[str, Operand]:

@@ -17,7 +17,7 @@ from paddle_spmd._sharding import Shape
 
 
 def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_low_precision: bool) -> Reader:
-    """Sizes that the program reads from its own tensors become constants."""
+    """Rebuild a program. Sizes that it reads from its own tensors become constants."""
     new, state = Reader(paddle.static.Program()), _Replay(old, widen_low_precision)
     with _private.building(new.program):
         for index, (name, value) in enumerate(old.sources.items()):
@@ -82,7 +82,7 @@ class _Replay:
         return arguments
 
     def _bind_constant(self, value: Value, constant: Any) -> None:
-        """Paddle's inference looks at an operand's contents only if `full` gives them."""
+        """Use `full` where possible: Paddle's shape inference reads no other op's contents."""
         shape = self.known.get(value, value).shape
         if prod(shape) == 1 and isinstance(constant, list):
             constant = constant[0]

@@ -29,7 +29,7 @@ def read_saved(
     sources, parameters = dict(inputs), []
     order = {key: index for index, key in enumerate(calls)}
     stored = [op for op in ops if op.name() == "builtin.parameter"]
-    for op in reversed(stored):  # Paddle puts each new one first
+    for op in reversed(stored):  # Paddle puts each new parameter first
         tensor, name = op.result(0), op.attrs()["parameter_name"]
         if users := [user.id() for user in tensor.all_used_ops() if user.id() in order]:
             owner = reader.origins[min(users, key=order.__getitem__)].layer
@@ -121,9 +121,10 @@ def _call_of(op: Handle) -> _Call:
 
 
 def _layer_paths(calls: Iterable[_Call]) -> dict[_Call, str]:
-    """Paths such as `Block.1.Attention.Linear_2`: the file has no attributes' names.
+    """Name layers by their classes, as `Block.1.Attention.Linear_2`.
 
-    Repeated layers that have sublayers are numbered as in a `LayerList`.
+    The file does not record the names of attributes. Repeated layers that have sublayers are
+    numbered as in a `LayerList`.
     """
     nested = dict.fromkeys(call[:depth] for call in calls for depth in range(1, len(call) + 1))
     parents = {call[:-1] for call in nested}

@@ -8,11 +8,14 @@ from paddle_spmd._graph import Graph, Value
 from paddle_spmd._sharding import Mesh, Sharding, Spec
 
 Annotations = Mapping[str, Spec | Sharding]
-"""From an input's name, or a glob over the names of parameters and buffers."""
+"""Shardings by an input's name, or by a glob over the names of parameters and buffers."""
 
 
 def resolve_annotations(graph: Graph, mesh: Mesh, shardings: Annotations) -> dict[Value, Sharding]:
-    """A later key overrides an earlier one. Mesh axes of one device are left out."""
+    """Return the sharding of each source that a key matches.
+
+    A later key overrides an earlier one. Mesh axes of size 1 are left out.
+    """
     if not isinstance(shardings, Mapping):
         raise ValueError(f"expected shardings by name, as {{'x': ('dp', None)}}, not {shardings!r}")
     resolved = {}

@@ -14,14 +14,25 @@ from paddle_spmd._prediction.hazards import Fault, find_faults
 
 @dataclass(frozen=True)
 class Hazard:
+    """A place in a plan where Paddle will compute a wrong result, or crash.
+
+    `check` returns these. Printing one shows its op, layer, cause and fix in a sentence.
+
+    Attributes:
+        kind: `wrong` for a silently wrong result, or `crash`.
+        op: The name of Paddle's op.
+        layer: The path of the layer that runs the op. It is empty for the top layer.
+        reason: The cause.
+        fix: How to change the model or the shardings to avoid the hazard.
+        modes: Where the hazard was found: in `static` mode, in `dynamic` mode, or in both.
+    """
+
     kind: str
-    """`wrong` for a silently wrong result, or `crash`."""
     op: str
     layer: str
     reason: str
     fix: str
     modes: tuple[str, ...]
-    """Where it was found: in `static` mode, in `dynamic` mode, or in both."""
 
     def __str__(self) -> str:
         place = f"layer {self.layer!r}" if self.layer else "the top layer"
@@ -30,10 +41,33 @@ class Hazard:
 
 
 def check(plan: Plan) -> list[Hazard]:
-    """The plan's hazards, in the order of execution. An empty list means that none is known.
+    """Find where Paddle will compute a wrong result, or crash, under a plan.
 
-    Dynamic mode is always examined, since `apply` leads to it, and static mode too unless the plan
-    was made with `dynamic=True`. Ops in `plan.unknown_ops` are not.
+    Dynamic mode is always examined, since `apply` leads to it. Static mode is examined too, unless
+    the plan was made with `dynamic=True`. The ops in `plan.unknown_ops` cannot be examined.
+
+    Args:
+        plan: A plan from `propagate`, `search` or `Plan.load`.
+
+    Returns:
+        The hazards, in the order of execution. An empty list means that none is known.
+
+    Raises:
+        ValueError: `plan` is not a `Plan`.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_spmd import Mesh, check, propagate, trace
+
+        class Norm(paddle.nn.Layer):
+            def forward(self, x):
+                return paddle.linalg.norm(x, 2, axis=0)
+
+        graph = trace(Norm(), [paddle.static.InputSpec([8], "float32", "x")])
+        (hazard,) = check(propagate(graph, Mesh(mp=2), {"x": ("mp",)}))
+        print(hazard.kind, hazard.op)  # wrong p_norm
+        ```
     """
     if not isinstance(plan, Plan):
         raise ValueError(f"expected a plan from propagate or search, not {type(plan).__name__}")
@@ -50,13 +84,20 @@ def check(plan: Plan) -> list[Hazard]:
                     mode = "dynamic" if dynamic else "static"
                     found[step.op.name, step.op.layer, fault].add(mode)
     return [
-        Hazard(fault.kind, op, layer, fault.reason, fault.fix, tuple(sorted(where, reverse=True)))
+        Hazard(
+            kind=fault.kind,
+            op=op,
+            layer=layer,
+            reason=fault.reason,
+            fix=fault.fix,
+            modes=tuple(sorted(where, reverse=True)),
+        )
         for (op, layer, fault), where in found.items()
     ]
 
 
 def modes(dynamic: bool) -> tuple[bool, ...]:
-    """Those that a plan must be safe in, its own first."""
+    """Return the values of `dynamic` under which a plan must be safe, with its own first."""
     return (True,) if dynamic else (False, True)
 
 

@@ -17,7 +17,10 @@ _SPREAD_POLICY = Policy(outermost, stacks=True)
 def complete_shardings(
     schedule: Schedule, given: Mapping[Value, Sharding], *, dynamic: bool
 ) -> dict[Value, Sharding]:
-    """Spread cuts along factors, forward and backward in turn. Cuts are only added, so it ends."""
+    """Spread the given shardings along shared factors, sweeping forward and backward in turn.
+
+    A sweep only ever adds mesh axes, so the loop ends.
+    """
     graph, mesh, known = schedule.graph, schedule.mesh, dict(given)
     free_values = schedule.analysis.derived - {
         *given,
@@ -45,7 +48,7 @@ def complete_shardings(
 
 
 def _links(schedule: Schedule, dynamic: bool) -> Iterator[tuple[Operation, list[Value]]]:
-    """Each forward op, described as though its results were inputs too."""
+    """Yield each forward op, described as though its results were inputs too."""
     for step in schedule.steps:
         described = schedule.predictors[step.kind].described
         if step.op.backward or not described or not has_rule(step.op, dynamic=dynamic):

@@ -17,12 +17,14 @@ _MOMENT_BYTES = 4
 
 
 class Transfer(NamedTuple):
+    """One collective that an op needs, with its cost."""
+
     kind: str
     axis: str
     bytes: int
     seconds: float
     position: int
-    """Of the tensor, among the site's ports."""
+    """The position of the resharded tensor among the execution's ports."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,18 @@ class Cost:
 
 
 def local_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
-    """Of the largest shard. A size that depends on the data counts as 1."""
+    """Return the bytes of the largest shard. A size that depends on the data counts as 1."""
     return prod(_local_shape(value, sharding, mesh)) * value.itemsize
 
 
 def optimizer_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
-    """AdamW's two moments, and a float32 master copy of a 16-bit parameter."""
+    """Return the bytes of AdamW's two moments, and of a 16-bit parameter's float32 copy."""
     tensors = 3 if value.itemsize < _MOMENT_BYTES else 2
     return tensors * prod(_local_shape(value, sharding, mesh)) * max(value.itemsize, _MOMENT_BYTES)
 
 
 def reads_data(op_name: str, operand: str) -> bool:
-    """The gradient of a linear op needs only the shapes of that op's operands."""
+    """Return whether an op reads an operand's data. A linear op's gradient needs only shapes."""
     name = op_name.removesuffix("_grad")
     is_linear_gradient = name != op_name and (name in _VIEWS or name in _LINEAR)
     return not (is_linear_gradient or name.endswith("_like")) or operand.endswith("_grad")
@@ -85,7 +87,7 @@ def _local_shape(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
 
 
 def _flops(execution: OpExecution) -> float:
-    """Of a product. Each gradient of one costs as much again. Other ops are bound by memory."""
+    """Count a product's operations, once for each gradient. Other ops are bound by memory."""
     name = execution.op.name.removesuffix("_grad")
     is_gradient = name != execution.op.name
 

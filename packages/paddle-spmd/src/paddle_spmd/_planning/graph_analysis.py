@@ -1,4 +1,4 @@
-"""What all the plans of a graph share: its steps, which are alike, and how long values live."""
+"""What all plans of a graph share: its steps, which steps are alike, and values' lifetimes."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,15 +12,17 @@ from paddle_spmd._prediction.predictor import OPTIMIZER_OP, reads
 
 
 class StepKind(NamedTuple):
-    """Ops that behave alike, such as the same op of every block."""
+    """A class of ops that behave alike, such as the same op in every block."""
 
     example: Op
     forward: int | None
-    """For gradient ops, the kind of those that they differentiate."""
+    """For gradient ops, the kind of the ops that they differentiate."""
     context: Context
 
 
 class GraphStep(NamedTuple):
+    """One op of a graph, or one optimizer update. `kind` indexes `GraphAnalysis.kinds`."""
+
     op: Op
     kind: int
     reads: list[Value]
@@ -34,6 +36,8 @@ class GraphStep(NamedTuple):
 
 
 class GraphAnalysis:
+    """The facts about a graph that depend on neither the mesh nor the shardings."""
+
     def __init__(self, graph: Graph) -> None:
         updates = [
             Op(OPTIMIZER_OP, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
@@ -82,7 +86,7 @@ class GraphAnalysis:
                 if reads_data(step.op.name, name):
                     last[value] = index
         last |= dict.fromkeys(graph.outputs, max(len(self.steps) - 1, 0))
-        kept = set(graph.gradients.values())  # they are counted with their parameters
+        kept = set(graph.gradients.values())  # gradients are counted with their parameters
         return {value: (first[value], last[value]) for value in first if value not in kept}
 
 
@@ -90,7 +94,7 @@ _ANALYSES: WeakKeyDictionary[Graph, GraphAnalysis] = WeakKeyDictionary()
 
 
 def analysis_of(graph: Graph) -> GraphAnalysis:
-    """It is made once for a graph, by `trace`, or else when it is first needed."""
+    """Return the graph's analysis, which is computed once and cached."""
     if graph not in _ANALYSES:
         _ANALYSES[graph] = GraphAnalysis(graph)
     return _ANALYSES[graph]

@@ -1,84 +1,101 @@
-"""What some shardings lead to."""
+"""A plan: shardings for a graph, with the collectives, time and memory that they lead to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import NamedTuple
 
 from paddle_spmd._graph import Graph
+from paddle_spmd._planning import plan_file
 from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.results import Collective, Memory
 from paddle_spmd._sharding import Mesh, Sharding, Spec
 
 
 @dataclass(frozen=True)
-class Collective:
-    """One occurrence of a collective."""
-
-    kind: str
-    """One of `all_reduce`, `reduce_scatter`, `all_gather` and `all_to_all`."""
-    axis: str
-    """The mesh axis whose devices take part."""
-    bytes: int
-    """Of each rank's input; of the largest, where the shards are uneven."""
-    layer: str
-    """The layer that left a partial value, or else the one that needs another sharding."""
-    reason: str
-    phase: str = "forward"
-    """Or `backward`, or `optimizer`."""
-    seconds: float = 0.0
-
-
-class Memory(NamedTuple):
-    """The bytes on the fullest device, at the fullest moment of a step."""
-
-    weights: int = 0
-    """Parameters and buffers."""
-    gradients: int = 0
-    optimizer: int = 0
-    activations: int = 0
-
-
-@dataclass(frozen=True)
 class Plan:
-    """The result of `propagate` or `search`."""
+    """Shardings for a model, with what Paddle is predicted to do under them.
+
+    `propagate` and `search` return a plan. `check`, `verify` and `apply` take one.
+
+    Attributes:
+        mesh: The devices.
+        collectives: Every collective of a step, in the order of execution. The model's outputs
+            are neither gathered nor reduced.
+        outputs: The sharding of each of the model's outputs.
+        unknown_ops: The ops that cannot be modelled. Each is assumed to need replicated inputs.
+        shardings: The spec of every input, parameter and buffer, by name.
+        seconds: The modelled time of a step.
+        memory: The peak memory of a device, by use.
+        cluster: The hardware on which the time was modelled.
+        dynamic: Whether the figures are for Paddle's dynamic mode, and not for a compiled program.
+        graph: The graph that the plan was made for.
+    """
 
     mesh: Mesh
     collectives: list[Collective]
-    """In the order of execution. Outputs are neither gathered nor reduced."""
     outputs: list[Sharding]
     unknown_ops: list[str]
-    """Ops that cannot be modelled. Each is taken to need whole inputs."""
     shardings: Mapping[str, Spec] = field(default_factory=dict)
-    """Of every input, parameter and buffer, by name."""
     seconds: float = 0.0
-    """The modelled time of a step."""
     memory: Memory = field(default_factory=Memory)
     cluster: Cluster = field(default_factory=Cluster.preset)
     dynamic: bool = False
-    """Whether the figures are for Paddle's dynamic mode, and not for a compiled program."""
     graph: Graph = field(default_factory=lambda: Graph({}, (), ()), compare=False)
 
     @property
     def memory_bytes(self) -> int:
-        """On each device: weights, gradients, optimizer state and live activations."""
+        """The peak memory of a device: weights, gradients, optimizer state and activations."""
         return sum(self.memory)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the plan and its graph as versioned JSON. An existing file is replaced whole."""
-        from paddle_spmd._planning.plan_file import save
+        """Write the plan and its graph as versioned JSON.
 
-        save(self, path)
+        Args:
+            path: The file to write. An existing file is replaced atomically.
+
+        Raises:
+            OSError: The folder does not exist, or the file cannot be written.
+
+        Example:
+            ```python
+            import paddle
+            from paddle_spmd import Mesh, Plan, propagate, trace
+
+            graph = trace(paddle.nn.Linear(16, 4), [paddle.static.InputSpec([8, 16])])
+            plan = propagate(graph, Mesh(mp=2), {"weight": (None, "mp")})
+            plan.save("plan.json")
+            print(Plan.load("plan.json") == plan)  # True
+            ```
+        """
+        fields = plan_file.PlanFields(
+            mesh=self.mesh,
+            collectives=self.collectives,
+            outputs=self.outputs,
+            unknown_ops=self.unknown_ops,
+            shardings=self.shardings,
+            seconds=self.seconds,
+            memory=self.memory,
+            cluster=self.cluster,
+            dynamic=self.dynamic,
+            graph=self.graph,
+        )
+        plan_file.save(fields, path)
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "Plan":
-        """Read a saved plan. It needs no Paddle.
+        """Read a saved plan. Paddle is not needed.
+
+        Args:
+            path: A file that `Plan.save` or `paddle-spmd plan --output` wrote.
+
+        Returns:
+            The plan, with its graph.
 
         Raises:
             ValueError: The file is not a plan, is damaged, or is from a later release.
+            OSError: The file cannot be read.
         """
-        from paddle_spmd._planning.plan_file import load
-
-        return load(path)
+        return Plan(**plan_file.load(path)._asdict())
 
     def __repr__(self) -> str:
         return (

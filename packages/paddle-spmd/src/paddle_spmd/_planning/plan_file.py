@@ -1,11 +1,11 @@
-"""A plan as JSON. The records below are version 1 of the format."""
+"""Reads and writes a plan as JSON. The `msgspec` records below are version 1 of the format."""
 
 import json
 import os
 from collections.abc import Mapping
 from math import isfinite
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -13,8 +13,8 @@ from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, map_values
 from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.files import write_atomically
-from paddle_spmd._planning.plan import Collective, Memory, Plan
-from paddle_spmd._sharding import Mesh, Sharding
+from paddle_spmd._planning.results import Collective, Memory
+from paddle_spmd._sharding import Mesh, Sharding, Spec
 
 FORMAT, VERSION = "paddle-spmd-plan", 1
 MAX_BYTES = 2**30
@@ -22,6 +22,21 @@ MAX_BYTES = 2**30
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Operands = dict[str, _Index | list[_Index] | None]
 _Spec = list[str | list[str] | None]
+
+
+class PlanFields(NamedTuple):
+    """The fields of a `Plan`. That class calls this module, so this module does not import it."""
+
+    mesh: Mesh
+    collectives: list[Collective]
+    outputs: list[Sharding]
+    unknown_ops: list[str]
+    shardings: Mapping[str, Spec]
+    seconds: float
+    memory: Memory
+    cluster: Cluster
+    dynamic: bool
+    graph: Graph
 
 
 class _Op(msgspec.Struct):
@@ -68,33 +83,33 @@ class _File(msgspec.Struct):
     graph: _Graph
 
 
-def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+def save(plan: PlanFields, path: str | os.PathLike[str]) -> None:
     record = _File(
-        FORMAT,
-        VERSION,
-        list(plan.mesh.items()),
-        {name: _spec(Sharding.of(spec)) for name, spec in plan.shardings.items()},
-        plan.dynamic,
-        plan.cluster,
-        plan.seconds,
-        plan.memory._asdict(),
-        plan.collectives,
-        [_Output(_spec(output), dict(sorted(output.partial))) for output in plan.outputs],
-        plan.unknown_ops,
-        _graph_record(plan.graph),
+        format=FORMAT,
+        version=VERSION,
+        mesh=list(plan.mesh.items()),
+        shardings={name: _spec(Sharding.of(spec)) for name, spec in plan.shardings.items()},
+        dynamic=plan.dynamic,
+        cluster=plan.cluster,
+        seconds=plan.seconds,
+        memory=plan.memory._asdict(),
+        collectives=plan.collectives,
+        outputs=[_Output(_spec(output), dict(sorted(output.partial))) for output in plan.outputs],
+        unknown_ops=plan.unknown_ops,
+        graph=_graph_record(plan.graph),
     )
     write_atomically(Path(path), msgspec.json.encode(record) + b"\n")
 
 
 def is_plan(path: Path) -> bool:
-    """By its beginning, to tell it from a saved model."""
+    """Return whether a file begins as a plan does, and not as a saved model does."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return FORMAT.encode() in file.read(1024).replace(b"\0", b"")
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
+def load(path: str | os.PathLike[str]) -> PlanFields:
     if Path(path).stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than a plan can be, which is {MAX_BYTES >> 30} GiB")
     try:
@@ -109,25 +124,25 @@ def load(path: str | os.PathLike[str]) -> Plan:
             f"version {VERSION}. Upgrade paddle-spmd."
         )
     try:
-        return _plan(msgspec.convert(content, _File))
+        return _plan_fields(msgspec.convert(content, _File))
     except (ValueError, TypeError, IndexError, KeyError) as error:
         raise ValueError(f"{path} is damaged ({error}). Save the plan again.") from None
 
 
-def _plan(record: _File) -> Plan:
+def _plan_fields(record: _File) -> PlanFields:
     mesh, graph = Mesh(**dict(record.mesh)), _graph(record.graph)
-    resolve_annotations(graph, mesh, record.shardings)
-    return Plan(
-        mesh,
-        record.collectives,
-        [Sharding.of(output.spec, output.partial) for output in record.outputs],
-        record.unknown_ops,
-        {name: Sharding.of(spec).spec for name, spec in record.shardings.items()},
-        record.seconds,
-        Memory(**record.memory),
-        record.cluster,
-        record.dynamic,
-        graph,
+    resolve_annotations(graph, mesh, record.shardings)  # it raises if they do not fit the graph
+    return PlanFields(
+        mesh=mesh,
+        collectives=record.collectives,
+        outputs=[Sharding.of(output.spec, output.partial) for output in record.outputs],
+        unknown_ops=record.unknown_ops,
+        shardings={name: Sharding.of(spec).spec for name, spec in record.shardings.items()},
+        seconds=record.seconds,
+        memory=Memory(**record.memory),
+        cluster=record.cluster,
+        dynamic=record.dynamic,
+        graph=graph,
     )
 
 
@@ -142,40 +157,36 @@ def _graph_record(graph: Graph) -> _Graph:
         for side in (op.operands, op.results)
         for value in all_values(side)
     )
-    values = {
-        v: position
-        for position, v in enumerate(
-            dict.fromkeys([*graph.sources.values(), *used, *graph.outputs])
-        )
-    }
+    distinct = dict.fromkeys([*graph.sources.values(), *used, *graph.outputs])
+    values = {value: position for position, value in enumerate(distinct)}
     ops = {op: position for position, op in enumerate(graph.ops)}
 
     def indices(named: Mapping[str, Operand]) -> _Operands:
         return {name: map_values(item, values.__getitem__) for name, item in named.items()}
 
     return _Graph(
-        [
+        values=[
             (list(v.shape), v.dtype, v.itemsize, v.layer, _encode_numbers(v.constant))
             for v in values
         ],
-        {name: values[value] for name, value in graph.sources.items()},
-        list(graph.inputs),
-        list(graph.parameters),
-        [
+        sources={name: values[value] for name, value in graph.sources.items()},
+        inputs=list(graph.inputs),
+        parameters=list(graph.parameters),
+        ops=[
             _Op(
-                op.name,
-                indices(op.operands),
-                {name: _encode_numbers(item) for name, item in op.attributes.items()},
-                indices(op.results),
-                op.layer,
-                op.backward,
-                ops[op.forward] if op.forward else None,
+                name=op.name,
+                operands=indices(op.operands),
+                attributes={name: _encode_numbers(item) for name, item in op.attributes.items()},
+                results=indices(op.results),
+                layer=op.layer,
+                backward=op.backward,
+                forward=ops[op.forward] if op.forward else None,
             )
             for op in graph.ops
         ],
-        [values[value] for value in graph.outputs],
-        values[graph.loss] if graph.loss else None,
-        [(values[value], values[gradient]) for value, gradient in graph.gradients.items()],
+        outputs=[values[value] for value in graph.outputs],
+        loss=values[graph.loss] if graph.loss else None,
+        gradients=[(values[value], values[grad]) for value, grad in graph.gradients.items()],
     )
 
 
@@ -199,31 +210,31 @@ def _graph(record: _Graph) -> Graph:
         forward = None if op.forward is None else ops[op.forward]
         ops.append(
             Op(
-                op.name,
-                operands(op.operands),
-                attributes,
-                operands(op.results),
-                op.layer,
-                op.backward,
-                forward,
+                name=op.name,
+                operands=operands(op.operands),
+                attributes=attributes,
+                results=operands(op.results),
+                layer=op.layer,
+                backward=op.backward,
+                forward=forward,
             )
         )
     sources = {name: values[position] for name, position in record.sources.items()}
     if missing := {*record.inputs, *record.parameters} - sources.keys():
         raise ValueError(f"its graph lacks {min(missing)!r}")
     return Graph(
-        sources,
-        tuple(ops),
-        tuple(values[position] for position in record.outputs),
-        tuple(record.inputs),
-        tuple(record.parameters),
-        None if record.loss is None else values[record.loss],
-        {values[value]: values[gradient] for value, gradient in record.gradients},
+        sources=sources,
+        ops=tuple(ops),
+        outputs=tuple(values[position] for position in record.outputs),
+        inputs=tuple(record.inputs),
+        parameters=tuple(record.parameters),
+        loss=None if record.loss is None else values[record.loss],
+        gradients={values[value]: values[gradient] for value, gradient in record.gradients},
     )
 
 
 def _encode_numbers(item: Any) -> Any:
-    """JSON has no infinity, which masks use, and no complex number."""
+    """Write the numbers that JSON lacks as text: NaN, infinities (in masks) and complex ones."""
     if isinstance(item, list | tuple):
         return list(map(_encode_numbers, item))
     if isinstance(item, complex) or (isinstance(item, float) and not isfinite(item)):

@@ -10,7 +10,8 @@ from paddle_spmd._planning.annotations import Annotations, resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.completion import complete_shardings
 from paddle_spmd._planning.costs import cost_of, local_bytes
-from paddle_spmd._planning.plan import Collective, Memory, Plan
+from paddle_spmd._planning.plan import Plan
+from paddle_spmd._planning.results import Collective, Memory
 from paddle_spmd._planning.schedule import Schedule
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._sharding import Mesh, Shape, Sharding
@@ -25,19 +26,41 @@ def propagate(
     complete: bool = False,
     dynamic: bool = False,
 ) -> Plan:
-    """Predict what Paddle will do with these shardings, op by op, even where it is wrong.
+    """Predict what Paddle will do with some shardings: its collectives, time and memory.
+
+    The prediction follows Paddle op by op, even where Paddle is wrong. Call `check` to find those
+    places.
 
     Args:
-        graph: From `trace`.
+        graph: A graph from `trace`.
         mesh: The devices.
-        shardings: From an input's name, or a glob over parameter names, to a spec such as
-            `("dp", None)`. A later key overrides an earlier one. All else starts replicated.
-        cluster: The hardware, or a preset's name.
-        complete: Also shard the weights that have no key, to suit those that have.
+        shardings: Specs such as `("dp", None)`, keyed by an input's name or by a glob over the
+            names of parameters and buffers. A later key overrides an earlier one. All other tensors
+            start replicated.
+        cluster: The hardware, or the name of a `Cluster.preset`.
+        complete: Also shard the weights that no key matches, to suit those that one does.
         dynamic: Predict Paddle's dynamic mode, and not a program compiled by `to_static`.
 
+    Returns:
+        The plan.
+
     Raises:
-        ValueError: A key matches nothing, or its spec does not fit the tensor or the mesh.
+        ValueError: A key matches nothing, a spec does not fit its tensor or the mesh, the cluster
+            is unknown or does not fit the mesh, or a tensor whose size depends on the data would
+            have to be resharded.
+
+    Example:
+        ```python
+        import paddle
+        from paddle import nn
+        from paddle_spmd import Mesh, propagate, trace
+
+        mlp = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16))
+        graph = trace(mlp, [paddle.static.InputSpec([8, 16], "float32", "x")])
+        plan = propagate(graph, Mesh(mp=4), {"0.weight": (None, "mp"), "2.weight": ("mp", None)})
+        (collective,) = plan.collectives
+        print(collective.kind, collective.layer, collective.bytes)  # all_reduce 2 512
+        ```
     """
     schedule = Schedule(graph, mesh)
     sources = resolve_annotations(graph, mesh, shardings)
@@ -53,6 +76,8 @@ def resolve_cluster(cluster: Cluster | str, mesh: Mesh) -> Cluster:
 
 
 class Evaluation:
+    """How every step runs, and what it costs, for one choice of the sources' shardings."""
+
     def __init__(
         self,
         schedule: Schedule,
@@ -74,24 +99,26 @@ class Evaluation:
     def plan(self, mesh: Mesh) -> Plan:
         schedule, graph = self.schedule, self.schedule.graph
         predictors = [schedule.predictors[kind] for kind in schedule.analysis.distributed_kinds]
+        unknown_ops = {p.op.name for p in predictors if p.is_unknown(dynamic=self.dynamic)}
+        _, memory = self.peak_memory()
         return Plan(
-            mesh,
-            list(self._collectives()),
-            list(map(self.sharding_of, graph.outputs)),
-            sorted({b.op.name for b in predictors if b.is_unknown(dynamic=self.dynamic)}),
-            {
-                name: self._sources.get(v, self.sharding_of(v)).spec
-                for name, v in graph.sources.items()
+            mesh=mesh,
+            collectives=list(self._collectives()),
+            outputs=list(map(self.sharding_of, graph.outputs)),
+            unknown_ops=sorted(unknown_ops),
+            shardings={
+                name: self._sources.get(value, self.sharding_of(value)).spec
+                for name, value in graph.sources.items()
             },
-            fsum(cost.seconds for cost in self.costs),
-            self.peak_memory()[1],
-            self.cluster,
-            self.dynamic,
-            graph,
+            seconds=fsum(cost.seconds for cost in self.costs),
+            memory=memory,
+            cluster=self.cluster,
+            dynamic=self.dynamic,
+            graph=graph,
         )
 
     def peak_memory(self) -> tuple[int, Memory]:
-        """The step during which the most memory is in use, and what it is used for."""
+        """Return the step during which the most memory is in use, and what it is used for."""
         schedule = self.schedule
         changes = [0] * (len(schedule.steps) + 2)
         sizes: dict[tuple[Shape, int, Sharding], int] = {}
@@ -110,7 +137,7 @@ class Evaluation:
         return live.index(max(live)), Memory(weights, gradients, optimizer, max(live))
 
     def _collectives(self) -> Iterator[Collective]:
-        """A site is shared by the steps that are alike, so its ports have one step's values."""
+        """Look up each step's own values, since steps that are alike share one execution."""
         reason_for = cache(_reason)
         for step, execution, cost in zip(
             self.schedule.steps, self.executions, self.costs, strict=True
@@ -125,7 +152,15 @@ class Evaluation:
                     )
                 layer = value.layer if "reduce" in kind else step.op.layer
                 reason = reason_for(execution, position)
-                yield Collective(kind, axis, size, layer, reason, step.phase, seconds)
+                yield Collective(
+                    kind=kind,
+                    axis=axis,
+                    bytes=size,
+                    layer=layer,
+                    reason=reason,
+                    phase=step.phase,
+                    seconds=seconds,
+                )
 
 
 def _reason(execution: OpExecution, position: int) -> str:

@@ -1,4 +1,4 @@
-"""A graph on a mesh: how each of its steps behaves there."""
+"""A graph on a mesh, with a predictor for each kind of step."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,8 @@ from paddle_spmd._sharding import Mesh, Sharding
 
 
 class Schedule:
+    """Runs a graph's steps symbolically, for any shardings of its sources."""
+
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         if not isinstance(graph, Graph):
             raise ValueError(f"expected the graph that trace gives, not {type(graph).__name__}")
@@ -20,9 +22,9 @@ class Schedule:
         self.graph, self.analysis = graph, analysis_of(graph)
         self.steps = self.analysis.steps
         self.mesh = Mesh(**{axis: size for axis, size in mesh.items() if size > 1})
-        """An axis of one device cuts nothing, and `apply` leaves it out."""
+        """The mesh without its axes of size 1, which shard nothing. `apply` omits them too."""
         self.predictors: list[OpPredictor] = []
-        """Of each kind of step."""
+        """The predictor for each kind of step."""
         for example, forward, context in self.analysis.kinds:
             source = None if forward is None else self.predictors[forward]
             self.predictors.append(OpPredictor(example, self.mesh, source, context))
@@ -30,7 +32,7 @@ class Schedule:
     def run(
         self, sources: Mapping[Value, Sharding], *, dynamic: bool
     ) -> tuple[list[OpExecution], dict[Value, Sharding]]:
-        """How each step runs, and how values lie. A source that is not given is replicated."""
+        """Return each step's execution and each value's sharding. Other sources are replicated."""
         shardings = {
             value: runtime_source_sharding(own, dynamic=dynamic) for value, own in sources.items()
         }
@@ -47,7 +49,7 @@ class Schedule:
         return executions, shardings
 
     def persistent_bytes(self, value: Value, sharding: Sharding) -> tuple[int, int, int]:
-        """A parameter's or buffer's own bytes, its gradient's, and its optimizer state's."""
+        """Return the bytes of a parameter or buffer, its gradient and its optimizer state."""
         own = local_bytes(value, sharding, self.mesh)
         if value not in self.graph.gradients:
             return own, 0, 0

@@ -15,7 +15,7 @@ class ReshardCollective(NamedTuple):
 def collectives(
     source: Sharding, target: Sharding, mesh: Mesh, *, dynamic: bool
 ) -> Iterator[ReshardCollective]:
-    """Slicing, and making a value partial, are local, and so are left out."""
+    """Yield the collectives in order. Slicing and making a value partial need none."""
     dims, partial = list(source.dims), source.partial
 
     def collective(kind: str, axis: str) -> ReshardCollective:

@@ -1,7 +1,7 @@
-"""What an op's neighbours tell about how Paddle runs it.
+"""What an op's neighbours reveal about how Paddle runs it.
 
-Dynamic mode runs some Python expressions by other kernels than the ops that they trace to. Those
-are known by their pattern, so the same ops written out by hand are taken for them too.
+Dynamic mode runs some Python expressions with other kernels than the ops that they trace to. These
+idioms are recognized by their pattern of ops, so the same ops written out by hand match too.
 """
 
 from collections.abc import Sequence
@@ -21,10 +21,12 @@ _ARGUMENTS = {
     "strided_slice": ("starts", "ends"),
     "topk": ("k",),
 }
-"""The operands that are plain numbers to an eager kernel."""
+"""The operands that an eager kernel takes as plain numbers."""
 
 
 class Idiom(Enum):
+    """A Python expression that dynamic mode runs in its own way."""
+
     SUBSCRIPT = auto()
     """`t[index]`, read or assigned to."""
     BROADCAST = auto()
@@ -34,6 +36,8 @@ class Idiom(Enum):
 
 
 class Context(NamedTuple):
+    """What the graph around an op says about the op."""
+
     idiom: Idiom | None = None
     first: int = 0
     """In a subscript, the dimension of the op's `x` that is the first of `t`."""
@@ -42,16 +46,24 @@ class Context(NamedTuple):
 
 
 class ContextFinder:
+    """Indexes the producers and users of a graph's values, to find each op's `Context`."""
+
     def __init__(self, ops: Sequence[Op]) -> None:
         self._producer = {value: op for op in ops for value in all_values(op.results)}
         self._first_use = {v: op.name for op in reversed(ops) for v in all_values(op.operands)}
         self._plain: set[Value] = set()
         """The values that dynamic mode has as numbers, or as tensors that are not distributed."""
         for op in ops:
-            operands = all_values(op.operands)
-            # Only `paddle.shape` asks for a known shape, and that op has lost its operand.
-            if bool(operands) if op.name == "shape64" else self._plain.issuperset(operands):
+            if self._has_plain_results(op):
                 self._plain.update(all_values(op.results))
+
+    def _has_plain_results(self, op: Op) -> bool:
+        operands = all_values(op.operands)
+        if op.name == "shape64":
+            # `x.shape` traces to this op only for an unknown size, and is plain in dynamic mode.
+            # Only `paddle.shape` asks for a known shape, and folding has removed that op's operand.
+            return bool(operands)
+        return self._plain.issuperset(operands)
 
     def context(self, op: Op) -> Context:
         if op.backward:
@@ -80,7 +92,7 @@ class ContextFinder:
         return self._producer[value].name if value in self._producer else None
 
     def _has_tensor_argument(self, op: Op) -> bool:
-        """Python reads the items of a list of sizes itself, which is safe."""
+        """A list of sizes does not count, because Python reads its items itself."""
         return any(
             value not in self._plain
             and not (name == "shape" and self._producer_name(value) == "stack")

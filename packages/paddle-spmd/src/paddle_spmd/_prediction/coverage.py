@@ -25,7 +25,7 @@ _REPLICATED_IF_DYNAMIC = {
 
 
 def has_rule(op: Op, *, dynamic: bool) -> bool:
-    """A rule that a user has registered is taken to be one that their Paddle has too."""
+    """Return whether Paddle uses a rule for the op. It is assumed to have any rule of a user's."""
     name = op.name.removesuffix("_grad") if op.forward else op.name
     if name in RULES and not RULES[name].function.__module__.startswith("paddle_spmd."):
         return True

@@ -12,31 +12,34 @@ from paddle_spmd._sharding import Mesh, Reduction, Sharding
 
 
 class Port(NamedTuple):
-    """An operand or result. One of `before` and `after` is how the op's kernel sees it."""
+    """One operand or result of an op, with its sharding before and after any reshard."""
 
     name: str
     value: Value
     before: Sharding
     """An operand as it arrives, or a result as it is computed."""
     after: Sharding
-    """An operand as the op needs it, or a result as it is handed on."""
+    """An operand as the kernel needs it, or a result as it is passed on."""
 
     @property
     def kinds(self) -> set[Reduction]:
+        """The reductions that are pending before the reshard."""
         return {kind for _, kind in self.before.partial}
 
 
 @dataclass(frozen=True, eq=False)
 class OpExecution:
+    """How Paddle runs one op. Indexing it by a name returns that operand or result."""
+
     op: Op
     mesh: Mesh
     dynamic: bool
     operands: Sequence[Port]
-    """In order, with one for each tensor of a list."""
+    """The operands in order, with an entry for each tensor of a list."""
     results: Sequence[Port]
     has_rule: bool
     has_axis_conflict: bool
-    """Two operands cut one factor by different mesh axes, and the op's rule cannot merge them."""
+    """Whether two operands shard one factor by different mesh axes, so that the rule raises."""
     forward: "OpExecution | None"
     """For a gradient op, the op that it differentiates."""
     context: Context
@@ -72,7 +75,7 @@ def named_values(named: Mapping[str, Operand]) -> Iterator[tuple[str, Value]]:
 
 
 def attribute_value(op: Op, name: str) -> Any:
-    """An attribute, or an operand that stands for one. None if it is computed at run time."""
+    """Return an attribute, or a constant operand's value. None if it is computed at run time."""
     if name not in op.operands:
         return op.attributes.get(name)
     item = op.operands[name]

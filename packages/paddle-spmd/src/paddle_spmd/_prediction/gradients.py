@@ -13,14 +13,14 @@ from paddle_spmd._rules import RULES
 from paddle_spmd._sharding import Reduction, Sharding
 
 _VIEWS = "flatten_grad", "squeeze_grad", "unsqueeze_grad"
-"""They hand a partial gradient on, and do not reduce the tensor whose shape they read."""
+"""These ops pass a partial gradient on, and do not reduce the tensor whose shape they read."""
 
 _Dims = Mapping[str, Sequence[Sequence[Dim]]]
 """For each operand and result by name, the dimensions of each of its tensors."""
 
 
 class GradientRule:
-    """A tensor's gradient has the tensor's factors, and is summed over those that it lacks."""
+    """A tensor's gradient has the tensor's factors, and is summed over the factors it lacks."""
 
     def __init__(
         self, op: Op, forward: Op, operation: Operation, slots: Sequence[Value | None]
@@ -42,7 +42,7 @@ class GradientRule:
         self._operation = Operation(description, [v.shape for v in all_values(op.operands)])
 
     def infer(self, forward: OpExecution, current: Sequence[Sharding]) -> Strategy:
-        """It follows the incoming gradients, and a product's contraction stays as it was."""
+        """Follow the incoming gradients' shardings. A product's contraction keeps its own."""
         name = self._op.name
         if name == "reshape_grad":
             return Strategy((forward["x"].after, forward["out"].after), (forward["x"].after,))
@@ -72,7 +72,7 @@ class GradientRule:
 
 
 def _dims_by_name(op: Op, description: Description, slots: Sequence[Value | None]) -> _Dims:
-    """A description has an entry for an absent tensor too."""
+    """Match the described dimensions to names. A description also lists absent tensors."""
     inputs = [dims for dims, value in zip(description.inputs, slots, strict=True) if value]
     operands = [name for name, _ in named_values(op.operands)]
     results = [name for name, item in op.results.items() for _ in values_in(item) or [None]]

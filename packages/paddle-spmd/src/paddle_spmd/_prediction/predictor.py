@@ -3,25 +3,26 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from paddle_spmd._graph import Op, Value, all_values, forward_op_of, values_in
+from paddle_spmd._graph import Op, Operand, Value, all_values, forward_op_of, values_in
+from paddle_spmd._inference.merges import earliest
 from paddle_spmd._inference.operation import Operation, Strategy
-from paddle_spmd._inference.policy import Policy, has_conflict
+from paddle_spmd._inference.policy import has_conflict
 from paddle_spmd._prediction import quirks
 from paddle_spmd._prediction.context import Context
 from paddle_spmd._prediction.coverage import has_rule
 from paddle_spmd._prediction.execution import OpExecution, Port, attribute_value, named_values
 from paddle_spmd._prediction.gradients import GradientRule
 from paddle_spmd._rules import RULES
-from paddle_spmd._sharding import Mesh, Sharding
+from paddle_spmd._sharding import Mesh, Shape, Sharding
 
 OPTIMIZER_OP = "adamw"
-"""The op that a training step ends with, once for each parameter."""
+"""The op that ends a training step, once for each parameter."""
 
 _ABSENT = Sharding(())
 
 
 class OpPredictor:
-    """Shared by all the ops of a graph that are alike, and so remembers its answers."""
+    """Predicts one kind of op. Ops that are alike share a predictor, which caches its answers."""
 
     def __init__(self, op: Op, mesh: Mesh, forward: "OpPredictor | None", context: Context) -> None:
         self.op, self.mesh, self.forward, self.context = op, mesh, forward, context
@@ -30,12 +31,12 @@ class OpPredictor:
         self._executions: dict[tuple[bool, tuple[Sharding, ...]], OpExecution] = {}
 
     def is_unknown(self, *, dynamic: bool) -> bool:
-        """Paddle has a rule, or may have, and there is no description to predict it by."""
+        """Return whether Paddle may have a rule for the op, which no description can predict."""
         described = self._gradient if self.forward else self.described
         return has_rule(self.op, dynamic=dynamic) and not described and self.op.name != OPTIMIZER_OP
 
     def predict(self, read: tuple[Sharding, ...], *, dynamic: bool) -> OpExecution:
-        """`read` has the sharding of each value that `reads` gives."""
+        """Return how the op runs. `read` has the sharding of each value that `reads` returns."""
         if (execution := self._executions.get((dynamic, read))) is None:
             execution = self._executions[dynamic, read] = self._predict(read, dynamic)
         return execution
@@ -65,7 +66,7 @@ class OpPredictor:
         results: list[Port] = []
         for index, (name, value) in enumerate(self._results):
             computed = passed_on = _sharding_at(found.outputs, index, value)
-            # A gradient that does not lie as its tensor does is resharded at once.
+            # A gradient that is not sharded like its tensor is resharded at once.
             if forward and (owners := forward.all(name.removesuffix("_grad"))):
                 owner = owners[sum(port.name == name for port in results)].before
                 if computed.dims != owner.dims and index not in self.context.unread:
@@ -75,15 +76,15 @@ class OpPredictor:
                 passed_on = next(written, computed)
             results.append(Port(name, value, computed, passed_on))
         return OpExecution(
-            self.op,
-            self.mesh,
-            dynamic,
-            operands,
-            results,
-            uses_rule,
-            has_axis_conflict,
-            forward,
-            self.context,
+            op=self.op,
+            mesh=self.mesh,
+            dynamic=dynamic,
+            operands=operands,
+            results=results,
+            has_rule=uses_rule,
+            has_axis_conflict=has_axis_conflict,
+            forward=forward,
+            context=self.context,
         )
 
     def _infer(
@@ -111,31 +112,25 @@ class OpPredictor:
                 if value
             ),
         )
-        wishes = policy.wishes(operation, self.mesh, operation.description.inputs, given)
-        return strategy, policy.merge is Policy().merge and has_conflict(wishes)
+        preferences = policy.wishes(operation, self.mesh, operation.description.inputs, given)
+        # The rules that `earliest` models are those that raise on a conflict.
+        return strategy, policy.merge is earliest and has_conflict(preferences)
 
     @cached_property
     def described(self) -> tuple[Operation, list[Value | None]] | None:
-        """What Paddle's rule takes the op to be, and the value in each of its inputs."""
+        """The op as Paddle's rule sees it, and the value in each input, or None if absent."""
         op = self.op
         if (rule := RULES.get(op.name)) is None:
             return None
         tensors = list(op.operands.values())[: len(rule.tensors)]
         names = [name for name in rule.attributes if name in op.attributes or name in op.operands]
         settings = {name: attribute_value(op, name) for name in names}
-        shapes = [
-            [value.shape for value in item]
-            if isinstance(item, tuple)
-            else item.shape
-            if item
-            else ()
-            for item in tensors
-        ]
+        shapes = [_shape_of(operand) for operand in tensors]
         if (
             op.name in ("reshape", "expand")
             and min(sizes := self._results[0][1].shape, default=1) > 0
         ):
-            settings["shape"] = sizes  # also where it was computed
+            settings["shape"] = sizes  # this also covers a shape that is computed at run time
         try:
             operation = rule.bind(shapes, **_known_attributes(op, settings))
         except ValueError:  # an attribute is computed at run time
@@ -150,6 +145,12 @@ class OpPredictor:
         return GradientRule(self.op, self.forward.op, *self.forward.described)
 
 
+def _shape_of(operand: Operand) -> Shape | list[Shape]:
+    if isinstance(operand, tuple):
+        return [value.shape for value in operand]
+    return operand.shape if operand else ()
+
+
 def _known_attributes(op: Op, settings: Mapping[str, object]) -> Mapping[str, object]:
     if settings.get("axis", 0) is None:  # for a reduction, None would mean all
         raise ValueError(f"{op.name}'s axis is not known")
@@ -157,7 +158,7 @@ def _known_attributes(op: Op, settings: Mapping[str, object]) -> Mapping[str, ob
 
 
 def _sharding_at(shardings: Sequence[Sharding], index: int, value: Value) -> Sharding:
-    """What the description does not cover, such as a workspace, is replicated."""
+    """Return a tensor's sharding. One that is not described, such as a workspace, is unsharded."""
     ndim = len(value.shape)
     if index < len(shardings) and len(shardings[index].dims) == ndim:
         return shardings[index]
@@ -166,6 +167,6 @@ def _sharding_at(shardings: Sequence[Sharding], index: int, value: Value) -> Sha
 
 
 def reads(op: Op) -> list[Value]:
-    """The values whose shardings decide how the op runs."""
+    """Return the values whose shardings decide how the op runs."""
     forward = forward_op_of(op)
     return all_values(op.operands) + (all_values(forward.operands) if forward else [])

@@ -1,6 +1,7 @@
-"""Where an op's rule at run time is not the registered one, or is not sound.
+"""The ops whose rule at run time differs from the registered one, or is not sound.
 
-These make the predicted collectives Paddle's own. `_hazards` says what then goes wrong.
+These corrections make the predicted collectives the ones that Paddle runs. `hazards` says what then
+goes wrong.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ _POLICIES |= dict.fromkeys(["label_smooth"], replace(EVEN, heeds=[0]))
 
 
 def runtime_policy(op: Op, *, dynamic: bool) -> Policy:
+    """Return the policy that Paddle's rule follows at run time."""
     policy = _POLICIES.get(op.name, RULES[op.name].policy)
     # Gradients are accumulated by `add` in dynamic mode.
     if op.name == ("add_n" if dynamic else "multiply"):
@@ -28,7 +30,7 @@ def runtime_policy(op: Op, *, dynamic: bool) -> Policy:
 
 
 def runtime_description(op: Op, operation: Operation) -> Operation:
-    """The description that Paddle's rule acts on."""
+    """Return the description that Paddle's rule acts on, which may not be the sound one."""
     registered = operation.description
     if op.name in ("p_norm", "logsumexp", "mean", "mean_all"):  # a mean is relabelled below
         summed = dict.fromkeys([*registered.whole, *registered.reduced], Reduction.SUM)
@@ -47,8 +49,8 @@ def runtime_description(op: Op, operation: Operation) -> Operation:
         )
         runtime = replace(
             registered, inputs=[image, window], outputs=[out]
-        )  # the window is cut too
-    elif op.name == "batch_norm":  # its scale and bias stay whole
+        )  # the window is sharded too
+    elif op.name == "batch_norm":  # its scale and bias stay replicated
         affine = [[WHOLE] * len(dims) for dims in registered.inputs[3:]]
         runtime = replace(registered, inputs=[*registered.inputs[:3], *affine])
     elif op.name == "instance_norm":  # its statistics are flat
@@ -61,7 +63,7 @@ def runtime_description(op: Op, operation: Operation) -> Operation:
 def runtime_strategy(
     op: Op, operation: Operation, mesh: Mesh, current: Sequence[Sharding], found: Strategy
 ) -> Strategy:
-    """What no description can say."""
+    """Apply the quirks that no description can express."""
     required, produced = found
     if op.name in ("mean", "mean_all"):
         averaged = frozenset((axis, Reduction.AVG) for axis, _ in produced[0].partial)
@@ -72,7 +74,7 @@ def runtime_strategy(
         produced = (replace(produced[0], partial=frozenset()),)
     elif op.name == "add_n" and len({sharding.partial for sharding in current}) > 1:
         required, produced = (tuple(Sharding(s.dims) for s in side) for side in found)
-    elif op.name in ("transpose", "softmax", "log_softmax"):  # the result loses its uneven cuts
+    elif op.name in ("transpose", "softmax", "log_softmax"):  # an uneven result loses its axes
         even = EVEN.forward(_as_unary(operation), mesh, [required[0]]).inputs[0]
         order = zip(operation.description.inputs[0], even.dims, strict=True)
         dims = tuple(map(dict(order).__getitem__, operation.description.outputs[0]))
@@ -81,12 +83,12 @@ def runtime_strategy(
 
 
 def runtime_source_sharding(sharding: Sharding, *, dynamic: bool) -> Sharding:
-    """Of the mesh axes that a user puts on one dimension, a static program keeps the last."""
+    """A static program keeps only the last of the mesh axes that a user puts on a dimension."""
     return sharding if dynamic else Sharding(tuple(axes[-1:] for axes in sharding.dims))
 
 
 def static_strategy(found: Strategy) -> Strategy:
-    """Of the mesh axes that a rule puts on one dimension, a static program keeps the first."""
+    """A static program keeps only the first of the mesh axes that a rule puts on a dimension."""
 
     def first(sharding: Sharding) -> Sharding:
         return Sharding(tuple(axes[:1] for axes in sharding.dims), sharding.partial)

@@ -24,17 +24,19 @@ _TRIALS = 6
 
 @dataclass(frozen=True)
 class Verdict:
+    """The judgement of one case. The field names are keys of the `audit` command's JSON."""
+
     outcome: str
     query: str
     paddles: str
-    """Its answer, or its error."""
+    """Paddle's answer, or its error."""
     fault: str
     ours: str
 
 
 @dataclass
 class Audit:
-    """Of one rule in one direction."""
+    """The results for one rule in one direction."""
 
     name: str
     backward: bool
@@ -78,7 +80,8 @@ def _verdict_with_outcome(
 
 
 def _judge(paddle: InstalledRules, name: str, backward: bool, draw: Draw) -> Verdict:
-    def drawn(draw: Draw) -> Query:  # from Python, Paddle can be given no other kind
+    def drawn(draw: Draw) -> Query:
+        # A sum is the only kind of partial value that Python can pass to Paddle's rules.
         return Query.draw(draw, RULES[name], *EXAMPLES[name], [Reduction.SUM], backward=backward)
 
     query = drawn(draw)

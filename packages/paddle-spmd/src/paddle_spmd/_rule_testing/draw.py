@@ -1,4 +1,4 @@
-"""Random examples that can be shrunk: each is a function of a list of small whole numbers."""
+"""Random test cases that can be shrunk, because each is a function of a list of small integers."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -20,16 +20,47 @@ _RESTARTS = 40
 
 
 class Draw:
-    """The source of an example's choices. Earlier options and smaller numbers are simpler."""
+    """The source of random choices for a test case. `verify_rule` passes one to `example`.
+
+    Make every choice through it, so that a failing case can be shrunk. Shrinking prefers earlier
+    options and smaller numbers.
+
+    Args:
+        seed: Any object. Seeds that print the same make the same choices.
+        replay: Recorded `choices` to repeat, in place of random ones.
+
+    Attributes:
+        choices: The index of each option that has been chosen so far.
+        rng: A NumPy generator for the contents of tensors, which are not shrunk.
+
+    Example:
+        ```python
+        from paddle_spmd.rules import Draw
+
+        def example(draw):
+            x = draw.floats(draw.shape(2, 2))
+            return [x, draw.axis(x.ndim)]
+
+        x, axis = example(Draw(seed=0))
+        print(x.ndim, -2 <= axis < 2)  # 2 True
+        ```
+    """
 
     def __init__(self, seed: object, replay: Sequence[int] | None = None) -> None:
         self.choices: list[int] = []
         self._random = random.Random(str(seed))
         self.rng = np.random.default_rng(self._random.getrandbits(32))
-        """For tensors' contents, which are not shrunk."""
         self._replay = None if replay is None else iter(replay)
 
     def choice(self, options: Sequence[Item]) -> Item:
+        """Choose one of several options.
+
+        Args:
+            options: The options, with the simplest first.
+
+        Returns:
+            The chosen option.
+        """
         if self._replay is None:
             index = self._random.randrange(len(options))
         else:
@@ -38,51 +69,133 @@ class Draw:
         return options[index]
 
     def integer(self, least: int, most: int) -> int:
+        """Choose an integer.
+
+        Args:
+            least: The smallest possible result.
+            most: The largest possible result.
+
+        Returns:
+            The integer.
+        """
         return self.choice(range(least, most + 1))
 
     def flag(self) -> bool:
+        """Choose a boolean.
+
+        Returns:
+            False or True.
+        """
         return self.choice([False, True])
 
     def size(self) -> int:
+        """Choose the size of a dimension.
+
+        Returns:
+            A size from 1 to 12. Some sizes shard evenly, and others leave short or empty shards.
+        """
         return self.choice(_SIZES)
 
     def shape(self, least: int = 1, most: int = 3) -> Shape:
-        """With from `least` to `most` dimensions."""
+        """Choose a shape.
+
+        Args:
+            least: The smallest number of dimensions.
+            most: The largest number of dimensions.
+
+        Returns:
+            The shape.
+        """
         return tuple(self.size() for _ in range(self.integer(least, most)))
 
     def axis(self, ndim: int) -> int:
-        """Counted from either end."""
-        return self.integer(0, ndim - 1) - ndim * self.flag()
+        """Choose an axis of a tensor.
+
+        Args:
+            ndim: The tensor's number of dimensions.
+
+        Returns:
+            The axis, which may be negative.
+        """
+        dim = self.integer(0, ndim - 1)
+        return dim - ndim if self.flag() else dim
 
     def axes(self, ndim: int) -> list[int]:
-        """Some distinct axes, in order."""
-        return [dim - ndim * self.flag() for dim in range(ndim) if self.flag()]
+        """Choose some distinct axes of a tensor.
+
+        Args:
+            ndim: The tensor's number of dimensions.
+
+        Returns:
+            Any number of axes, in the order of the dimensions. Each may be negative.
+        """
+        return [dim - ndim if self.flag() else dim for dim in range(ndim) if self.flag()]
 
     def order(self, items: Sequence[Item]) -> list[Item]:
+        """Choose a permutation.
+
+        Args:
+            items: The items to order.
+
+        Returns:
+            A new list of the same items.
+        """
         left = list(items)
         return [left.pop(self.integer(0, len(left) - 1)) for _ in items]
 
     def floats(self, shape: Sequence[int]) -> Array:
-        """Values of either sign that are short to print, and none of them zero."""
+        """Make an array of random floats.
+
+        Args:
+            shape: The array's shape.
+
+        Returns:
+            Non-zero multiples of 1/8, of either sign, which are short to print.
+        """
         signs = self.rng.choice([-1.0, 1.0], tuple(shape))
         return np.asarray(self.rng.integers(1, 33, tuple(shape)) * signs / 8)
 
     def indices(self, shape: Sequence[int], size: int) -> Array:
-        """Positions in a dimension of this size."""
+        """Make an array of random indices.
+
+        Args:
+            shape: The array's shape.
+            size: The size of the dimension that is indexed.
+
+        Returns:
+            Integers from 0 to `size - 1`.
+        """
         return np.asarray(self.rng.integers(0, size, tuple(shape)))
 
     def mesh(self) -> Mesh:
+        """Choose a mesh.
+
+        Returns:
+            A mesh of one to three axes, and at most 8 devices.
+        """
         return self.choice(_MESHES)
 
     def sharding(self, array: Array | None, mesh: Mesh, kinds: Sequence[Reduction]) -> Sharding:
-        """Each mesh axis replicates, cuts some dimension, or holds a partial value of `kinds`."""
+        """Choose a sharding, in which each mesh axis replicates, shards a dimension or is partial.
+
+        Args:
+            array: The tensor, or None if it is absent.
+            mesh: The devices.
+            kinds: The reductions that a partial value may have. Only floating tensors are made
+                partial.
+
+        Returns:
+            The sharding.
+        """
         if array is None:
             return Sharding(())
         dims: list[tuple[str, ...]] = [()] * array.ndim
         partial = set()
         kind = self.choice(kinds) if kinds and array.dtype.kind == "f" else None
+        # The role -1 is replicated, a dimension's index is sharded, and `ndim` is partial.
+        last_role = array.ndim if kind else array.ndim - 1
         for axis in self.order(list(mesh)):
-            role = self.integer(-1, array.ndim - (kind is None))
+            role = self.integer(-1, last_role)
             if kind and role == array.ndim:
                 partial.add((axis, kind))
             elif role >= 0:
@@ -91,7 +204,10 @@ class Draw:
 
 
 def shrink(attempt: Callable[[Draw], Item | None], seed: object) -> Item | None:
-    """The simplest failure that can be reached from the one at `seed`. None is a success."""
+    """Return the simplest failure that can be reached from the case at `seed`.
+
+    `attempt` returns None for a case that passes, and so does this function.
+    """
     draw = Draw(seed)
     failure, choices, tries = attempt(draw), draw.choices, _MAX_TRIES
     improved = failure is not None
@@ -109,7 +225,7 @@ def shrink(attempt: Callable[[Draw], Item | None], seed: object) -> Item | None:
 
 
 def _simpler(choices: list[int]) -> Iterator[list[int]]:
-    """One choice is lowered, perhaps without a few that it called for."""
+    """Yield the choices with one lowered, and perhaps without the next few that it led to."""
     for position, choice in enumerate(choices):
         for lower in sorted({0, choice // 2, choice - 1} - {choice, -1}):
             for dropped in range(3 if lower == choice - 1 else 1):
@@ -117,8 +233,10 @@ def _simpler(choices: list[int]) -> Iterator[list[int]]:
 
 
 def _restarted(choices: list[int]) -> Iterator[list[int]]:
-    """The first choice is the mesh. A simpler one needs new shardings, which are the last ones."""
+    """Yield the choices with a simpler mesh, which is the first, and new shardings at the end."""
+    if not choices or choices[0] == 0:
+        return
     rng = random.Random(0)
-    for _ in range(_RESTARTS if any(choices[:1]) else 0):
+    for _ in range(_RESTARTS):
         kept = choices[1 : rng.randint(1, len(choices))]
         yield [rng.randrange(choices[0]), *kept, *rng.choices([0, 0, 0, 1, 1, 2], k=len(choices))]

@@ -1,4 +1,4 @@
-"""Asks the installed Paddle's C++ rules. They can kill their process, so they run in a child."""
+"""Queries the installed Paddle's C++ rules in a child process, since they can crash."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _LIST_OUTPUT_OPS = "split", "split_with_num", "unbind"
 
 
 class NoAnswer(Exception):
-    """Paddle raised or crashed."""
+    """Paddle's rule raised an error or crashed."""
 
     def __init__(self, message: str, *, crashed: bool = False) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class NoAnswer(Exception):
 
 
 class InstalledRules:
-    """A context manager. The child is forked on demand, and again after it dies."""
+    """A context manager for the child process, which is forked on demand and after a crash."""
 
     def __init__(self) -> None:
         self._child: tuple[int, IO[str], IO[str]] | None = None
@@ -39,7 +39,7 @@ class InstalledRules:
         self.restart()
 
     def restart(self) -> None:
-        """Leave behind any memory that a rule has corrupted."""
+        """Kill the child, and so discard any memory that a rule has corrupted."""
         if self._child:
             (pid, *pipes), self._child = self._child, None
             os.kill(pid, signal.SIGKILL)
@@ -71,7 +71,7 @@ class InstalledRules:
             tuple(_sharding(text, mesh) for item in side for text in _listed(item))
             for side in reply
         )
-        if reported:  # dropout's mask lies as its result does
+        if reported:  # dropout's mask is sharded like its result
             produced = produced[:1] * len(query.expected)
         return Strategy(required, produced)
 
@@ -101,7 +101,7 @@ def _spec(shape: Shape, sharding: Sharding, mesh: Mesh) -> dict[str, Any]:
 
 def _sharding(text: str, mesh: Mesh) -> Sharding:
     *_, dims, partial = _private.read_attr(text)
-    name = dict(enumerate(mesh)).get  # a rule that reads out of bounds names any number
+    name = dict(enumerate(mesh)).get  # a rule that reads out of bounds may return any axis
     return Sharding(
         tuple(tuple(name(axis, "?") for axis in axes) for axes in dims),
         frozenset((name(axis, "?"), Reduction(kind)) for axis, kind in partial.items()),
@@ -109,7 +109,7 @@ def _sharding(text: str, mesh: Mesh) -> Sharding:
 
 
 def _fork() -> tuple[int, IO[str], IO[str]]:
-    _private.import_paddle()  # once, for every child
+    _private.import_paddle()  # in the parent, so that no child has to import it
     (child_in, parent_out), (parent_in, child_out) = os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         os.close(parent_out)
@@ -153,6 +153,6 @@ def _reply(name: str, method: str, sizes: list[int], tensors: Any, attributes: A
     attributes = [paddle.int64 if value == "int64" else value for value in attributes]
     try:
         return text(getattr(_private.registered_rule(name), method)(*spec(tensors), *attributes))
-    except Exception as error:  # its C++ errors arrive as many types
+    except Exception as error:  # Paddle's C++ errors arrive as many types
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         return next((line for line in lines if "Error" in line or line[0] == "("), repr(error))

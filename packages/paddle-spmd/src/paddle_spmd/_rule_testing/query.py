@@ -1,4 +1,4 @@
-"""One question to a rule, and the judgement of an answer to it."""
+"""One random query to a rule, and the simulation that judges an answer to it."""
 
 import inspect
 import warnings
@@ -18,22 +18,61 @@ from paddle_spmd._simulator import Array, VerificationError, assemble, distribut
 Reference = Callable[..., Any]
 Example = Callable[[Draw], Sequence[Any]]
 
+_MAX_SHOWN = 80
+"""The most characters of an array that a message shows."""
+_TOLERANCE = 1e-7
+
 
 @dataclass(frozen=True)
 class Local:
-    """What a kernel may know of its device. A reference that has a keyword `local` is given one."""
+    """What a reference implementation may know about the device that it runs on.
+
+    `verify_rule` passes one to any reference that has a parameter named `local`. It is for ops
+    whose kernel depends on its shard's position, or communicates.
+
+    Example:
+        ```python
+        import numpy as np
+        from paddle_spmd.rules import Description, rule, verify_rule
+
+        @rule("add_position")
+        def add_position(x, /):
+            return Description(["i"], ["i"])
+
+        def reference(x, *, local):
+            return x + np.array(local.span(0, 0))
+
+        verify_rule("add_position", reference, lambda draw: [draw.floats([draw.size()])], cases=30)
+        ```
+    """
 
     shapes: Sequence[Shape] | None
-    """Of this device's outputs, or None in the unsharded run."""
+    """The shape of each output on this device, or None in the unsharded run."""
     _inputs: Sequence[Any]
     _boxes: Sequence[Sequence[range]]
 
     def span(self, index: int, dim: int) -> range:
-        """The part of a dimension of an input that this device holds."""
+        """Find the part of an input's dimension that this device holds.
+
+        Args:
+            index: The input's position, counting each tensor of a list.
+            dim: The dimension.
+
+        Returns:
+            The positions in the full tensor.
+        """
         return self._boxes[index][dim]
 
     def gathered(self, index: int, dim: int) -> Array:
-        """An input with one dimension made whole, for a kernel that communicates."""
+        """Gather an input along one dimension, as a kernel that communicates would.
+
+        Args:
+            index: The input's position, counting each tensor of a list.
+            dim: The dimension.
+
+        Returns:
+            The input, full along `dim` and sharded as before along the other dimensions.
+        """
         box = [slice(span.start, span.stop) for span in self._boxes[index]]
         box[dim] = slice(None)
         return np.asarray(self._inputs[index][tuple(box)])
@@ -41,6 +80,8 @@ class Local:
 
 @dataclass(frozen=True, eq=False)
 class Query:
+    """A rule with its arguments, their shardings and the outputs of the unsharded run."""
+
     rule: Rule
     reference: Reference
     tensors: Sequence[Any]
@@ -50,7 +91,7 @@ class Query:
     mesh: Mesh
     inputs: Sequence[Sharding]
     outputs: Sequence[Sharding] | None
-    """Given in a backward query."""
+    """The wanted shardings in a backward query, and None in a forward one."""
 
     @classmethod
     def draw(
@@ -70,7 +111,16 @@ class Query:
         expected = _run(reference, tensors, attributes, unsharded)
         kinds = draw.choice([(), kinds])
         inputs = [draw.sharding(array, mesh, kinds) for array in arrays]
-        query = cls(rule, reference, tensors, attributes, expected, mesh, inputs, None)
+        query = cls(
+            rule=rule,
+            reference=reference,
+            tensors=tensors,
+            attributes=attributes,
+            expected=expected,
+            mesh=mesh,
+            inputs=inputs,
+            outputs=None,
+        )
         query._check_outputs()
         if draw.flag():  # as in a model, where operands mostly agree or are not annotated
             agreed = query.answer()
@@ -105,7 +155,7 @@ class Query:
 
     @property
     def shapes(self) -> list[Any]:
-        """Nested as the tensors are."""
+        """The shapes, nested as the tensors are."""
         return self.nest(list(map(_shape, self.arrays)))
 
     @property
@@ -117,13 +167,14 @@ class Query:
         return self.rule.bind(self.shapes, *self.attributes)
 
     def present(self, answer: Strategy) -> Strategy:
-        """The part of an answer that concerns tensors that are there."""
+        """Return an answer without the shardings of absent tensors."""
         sides = zip(answer, (self.arrays, self.expected), strict=True)
         return Strategy(
             *(tuple(s for s, a in zip(*side, strict=False) if a is not None) for side in sides)
         )
 
     def nest(self, items: Sequence[Any]) -> list[Any]:
+        """Group a flat list with an item for each tensor as the tensors are grouped."""
         rest = iter(items)
         return [
             [next(rest) for _ in tensor] if isinstance(tensor, list) else next(rest)
@@ -131,14 +182,14 @@ class Query:
         ]
 
     def answer(self) -> Strategy:
-        """By this package's rule."""
+        """Return the answer of this package's rule."""
         op = self.operation
         if self.outputs is None:
             return self.rule.policy.forward(op, self.mesh, self.inputs[: len(op.shapes)])
         return self.rule.backward_policy.backward(op, self.mesh, self.outputs)
 
     def fault(self, answer: Strategy) -> str | None:
-        """Shard as the answer demands, run each shard, reassemble as it claims, and compare."""
+        """Run the op on shards as the answer says. Return what is wrong, or None if nothing is."""
         try:
             self._simulate(answer)
         except VerificationError as error:
@@ -178,7 +229,9 @@ class Query:
                 continue
             given: Any = {device: result[index] for device, result in results.items()}
             for actual in assemble(given, claim, expected.shape, mesh):
-                if not np.allclose(actual, expected, rtol=1e-7, atol=1e-7, equal_nan=True):
+                if not np.allclose(
+                    actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True
+                ):
                     raise VerificationError(
                         f"output {index} is {_show(actual)}, and should be {_show(expected)}"
                     )
@@ -209,7 +262,7 @@ def _shape(array: Array | None) -> Shape:
 
 def _show(array: Array) -> str:
     text = str(np.round(array.astype(float), 3).tolist()).replace(".0,", ",").replace(".0]", "]")
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return text if len(text) <= _MAX_SHOWN else f"{text[: _MAX_SHOWN - 3]}..."
 
 
 def _check_fit(role: str, shardings: Sequence[Sharding], arrays: Sequence[Any], mesh: Mesh) -> None:

@@ -11,6 +11,9 @@ from paddle_spmd._sharding import Reduction
 from paddle_spmd._simulator import VerificationError
 
 _KINDS = *[Reduction.SUM] * 3, Reduction.AVG, Reduction.MAX, Reduction.MIN, Reduction.PRODUCT
+_MODES = "forward", "backward", "any strategy"
+_MAX_ENUMERATED_AXES = 2
+"""On a mesh of more axes, listing every strategy takes too long."""
 
 
 def verify_rule(
@@ -21,23 +24,43 @@ def verify_rule(
     cases: int = 300,
     seed: int = 0,
 ) -> None:
-    """Check a rule against its op, on random shapes, meshes and shardings.
+    """Test a rule against its op, on random shapes, meshes and shardings.
 
-    The cases take turns: a forward answer, a backward answer, and one of the rule's strategies.
-    Each shards the inputs as the answer demands, runs the op on every shard, reassembles the
-    outputs as it claims, and compares them with the unsharded op's.
+    The cases alternate between a forward answer, a backward answer, and one of the rule's
+    strategies. Each case shards the inputs as the answer requires, runs the op on every shard,
+    reassembles the outputs as the answer claims, and compares them with the unsharded op's. Paddle
+    is not needed.
 
     Args:
-        name: A registered rule.
+        name: The name of a registered rule.
         reference: The op on NumPy arrays. It takes the rule's arguments, with None for an absent
-            tensor, and gives an array or a tuple of them. If it has a keyword `local`, that is a
-            `Local`. Built-in rules have their own.
-        example: From a `Draw`, a list of valid arguments. Built-in rules have their own.
-        cases: How many to try.
-        seed: The same seed gives the same cases.
+            tensor, and returns an array or a tuple of arrays. If it has a parameter `local`, it is
+            passed a `Local`. Optional for a built-in rule.
+        example: A function from a `Draw` to a list of valid arguments. Optional for a built-in
+            rule.
+        cases: How many cases to try.
+        seed: The same seed makes the same cases.
 
     Raises:
-        VerificationError: With the simplest failing case that shrinking found.
+        VerificationError: The rule is unsound. The message has the simplest failing case that was
+            found.
+        ValueError: There is no such rule, `reference` or `example` is missing for a rule that is
+            not built in, or `cases` is below 1.
+
+    Example:
+        ```python
+        import numpy as np
+        from paddle_spmd.rules import Description, VerificationError, rule, verify_rule
+
+        @rule("sort_vector")
+        def sort_vector(x, /):
+            return Description(["i"], ["i"])  # wrong: it needs whole="i"
+
+        try:
+            verify_rule("sort_vector", np.sort, lambda draw: [draw.floats([draw.size()])])
+        except VerificationError as error:
+            print(error)  # sort_vector(... but output 0 is ..., and should be ...
+        ```
     """
     rule = find_rule(name)
     own_reference, own_example = EXAMPLES.get(name, (None, None))
@@ -47,19 +70,19 @@ def verify_rule(
     if cases < 1:
         raise ValueError(f"cases must be 1 or more, not {cases}")
     for case in range(cases):
-        attempt = partial(_attempt, rule, reference, example, case % 3)
+        attempt = partial(_attempt, rule, reference, example, _MODES[case % len(_MODES)])
         if failure := shrink(attempt, (name, seed, case)):
             raise VerificationError(failure)
 
 
 def _attempt(
-    rule: Rule, reference: Reference, example: Example, turn: int, draw: Draw
+    rule: Rule, reference: Reference, example: Example, mode: str, draw: Draw
 ) -> str | None:
     try:
-        query = Query.draw(draw, rule, reference, example, _KINDS, backward=turn == 1)
+        query = Query.draw(draw, rule, reference, example, _KINDS, backward=mode == "backward")
     except VerificationError as error:
         return str(error)
-    if turn == 2 and len(query.mesh) < 3:
+    if mode == "any strategy" and len(query.mesh) <= _MAX_ENUMERATED_AXES:
         answer = draw.choice(list(filter(_takes_numbers, query.operation.strategies(query.mesh))))
     else:
         answer = query.answer()
@@ -68,4 +91,5 @@ def _attempt(
 
 
 def _takes_numbers(strategy: Strategy) -> bool:
+    """Return whether no input is a partial `any` or `all`, which floats cannot be split into."""
     return all(kind in _KINDS for sharding in strategy.inputs for _, kind in sharding.partial)

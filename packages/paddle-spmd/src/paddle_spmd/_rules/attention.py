@@ -21,9 +21,9 @@ def flash_attention(
     causal: bool = False,
     *_: object,
 ) -> Description:
-    """Takes `[batch, length, heads, width]`.
+    """The inputs are `[batch, length, heads, width]`.
 
-    Gives the result, the weights, their log-sum-exp and the generator's state.
+    The outputs are the result, the weights, their log-sum-exp and the generator's state.
     """
     expect("q", q, [-1] * 4)
     expect("k", k, [q[0], -1, -1, q[3]])
@@ -34,7 +34,8 @@ def flash_attention(
         raise ValueError(f"the {q[2]} heads of q cannot share the {k[2]} of k")
     if k[2] not in (1, q[2]):
         heads, even = ("h", "sharing"), {"h": k[2]}
-    query, keys = ["b", "q", heads, "d"], ["b", "k", WHOLE if k[2] == 1 != q[2] else "h", "d"]
+    is_multi_query = k[2] == 1 and q[2] != 1
+    query, keys = ["b", "q", heads, "d"], ["b", "k", WHOLE if is_multi_query else "h", "d"]
     weights = ["b", heads, "q", WHOLE]
     mask = stretch("attn_mask", attn_mask, (q[0], q[2], q[1], k[1]), weights)
     return Description(
@@ -59,7 +60,7 @@ def rotary_embedding(
     time_major: bool = False,
     *_: object,
 ) -> Description:
-    """Turns `q`, and `k` and `v` if present. Without tables, a row's position is its index."""
+    """Rotates `q`, and `k` and `v` if present. Without tables, a row's position is its index."""
     expect("q", q, [-1] * 4)
     for name, shape in ("k", k), ("v", v):
         expect(name, shape, [*q[:2], -1, q[3]], [])
@@ -78,6 +79,7 @@ def rotary_embedding(
         [*turned, table, table, "bs" if position_ids else ""],
         turned,
         whole="d" if "s" in table or (sin and position_ids) else "ds",
-        even={"h": gcd(*heads)} if len(heads) > 1 else {},  # each keeps the heads that it shares
+        # A shard of q must stay with the heads of k and v that it shares.
+        even={"h": gcd(*heads)} if len(heads) > 1 else {},
         shunned="s" if position_ids else (),
     )

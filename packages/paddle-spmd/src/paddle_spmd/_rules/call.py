@@ -1,4 +1,4 @@
-"""A rule applied to some arguments, with its input checked."""
+"""Applies a rule to a user's arguments, after checking them."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -26,11 +26,16 @@ _ATTRIBUTES: dict[object, tuple[str, Callable[[Any], bool]]] = {
     Sequence[int]: ("a list of whole numbers", _is_int_list),
     AxisList: ("one axis or a list", lambda a: a is None or type(a) is int or _is_int_list(a)),
 }
-"""What an attribute with each annotation must be."""
+"""For each annotation: the words for what an attribute must be, and a test of that."""
 
 
 class Call:
-    """An op with its shapes and attributes, as `describe` gives it."""
+    """An op with its shapes and attributes, whose shardings can be inferred. `describe` makes one.
+
+    Attributes:
+        description: How the op's dimensions correspond.
+        shapes: The shape of each input. A list of tensors has an entry for each tensor.
+    """
 
     def __init__(self, rule: Rule, /, *arguments: Any, **attributes: Any) -> None:
         count = len(rule.tensors)
@@ -47,7 +52,6 @@ class Call:
         self._op = rule.bind(self._tensors, *positional, **keywords)
         self.description = self._op.description
         self.shapes = self._op.shapes
-        """Of each input. A list of tensors has an entry for each."""
 
     @property
     def labels(self) -> list[str]:
@@ -56,7 +60,7 @@ class Call:
 
     @property
     def output_shapes(self) -> list[Shape]:
-        """As far as the description tells them: -1 where an output does not follow the inputs."""
+        """The shape of each output, with -1 for a size that the description does not determine."""
         op = self.description
         sizes: dict[Any, int] = {}
         for dims, shape in zip(op.inputs, self.shapes, strict=True):
@@ -76,25 +80,83 @@ class Call:
         return [tuple(map(size_of, dims)) for dims in op.outputs]
 
     def forward(self, mesh: Mesh, inputs: Sequence[Spec | Sharding | None]) -> Strategy:
-        """Keep as much of the inputs' shardings as Paddle would. None is replicated."""
+        """Infer a strategy from the inputs' shardings, keeping as much of them as Paddle would.
+
+        Args:
+            mesh: The devices.
+            inputs: The sharding or spec of each input. None means replicated.
+
+        Returns:
+            The shardings that the inputs must be resharded to, and those of the outputs.
+
+        Raises:
+            ValueError: The number of shardings is wrong, or one does not fit its tensor or the
+                mesh.
+
+        Example:
+            ```python
+            from paddle_spmd import Mesh
+            from paddle_spmd.rules import describe
+
+            softmax = describe("softmax", (8, 16), axis=-1)
+            print(softmax.forward(Mesh(dp=2, mp=4), [("dp", "mp")]))  # [dp, -] -> [dp, -]
+            ```
+        """
         shardings = self._checked(mesh, "input", inputs, self.shapes)
         return self._rule.policy.forward(self._op, mesh, shardings)
 
     def backward(self, mesh: Mesh, outputs: Sequence[Spec | Sharding | None]) -> Strategy:
-        """Find shardings of the inputs that give the outputs', or as much of them as can be."""
+        """Infer a strategy that produces the outputs' shardings, or as much of them as it can.
+
+        Args:
+            mesh: The devices.
+            outputs: The wanted sharding or spec of each output. None means replicated.
+
+        Returns:
+            The shardings that the inputs need, and those that the outputs then have.
+
+        Raises:
+            ValueError: The number of shardings is wrong, or one does not fit its tensor or the
+                mesh.
+
+        Example:
+            ```python
+            from paddle_spmd import Mesh
+            from paddle_spmd.rules import describe
+
+            matmul = describe("matmul", (8, 16), (16, 4))
+            print(matmul.backward(Mesh(mp=2), [(None, "mp")]))  # [-, -], [-, mp] -> [-, mp]
+            ```
+        """
         shapes = [(-1,) * len(dims) for dims in self.description.outputs]
         shardings = self._checked(mesh, "output", outputs, shapes)
         return self._rule.backward_policy.backward(self._op, mesh, shardings)
 
     def strategies(self, mesh: Mesh) -> list[Strategy]:
-        """Every way to run the op shard by shard, whether or not Paddle would choose it."""
+        """List every sound way to run the op on shards, whether or not Paddle would choose it.
+
+        Args:
+            mesh: The devices.
+
+        Returns:
+            The strategies, starting with the fully replicated one.
+        """
         return list(self._op.strategies(mesh))
 
     def check_outputs(self, shapes: Sequence[Shape]) -> None:
-        """Raise ValueError unless the outputs can have these shapes. Later ones may be absent."""
+        """Check that the op's outputs can have these shapes.
+
+        Args:
+            shapes: The shape of each output. Any but the first may be `()` or left out, for an
+                absent output.
+
+        Raises:
+            ValueError: A shape differs from the one that the description implies.
+        """
         for index, (shape, own) in enumerate(zip(shapes, self.output_shapes, strict=False)):
             try:
-                if shape != own and (shape or not index):
+                is_absent = index > 0 and not shape
+                if shape != own and not is_absent:
                     expect(f"output {index}", shape, own)
             except ValueError as error:
                 raise ValueError(f"{self._rule.name}: {error}") from None
@@ -121,18 +183,36 @@ class Call:
 
 
 def describe(name: str, /, *arguments: Any, **attributes: Any) -> Call:
-    """Apply an op's rule to its arguments, in Paddle's order.
+    """Apply an op's rule to its shapes and attributes.
 
-    A tensor is given as its shape, in which -1 is a size that is not known. An absent one is None.
+    Args:
+        name: The op's name in Paddle, such as `matmul`.
+        *arguments: The op's arguments in Paddle's order. A tensor is given as its shape, in which
+            -1 is an unknown size. An absent tensor is None, and a list of tensors is a list of
+            shapes.
+        **attributes: Further attributes, by Paddle's names.
+
+    Returns:
+        The call, from which shardings can be inferred.
 
     Raises:
         ValueError: There is no such rule, or the op does not take these arguments.
+
+    Example:
+        ```python
+        from paddle_spmd import Mesh
+        from paddle_spmd.rules import describe
+
+        matmul = describe("matmul", (8, 16), (16, 4))
+        strategy = matmul.forward(Mesh(dp=2, mp=4), [("dp", "mp"), ("mp", None)])
+        print(strategy.outputs[0])  # [dp, -] + partial sum on mp
+        ```
     """
     return Call(find_rule(name), *arguments, **attributes)
 
 
 def plain(value: Any) -> Any:
-    """With Python's own numbers and lists in place of NumPy's, and of other sequences."""
+    """Convert NumPy's numbers and arrays, tuples and ranges to Python's numbers and lists."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, (list, tuple, range)):
@@ -157,8 +237,10 @@ def _shapes(rule: Rule, name: str, argument: Any) -> list[Shape]:
 
 def _shape(rule: Rule, name: str, argument: Any) -> Shape:
     sizes = [] if argument is None else argument
-    if (_is_int_list(sizes) or _is_int_list(sizes := plain(sizes))) and (
-        not sizes or min(sizes) >= -1
-    ):
+    is_valid = _is_int_list(sizes)
+    if not is_valid:  # it may still be a tuple, or hold NumPy's integers
+        sizes = plain(sizes)
+        is_valid = _is_int_list(sizes)
+    if is_valid and (not sizes or min(sizes) >= -1):
         return tuple(sizes)
     raise ValueError(f"{rule.name}: {name} needs a shape of sizes from -1 up, not {argument!r}")

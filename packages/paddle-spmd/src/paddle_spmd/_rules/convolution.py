@@ -1,4 +1,4 @@
-"""Ops that slide a window over an image. A spatial cut would need its neighbours' rows."""
+"""Ops that slide a window over an image. A spatial shard would need its neighbours' rows."""
 
 from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._rules.registry import rule
@@ -14,13 +14,13 @@ def _image(channel: Dim, data_format: str, ndim: int) -> list[Dim]:
 def _convolve(
     ndim: int, x: Shape, filter: Shape, groups: int, data_format: str, *, transposed: bool = False
 ) -> Description:
-    """The number of groups is an attribute, so grouped channels cannot be cut."""
+    """The number of groups is an attribute, so grouped channels cannot be sharded."""
     expect("input", x, [-1] * ndim)
     expect("filter", filter, [-1] * ndim)
     before = _image("c", data_format, ndim)
     after = ["o" if dim == "c" else dim for dim in before]
     channels, taken = x[before.index("c")], filter[0] if transposed else filter[1]
-    if groups < 2 and not transposed and taken > 0:  # the registry's conv2d is not told
+    if groups < 2 and not transposed and taken > 0:  # Paddle's conv2d rule is not given groups
         groups = max(channels // taken, 1)
     if taken >= 0 and not agree(channels, taken if transposed else taken * groups):
         raise ValueError(f"input {list(x)} does not have the channels of filter {list(filter)}")
@@ -89,7 +89,7 @@ def conv2d_transpose(
 
 @rule("roi_align")
 def roi_align(x: Shape, boxes: Shape, boxes_num: Shape, /, *_: object) -> Description:
-    """`boxes_num` gives each box its image by position, so only the channels can be cut."""
+    """`boxes_num` assigns boxes to images by position, so only the channels can be sharded."""
     expect("x", x, [-1] * 4)
     expect("boxes", boxes, [-1, 4])
     expect("boxes_num", boxes_num, x[:1], [])

@@ -32,13 +32,13 @@ def identity(x: Shape, /, *_: object) -> Description:
 
 @rule("scale", EVEN)
 def scale(x: Shape, /, scale: object = 1.0, bias: object = 0.0, *_: object) -> Description:
-    """A bias would be added once on each device."""
+    """A partial sum passes only with no bias, which would be added once on each device."""
     return along(x, (), linear=[[0]] if bias == 0 else [])
 
 
 @rule("dropout", EVEN, backward=replace(EVEN, heeds=[0]))
 def dropout(x: Shape, /, *_: object) -> Description:
-    """Gives the result and its mask."""
+    """The outputs are the result and its mask."""
     return along(x, (), outputs=2)
 
 
@@ -92,7 +92,7 @@ def add_n(inputs: Sequence[Shape], /) -> Description:
 
 @rule("fused_dropout_add")
 def fused_dropout_add(x: Shape, y: Shape, /, *_: object) -> Description:
-    """Gives the result and the generator's state."""
+    """The outputs are the result and the generator's state."""
     inputs, output = broadcast(x=x, y=y)
     return Description(inputs, [output, [WHOLE]])
 

@@ -8,9 +8,9 @@ from paddle_spmd._sharding import Reduction, Shape
 
 @rule("moe_gate_dispatch")
 def moe_gate_dispatch(x: Shape, gate_logits: Shape, corr_bias: Shape, /, *_: object) -> Description:
-    """Tokens compete for an expert's capacity, so only their width can be cut.
+    """Tokens compete for an expert's capacity, so only their width can be sharded.
 
-    Gives the experts' inputs, and the weights, slots, offsets and experts of the tokens.
+    The outputs are the experts' inputs, and the tokens' weights, slots, offsets and experts.
     """
     expect("x", x, [-1, -1])
     expect("gate_logits", gate_logits, [x[0], -1])

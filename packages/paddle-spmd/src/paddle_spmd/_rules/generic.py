@@ -1,4 +1,4 @@
-"""Rules for any op, which are therefore told its outputs too."""
+"""Rules that apply to any op, and are therefore given its output shapes too."""
 
 from collections.abc import Sequence
 from math import gcd
@@ -16,7 +16,7 @@ def replicated(inputs: Sequence[Shape], outputs: Sequence[Shape], /) -> Descript
 
 @rule("default_ default_data_parallel")
 def data_parallel(inputs: Sequence[Shape], outputs: Sequence[Shape], /) -> Description:
-    """For an op that treats the first dimension of every tensor as a batch, or as runs of one."""
+    """Treats the first dimension of every tensor as the batch, or as a multiple of the batch."""
 
     def batched(shape: Shape) -> list[Dim]:
         return ["batch", *unsharded(shape[1:])] if shape else []

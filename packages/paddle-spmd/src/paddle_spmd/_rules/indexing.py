@@ -1,4 +1,4 @@
-"""Ops that read or write elements at positions that a tensor gives."""
+"""Ops that read or write elements at the positions in an index tensor."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def _positions(index: Shape) -> list[Dim]:
 
 @rule("embedding lookup_table_v2")
 def embedding(x: Shape, weight: Shape, /, *_: object) -> Description:
-    """A shard of the vocabulary gives zeros for the ids that it lacks: a masked partial sum."""
+    """A shard of the vocabulary returns zeros for the ids that it lacks, making a partial sum."""
     expect("weight", weight, [-1, -1])
     return Description([factors(x), "vw"], [[*factors(x), "w"]], {"v": Reduction.SUM}, linear=[[1]])
 
@@ -51,7 +51,7 @@ def gather(x: Shape, index: Shape, /, axis: int = 0) -> Description:
 
 
 def _coordinates(x: Shape, index: Shape) -> tuple[list[Dim], list[Dim], list[Dim]]:
-    """The dimensions of `x`, of an index whose last one holds coordinates, and of the picks."""
+    """Return the dimensions of `x`, of an index of coordinates, and of the picked elements."""
     expect_at_least("index", index, 1)
     if not 0 <= index[-1] <= len(x):
         raise ValueError(f"the last size of index {list(index)} must be from 0 to {len(x)}")
@@ -78,7 +78,10 @@ def scatter_nd_add(x: Shape, index: Shape, updates: Shape, /) -> Description:
 def scatter(x: Shape, index: Shape, updates: Shape, /, *_: object) -> Description:
     expect_at_least("x", x, 1)
     expect("index", index, [-1], [-1, 1], [])
-    expect("updates", updates, [-1, *x[1:]], *[x[1:]] * (not index))
+    if index:
+        expect("updates", updates, [-1, *x[1:]])
+    else:  # a scalar index also takes a single row
+        expect("updates", updates, [-1, *x[1:]], x[1:])
     dims = factors(x, but=[0])
     return Description(
         [dims, unsharded(index), dims[len(x) - len(updates) :]], [dims], linear=[[0, 2]]
@@ -87,7 +90,7 @@ def scatter(x: Shape, index: Shape, updates: Shape, /, *_: object) -> Descriptio
 
 @rule("index_put", Policy(heeds=[0]))
 def index_put(x: Shape, indices: Sequence[Shape], value: Shape, /, *_: object) -> Description:
-    """An index with the sizes of several dimensions may be a mask over them, so it is taken to."""
+    """An index whose sizes match several dimensions is assumed to be a mask over all of them."""
     if not indices or len(indices) > len(x):
         raise ValueError(f"x {list(x)} cannot take {len(indices)} indices")
     reached = {0}
@@ -105,7 +108,7 @@ def index_put(x: Shape, indices: Sequence[Shape], value: Shape, /, *_: object) -
 
 
 def _alongside(x: Shape, index: Shape, axis: int) -> tuple[int, list[Dim]]:
-    """The axis, and the dimensions in which an index and `x` correspond."""
+    """Return the resolved axis, and the dimensions in which an index and `x` correspond."""
     expect("indices", index, [-1] * len(x))
     dim = resolve(axis, len(x), "arr")
     apart = [other for other, size in enumerate(x) if other == dim or size != index[other]]
@@ -123,10 +126,10 @@ def take_along_axis(arr: Shape, indices: Shape, /, axis: int) -> Description:
 def put_along_axis(
     arr: Shape, indices: Shape, values: Shape, /, axis: int, *_: object
 ) -> Description:
-    """Of `values` that are larger than `indices`, a corner is used."""
+    """If `values` is larger than `indices`, only its leading corner is used."""
     dims = _alongside(arr, indices, axis)[1]
     ends = list(enumerate(values, len(indices) - len(values)))
-    larger = [dim for dim, size in ends if dim >= 0 and 1 != size != indices[dim]]
+    larger = [dim for dim, size in ends if dim >= 0 and size not in (1, indices[dim])]
     corner = tuple(min(size, indices[dim]) if dim in larger else size for dim, size in ends)
     written = stretch("values", corner, indices, dims)
     return Description([dims, dims, written], [dims], whole=larger)

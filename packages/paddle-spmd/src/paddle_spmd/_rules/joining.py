@@ -1,4 +1,4 @@
-"""Ops that join tensors, or part one."""
+"""Ops that join tensors, or split one."""
 
 from collections.abc import Sequence
 
@@ -59,7 +59,7 @@ def split(x: Shape, /, sections: Sequence[int], axis: int = 0) -> Description:
 
 @rule("unbind unstack")
 def unbind(x: Shape, /, axis: int = 0, num: int = 0) -> Description:
-    """`num` stands in for a size that is not known."""
+    """`num` is the number of outputs if the size along the axis is not known."""
     expect_at_least("x", x, 1)
     dim = resolve(axis, len(x))
     if x[dim] < 0 and num < 1:

@@ -57,7 +57,7 @@ def fused_gemm_epilogue(
     trans_y: bool = False,
     activation: str = "none",
 ) -> Description:
-    """Gives the result, and what the activation's gradient needs."""
+    """The outputs are the result, and the tensor that the activation's gradient needs."""
     op = _with_bias(matmul(x, y, trans_x, trans_y), x, y, bias)
     if activation == "none":
         return replace(op, outputs=[*op.outputs, ABSENT])
@@ -74,7 +74,7 @@ def fused_linear_param_grad_add(
     multi_precision: bool = True,
     has_bias: bool = True,
 ) -> Description:
-    """Adds a linear layer's gradients to those so far, which may be absent."""
+    """Adds a linear layer's gradients to the accumulated ones, which may be absent."""
     expect_at_least("x", x, 2)
     expect("dout", dout, [*x[:-1], -1])
     expect("dweight", dweight, [x[-1], dout[-1]], [])
@@ -110,7 +110,10 @@ def einsum(x: Sequence[Shape], /, equation: str) -> Description:
     if len(set(output)) < len(output) or not sizes.keys() >= set(output):
         raise ValueError(f"the result of equation {equation!r} needs distinct labels of x")
     inputs = [
-        [WHOLE if size == 1 != sizes[name] else name for name, size in zip(*pair, strict=True)]
+        [
+            WHOLE if size == 1 and sizes[name] != 1 else name
+            for name, size in zip(*pair, strict=True)
+        ]
         for pair in zip(labels, x, strict=True)
     ]
     return Description(
@@ -124,7 +127,7 @@ def einsum(x: Sequence[Shape], /, equation: str) -> Description:
 
 
 def _labels(term: str, ndim: int) -> list[Factor]:
-    """The dimensions under `...` are numbered from the right."""
+    """Return an einsum term's labels. The dimensions under `...` are numbered from the right."""
     before, ellipsis, after = term.partition("...")
     hidden = range(len(before + after) - ndim, 0) if ellipsis else ()
     return [*before, *hidden, *after]

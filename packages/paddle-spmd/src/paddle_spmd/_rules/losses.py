@@ -10,7 +10,7 @@ from paddle_spmd._sharding import Shape
 
 
 def _across_classes(logits: Shape, others: list[list[Dim]], loss: list[Dim]) -> Description:
-    """Paddle's communicating kernel finds a shard's first class from the shard's size."""
+    """Classes shard only evenly: the kernel finds a shard's first class from the shard's size."""
     dims, classes = factors(logits), len(logits) - 1
     return Description(
         [dims, *others], [dims, loss], even={classes: logits[-1]}, exchanged=[classes]
@@ -31,7 +31,10 @@ def cross_entropy(
     ignore_index: int = -100,
     axis: int = -1,
 ) -> Description:
-    """Gives the softmax and the loss. Only hard labels on the last axis have a parallel kernel."""
+    """The outputs are the softmax and the loss.
+
+    Only hard labels on the last axis have a kernel that communicates across sharded classes.
+    """
     expect_at_least("input", input, 1)
     classes = resolve(axis, len(input), "input")
     dims, per_row = factors(input), factors(input, but=[classes])

@@ -26,7 +26,7 @@ def softmax(x: Shape, /, axis: int = -1) -> Description:
 def layer_norm(
     x: Shape, scale: Shape, bias: Shape, /, epsilon: float = 1e-5, begin_norm_axis: int = 1
 ) -> Description:
-    """Gives the result, and each row's mean and variance."""
+    """The outputs are the result, and each row's mean and variance."""
     begin = resolve(begin_norm_axis, len(x))
     width = prod(x[begin:]) if -1 not in x[begin:] else -1
     for name, shape in ("scale", scale), ("bias", bias):
@@ -37,7 +37,7 @@ def layer_norm(
 
 @rule("fused_rms_norm", Policy(late=True))
 def rms_norm(x: Shape, scale: Shape, /, *_: object) -> Description:
-    """Gives the result, and the inverse of each row's root mean square."""
+    """The outputs are the result, and the inverse of each row's root mean square."""
     expect_at_least("x", x, 1)
     expect("scale", scale, x[-1:], [])
     return Description(
@@ -46,7 +46,7 @@ def rms_norm(x: Shape, scale: Shape, /, *_: object) -> Description:
 
 
 def _channel(x: Shape, data_format: str, **per_channel: Shape) -> tuple[int, list[list[Dim]]]:
-    """The channel dimension of `x`, and the dimensions of operands with a value for each."""
+    """Return the channel dimension of `x`, and the dimensions of the per-channel operands."""
     expect_at_least("x", x, 2)
     channel = len(x) - 1 if channels_last(data_format) else 1
     for name, shape in per_channel.items():
@@ -69,7 +69,7 @@ def batch_norm(
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
 ) -> Description:
-    """Gives the result, the running and the batch's mean and variance, and a workspace."""
+    """The outputs are the result, the running and batch means and variances, and a workspace."""
     channel, vectors = _channel(
         x, data_format, mean=mean, variance=variance, scale=scale, bias=bias
     )
@@ -84,7 +84,7 @@ def batch_norm(
 
 @rule("instance_norm", Policy(heeds=[0]))
 def instance_norm(x: Shape, scale: Shape, bias: Shape, /, *_: object) -> Description:
-    """Gives the result, and a mean and variance for each sample and channel."""
+    """The outputs are the result, and a mean and variance for each sample and channel."""
     vectors = _channel(x, "NCHW", scale=scale, bias=bias)[1]
     outputs: list[list[Dim]] = [factors(x), [0, 1], [0, 1]]
     return Description([factors(x), *vectors], outputs, whole=range(2, len(x)), shunned=[1])
@@ -100,7 +100,7 @@ def group_norm(
     groups: int = -1,
     data_format: str = "NCHW",
 ) -> Description:
-    """Gives the result, and a mean and variance for each sample and group."""
+    """The outputs are the result, and a mean and variance for each sample and group."""
     channel, vectors = _channel(x, data_format, scale=scale, bias=bias)
     if groups > 0 and max(x[channel], 0) % groups:
         raise ValueError(f"the {x[channel]} channels of x do not form {groups} equal groups")

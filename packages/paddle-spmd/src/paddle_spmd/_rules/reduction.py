@@ -15,7 +15,7 @@ _KINDS = tuple(Reduction)
 def _reduce(
     kind: Reduction | None, x: Shape, axis: AxisList | None, keepdim: bool, *, linear: bool = False
 ) -> Description:
-    """No axis means all. With no `kind`, results on shards cannot be combined."""
+    """An empty `axis` means all axes. A `kind` of None means that shards cannot be combined."""
     axes = resolve_all(axis, len(x)) or range(len(x))
     output = [WHOLE if dim in axes else dim for dim in range(len(x)) if keepdim or dim not in axes]
     if kind is None:
@@ -65,7 +65,7 @@ def frobenius_norm(
 def squared_l2_norm(
     x: Shape, /, axis: AxisList | None = None, keepdim: bool = False
 ) -> Description:
-    """The op gives one element in one dimension. Only its registered rule takes axes."""
+    """The op returns a vector of one element. Only Paddle's registered rule takes axes."""
     op = _reduce(Reduction.SUM, x, axis, keepdim)
     return replace(op, outputs=[[WHOLE]]) if axis is None else op
 

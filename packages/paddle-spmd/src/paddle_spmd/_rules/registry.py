@@ -16,6 +16,8 @@ Describe = TypeVar("Describe", bound=Callable[..., Description])
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A registered rule. `tensors` and `attributes` are the names of its function's parameters."""
+
     name: str
     function: Callable[..., Description]
     policy: Policy
@@ -25,15 +27,15 @@ class Rule:
     """The tensor parameters that take a list."""
     attributes: tuple[str, ...]
     annotations: Mapping[str, object]
-    """Of each attribute."""
+    """The annotation of each attribute."""
 
     @property
     def takes_outputs(self) -> bool:
-        """A rule for any op has to be shown the outputs too."""
+        """Whether the rule is a generic one, which is given the op's outputs too."""
         return "outputs" in self.lists
 
     def bind(self, tensors: Sequence[Any], /, *attributes: Any, **keywords: Any) -> Operation:
-        """A tensor is given as its shape, a list of them as a list, and an absent one as `()`."""
+        """Describe the op. A tensor is given as its shape, a list as a list, and absent as `()`."""
         shapes: list[Shape] = []
         for name, tensor in zip(self.tensors, tensors, strict=True):
             if name not in self.lists:
@@ -55,7 +57,7 @@ class Rule:
         return Operation(description, shapes)
 
     def labels(self, tensors: Sequence[Any]) -> list[str]:
-        """A name for each tensor, for messages."""
+        """Return a name for each tensor, for use in messages."""
         labels = []
         for name, tensor in zip(self.tensors, tensors, strict=True):
             is_list = name in self.lists
@@ -70,18 +72,39 @@ _DEFAULT_POLICY = Policy()
 def rule(
     names: str, policy: Policy = _DEFAULT_POLICY, *, backward: Policy | None = None
 ) -> Callable[[Describe], Describe]:
-    """Register a function as the rule of the ops in `names`, which are separated by white space.
+    """Register the decorated function as the sharding rule of one or more ops.
 
-    It takes the op's arguments in Paddle's order and by Paddle's names, and gives a `Description`.
-    The tensors come as shapes, before a `/`. One that is annotated as a `Sequence` or `list` is a
-    list of tensors. It raises `ValueError` for arguments that the op does not take. A later rule
-    replaces an earlier one.
+    The function takes the op's arguments in Paddle's order and by Paddle's names, and returns a
+    `Description`. Its tensors come first, as shapes, before a `/`. A tensor parameter that is
+    annotated as a `Sequence` or `list` takes a list of shapes. The function should raise
+    `ValueError` for arguments that the op does not accept. A later rule replaces an earlier one of
+    the same name.
 
     Args:
-        names: The ops.
-        policy: How to choose where the operands' shardings disagree.
-        backward: The same for backward inference. By default it is `policy`, heeding every output
-            and passing no partial value.
+        names: The names of the ops, separated by white space.
+        policy: How to choose when the operands' shardings disagree.
+        backward: The policy for backward inference. By default it is `policy`, except that it
+            considers every output and passes no partial value.
+
+    Returns:
+        A decorator, which registers its function and returns it unchanged.
+
+    Raises:
+        ValueError: The decorated function has no parameter before a `/`.
+
+    Example:
+        ```python
+        from paddle_spmd import Mesh
+        from paddle_spmd.rules import Description, describe, rule
+
+        @rule("flip")
+        def flip(x, /, axis):
+            dims = list(range(len(x)))
+            return Description([dims], [dims], whole=[dim % len(x) for dim in axis])
+
+        call = describe("flip", (8, 16), axis=[1])
+        print(call.forward(Mesh(dp=2, mp=4), [("dp", "mp")]))  # [dp, -] -> [dp, -]
+        ```
     """
     backward = backward or replace(policy, heeds=None, passes=False)
 
@@ -95,16 +118,24 @@ def rule(
             )
         lists = frozenset(p.name for p in tensors if _is_list(p.annotation))
         attributes = {p.name: p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-        signature = tuple(p.name for p in tensors), lists, tuple(attributes), attributes
         for name in names.split():
-            RULES[name] = Rule(name, function, policy, backward, *signature)
+            RULES[name] = Rule(
+                name=name,
+                function=function,
+                policy=policy,
+                backward_policy=backward,
+                tensors=tuple(p.name for p in tensors),
+                lists=lists,
+                attributes=tuple(attributes),
+                annotations=attributes,
+            )
         return function
 
     return register
 
 
 def _is_list(annotation: Any) -> bool:
-    """Also under `from __future__ import annotations`, where it is text."""
+    """Recognize a list annotation, also as the text that postponed evaluation makes of it."""
     text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
     return text.partition("[")[0].rpartition(".")[2].lower() in ("sequence", "list")
 

@@ -12,7 +12,7 @@ from paddle_spmd._sharding import Shape
 
 _VIEW = Policy(outermost, stacks=True, passes=True)
 
-# A large prime stands in for each size that is not known, as it shares no factor with another.
+# Each unknown size is replaced by a different large prime, which shares no factor with any other.
 _UNKNOWN = [2**62 - below for below in (57, 87, 117, 143, 153, 167, 171, 195, 203)]
 
 
@@ -72,21 +72,24 @@ def _regroup(before: Sequence[int], after: Sequence[int]) -> Description:
                 if left[side][0][1] == 1:
                     del left[side][0]
             continue
-        passed = [1, 1]  # nothing corresponds until both sides have passed as many elements
+        # No dimensions correspond until both sides have passed the same number of elements.
+        passed = [1, 1]
         while passed[0] != passed[1] or passed[0] == 1:
-            side = passed[1] < passed[0]
+            side = 1 if passed[1] < passed[0] else 0
             dim, size = left[side].pop(0)
             parts[side][dim].append("unmatched")
             passed[side] *= size
     dims = [[own[0] if len(own) == 1 else tuple(own) for own in side] for side in parts]
-    even = {f: sizes[f] for side in parts for own in side if own[1:] for f in own if f in sizes}
+    even = {
+        f: sizes[f] for side in parts for own in side if len(own) > 1 for f in own if f in sizes
+    }
     return Description(
         dims[:1], dims[1:], whole=["unmatched"], even=even, linear=[[0]], copies=True
     )
 
 
 def _match_ends(before: Sequence[int], after: Sequence[int]) -> Description:
-    """Where elements cannot be counted, only equal dimensions at either end correspond."""
+    """When the element count is unknown, match only the equal dimensions at either end."""
     dims: list[list[Dim]] = [[WHOLE] * len(before), [WHOLE] * len(after)]
     shorter = min(len(before), len(after))
     for end in range(shorter), range(-1, -1 - shorter, -1):

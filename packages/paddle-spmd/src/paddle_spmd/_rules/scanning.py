@@ -43,7 +43,7 @@ def unique(
     axis: AxisList = (),
     *_: object,
 ) -> Description:
-    """Gives the values, and then the indices, inverse and counts that were asked for."""
+    """The outputs are the values, and then the indices, inverse and counts if requested."""
     resolve_all(axis, len(x))
     extras = [[WHOLE] if asked else [] for asked in (return_index, return_inverse, return_counts)]
     return Description([unsharded(x)], [unsharded(x) if listed(axis) else [WHOLE], *extras])

@@ -1,4 +1,4 @@
-"""What rules need to know about shapes and axes."""
+"""Helpers with which rules check shapes, resolve axes and name factors."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -12,27 +12,30 @@ AxisList = int | Sequence[int]
 
 
 def factors(shape: Shape, but: Collection[int] = ()) -> list[Dim]:
-    """A factor for each dimension, named by its position. Those in `but` stay whole."""
+    """Return a factor for each dimension, named by its position. Those in `but` are `WHOLE`."""
     dims = range(len(shape))
     return [WHOLE if dim in but else dim for dim in dims] if but else [*dims]
 
 
 def unsharded(shape: Shape) -> list[Dim]:
+    """Return the dimensions of a tensor that is never sharded."""
     return [WHOLE] * len(shape)
 
 
 def along(x: Shape, axes: Collection[int], outputs: int = 1, **more: Any) -> Description:
-    """An op that works along some dimensions, and treats the others as a batch."""
+    """Describe an op that works along some dimensions, and treats the others as a batch."""
     dims = factors(x)
     return Description([dims], [dims] * outputs, whole=axes, **more)
 
 
 def listed(axes: int | Iterable[int] | None) -> list[int]:
-    return [] if axes is None else [axes] if isinstance(axes, int) else list(axes)
+    if axes is None:
+        return []
+    return [axes] if isinstance(axes, int) else list(axes)
 
 
 def resolve(axis: int, ndim: int, operand: str = "x") -> int:
-    """A possibly negative axis, from the front. As in Paddle, a 0-D tensor has the axis 0."""
+    """Make a possibly negative axis non-negative. As in Paddle, a 0-D tensor has the axis 0."""
     limit = ndim or 1
     if not -limit <= index(axis) < limit:
         raise ValueError(f"axis {axis} is out of range for the {ndim} dimensions of {operand}")
@@ -41,12 +44,13 @@ def resolve(axis: int, ndim: int, operand: str = "x") -> int:
 
 def resolve_all(axes: int | Iterable[int] | None, ndim: int, operand: str = "x") -> list[int]:
     resolved = [resolve(axis, ndim, operand) for axis in listed(axes)]
-    if resolved[1:] and len(set(resolved)) < len(resolved):
+    if len(resolved) > 1 and len(set(resolved)) < len(resolved):
         raise ValueError(f"the axes {axes} name a dimension of {operand} twice")
     return resolved
 
 
 def agree(*sizes: int) -> bool:
+    """Return whether all of the known sizes are equal."""
     return len(set(sizes) - {-1}) <= 1
 
 
@@ -55,7 +59,7 @@ def expect(operand: str, shape: Shape, *allowed: Sequence[int]) -> None:
     for sizes in allowed:
         if len(shape) == len(sizes):
             for size, other in zip(shape, sizes, strict=True):
-                if -1 != size != other != -1:
+                if size != other and size != -1 and other != -1:
                     break
             else:
                 return
@@ -75,7 +79,7 @@ def channels_last(data_format: str) -> bool:
 
 
 def broadcast(**shapes: Shape) -> tuple[list[list[Dim]], list[Dim]]:
-    """The dimensions of operands that broadcast together, and of their result."""
+    """Return the dimensions of operands that broadcast together, and those of their result."""
     ndim = max(map(len, shapes.values()))
     sizes = [1] * ndim
     for shape in shapes.values():
@@ -87,7 +91,7 @@ def broadcast(**shapes: Shape) -> tuple[list[list[Dim]], list[Dim]]:
                 raise ValueError(f"the shapes of {named} do not broadcast")
     operands = [
         [
-            WHOLE if size == 1 != sizes[dim] else dim
+            WHOLE if size == 1 and sizes[dim] != 1 else dim
             for dim, size in enumerate(shape, ndim - len(shape))
         ]
         for shape in shapes.values()
@@ -96,12 +100,13 @@ def broadcast(**shapes: Shape) -> tuple[list[list[Dim]], list[Dim]]:
 
 
 def stretch(operand: str, shape: Shape, target: Shape, dims: Sequence[Dim]) -> list[Dim]:
-    """The dimensions of an operand that is broadcast to `target`, whose own are `dims`."""
+    """Return the dimensions of an operand that is broadcast to `target`, which has `dims`."""
     extra = len(target) - len(shape)
     if extra < 0 or not all(
         s == 1 or agree(s, t) for s, t in zip(shape, target[extra:], strict=True)
     ):
         raise ValueError(f"{operand} {list(shape)} does not broadcast to {list(target)}")
     return [
-        WHOLE if size == 1 != target[dim] else dims[dim] for dim, size in enumerate(shape, extra)
+        WHOLE if size == 1 and target[dim] != 1 else dims[dim]
+        for dim, size in enumerate(shape, extra)
     ]

@@ -85,7 +85,7 @@ def expand(x: Shape, /, shape: Sequence[int]) -> Description:
 
 @rule("expand_as expand_as_v2", Policy(heeds=[1]))
 def expand_as(x: Shape, y: Shape, /, target_shape: Sequence[int] = ()) -> Description:
-    """Only the shape of `y` is used, and `target_shape` stands in for it."""
+    """Only the shape of `y` is used. If `y` is absent, `target_shape` is used instead."""
     if not y:
         op = expand(x, target_shape)
         return replace(op, inputs=[*op.inputs, []])

@@ -1,6 +1,7 @@
 """Finds the cheapest shardings of a graph's inputs and parameters.
 
-Paddle's rules fix everything else, so a plan is just those shardings, and can always be applied.
+Paddle's rules determine every other sharding, so a plan consists of just those, and can always be
+applied. `tables` lists the alternatives, and `program` chooses among them by integer programming.
 """
 
 from numbers import Real
@@ -19,12 +20,20 @@ from paddle_spmd._sharding import Mesh
 
 
 class NoPlanError(ValueError):
-    """No hazard-free plan fits."""
+    """`search` found that no hazard-free plan fits.
+
+    Args:
+        message: The explanation.
+        least_memory_bytes: The smallest memory limit that some plan meets, or None if every plan
+            has a hazard.
+
+    Attributes:
+        least_memory_bytes: The argument of the same name.
+    """
 
     def __init__(self, message: str, least_memory_bytes: int | None = None) -> None:
         super().__init__(message)
         self.least_memory_bytes = least_memory_bytes
-        """The smallest limit that some plan meets. None if every plan has a hazard."""
 
 
 def search(
@@ -37,20 +46,37 @@ def search(
     dynamic: bool = False,
     time_limit: float = 600,
 ) -> Plan:
-    """The hazard-free plan with the least modelled time. Repeated layers are sharded alike.
+    """Find the hazard-free plan with the least modelled time. Repeated layers are sharded alike.
 
     Args:
-        graph: From `trace`.
+        graph: A graph from `trace`.
         mesh: The devices.
-        memory_bytes: The most that a device may hold. By default there is no limit.
-        pinned: Shardings that must be kept, as `propagate` takes them.
-        cluster: The hardware, or a preset's name.
+        memory_bytes: The most memory that a device may use. By default there is no limit.
+        pinned: Shardings that must be kept, in the form that `propagate` takes.
+        cluster: The hardware, or the name of a `Cluster.preset`.
         dynamic: Minimize the time in Paddle's dynamic mode, and not in a compiled program.
-        time_limit: Seconds for the solver. After them, it warns and gives the best plan so far.
+        time_limit: The solver's time in seconds. If it runs out, `search` warns and returns the
+            best plan so far.
+
+    Returns:
+        The best plan.
 
     Raises:
-        NoPlanError: No plan fits, or every plan has a hazard. It gives the least memory that would.
-        TimeoutError: No plan was found in time.
+        NoPlanError: No plan fits in the memory, or every plan has a hazard. Its
+            `least_memory_bytes` is the least limit that would do.
+        TimeoutError: No plan was found within the time limit.
+        ValueError: An argument is invalid, as for `propagate`, or an op has too many alternatives
+            on this mesh.
+
+    Example:
+        ```python
+        import paddle
+        from paddle_spmd import Mesh, search, trace
+
+        graph = trace(paddle.nn.Linear(1024, 1024), [paddle.static.InputSpec([8, 1024])])
+        plan = search(graph, Mesh(mp=4), memory_bytes=2 * 2**20)  # half of the weight's 4 MiB
+        print(plan.shardings["weight"])  # (None, 'mp')
+        ```
     """
     for name, number in ("memory_bytes", memory_bytes), ("time_limit", time_limit):
         if number is not None and not (isinstance(number, Real) and number >= 0):
@@ -61,7 +87,7 @@ def search(
     program = Program(tables, monotonic() + time_limit)
 
     def solve(limit: float | None, *, for_memory: bool = False) -> Evaluation | None:
-        """Memory is limited only at the moments that have been found to be the fullest."""
+        """Solve, bound the memory at the step where the answer peaks, and repeat until it fits."""
         while (sources := program.solve(limit, for_memory=for_memory)) is not None:
             found = Evaluation(schedule, sources, hardware, dynamic=dynamic)
             step_index, memory = found.peak_memory()
@@ -70,7 +96,7 @@ def search(
             if not program.bound_memory_at(step_index):
                 if for_memory:
                     return found
-                program.exclude_last()  # it was within the solver's tolerance
+                program.exclude_last()  # it passed only within the solver's tolerance
         return None
 
     pinned_only = Evaluation(schedule, pins, hardware, dynamic=dynamic)

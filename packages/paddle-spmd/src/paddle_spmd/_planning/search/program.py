@@ -1,4 +1,29 @@
-"""The integer program: a variable for each row of each table. Only choices are integers."""
+"""The integer program that chooses one row from each of the search's tables.
+
+Variables:
+    x[t, r] in [0, 1]: whether table t takes its row r. It is an integer only in the tables of the
+        sources. Every other table is determined by those, so its variables follow.
+    peak >= 0: an upper bound on a device's memory.
+
+Objective, in `solve`:
+    Minimize the sum of seconds[t, r] * x[t, r], over all tables and rows.
+    To find the least memory that any plan needs, minimize `peak` instead.
+
+Constraints:
+    1. Each table takes one row (`_choose_one_row`): the sum of x[t, r] over r is 1.
+    2. Tables agree on the values that they share (`_agree`): for each agreement between t and u,
+        and each layout L of its values, the sum of x[t, r] over the rows with L equals the sum of
+        x[u, r] over the rows with L.
+    3. Memory at a step s (`bound_memory_at`): constant[s] + the sum of bytes[s, t, r] * x[t, r] is
+        at most `peak`, which `solve` bounds by the limit.
+    4. A rejected answer is not repeated (`exclude_last`): the sum of its k integer variables is at
+        most k - 1.
+
+Hazards need no constraint, because their rows have been removed from the tables. Constraint 3 is
+added lazily, since few steps are ever the peak: `search` evaluates each answer exactly, and bounds
+the step at which it exceeds the limit. Constraint 4 is for an answer that met the limit only within
+the solver's tolerance.
+"""
 
 import warnings
 from collections import Counter
@@ -8,7 +33,7 @@ from time import monotonic
 import numpy as np
 
 from paddle_spmd._graph import Value
-from paddle_spmd._planning.search.tables import Table, Tables
+from paddle_spmd._planning.search.tables import Agreement, Table, Tables
 from paddle_spmd._sharding import Sharding
 
 _SCALE = 1e6
@@ -16,6 +41,8 @@ _SCALE = 1e6
 
 
 class Program:
+    """The program in the HiGHS solver. Constraints can be added between calls of `solve`."""
+
     def __init__(self, tables: Tables, deadline: float) -> None:
         import highspy
 
@@ -23,14 +50,15 @@ class Program:
         self._index: dict[Table, dict[int, int]] = {}
         seconds: list[float] = []
         for table in tables.tables:
-            self._index[table] = {row: at for at, row in enumerate(table.alive, len(seconds))}
+            self._index[table] = {row: var for var, row in enumerate(table.alive, len(seconds))}
             seconds += (table.seconds[row] for row in table.alive)
         least = sum(min((t.seconds[row] for row in t.alive), default=0) for t in tables.tables)
         self._seconds = np.array([*seconds, 0]) * (_SCALE / (least or 1))
         self._peak = len(seconds)
-        """The variable that bounds the memory at every moment that is watched."""
+        """The index of the variable `peak`, which follows those of the rows."""
         self._bounded_steps: set[int] = set()
         self._unit = 0.0
+        """The bytes in one unit of `peak`. The first memory constraint sets it."""
         self._last: dict[Table, int] = {}
 
         self._solver = solver = highspy.Highs()
@@ -39,18 +67,26 @@ class Program:
         count = self._peak + 1
         solver.addVars(count, np.zeros(count), np.array([1.0] * self._peak + [np.inf]))
         for table, index in self._index.items():
-            self._add_constraint(dict.fromkeys(index.values(), 1), 1, 1)
-            for variable in index.values() if table.is_choice else ():
-                solver.changeColIntegrality(variable, highspy.HighsVarType.kInteger)
-        for first, first_values, second, second_values in tables.agreements:
-            theirs = second.groups(second_values)
-            for layouts, rows in first.groups(first_values).items():
-                terms = Counter(self._index[first][row] for row in rows)
-                terms.subtract(self._index[second][row] for row in theirs[layouts])
-                self._add_constraint(terms, 0, 0)
+            self._choose_one_row(table)
+            if table.is_choice:
+                for variable in index.values():
+                    solver.changeColIntegrality(variable, highspy.HighsVarType.kInteger)
+        for agreement in tables.agreements:
+            self._agree(agreement)
+
+    def _choose_one_row(self, table: Table) -> None:
+        self._add_constraint(dict.fromkeys(self._index[table].values(), 1), 1, 1)
+
+    def _agree(self, agreement: Agreement) -> None:
+        first, first_values, second, second_values = agreement
+        second_rows = second.groups(second_values)
+        for layouts, rows in first.groups(first_values).items():
+            terms = Counter(self._index[first][row] for row in rows)
+            terms.subtract(self._index[second][row] for row in second_rows[layouts])
+            self._add_constraint(terms, 0, 0)
 
     def bound_memory_at(self, step_index: int) -> bool:
-        """Bound the memory during one more step. False if it is bounded already."""
+        """Bound the memory during one more step. Return False if it is bounded already."""
         if step_index in self._bounded_steps:
             return False
         self._bounded_steps.add(step_index)
@@ -66,11 +102,12 @@ class Program:
         return True
 
     def exclude_last(self) -> None:
+        """Forbid the answer that `solve` last returned."""
         terms = {self._index[table][row]: 1 for table, row in self._last.items()}
         self._add_constraint(terms, -np.inf, len(terms) - 1)
 
     def solve(self, limit: float | None, *, for_memory: bool) -> dict[Value, Sharding] | None:
-        """The sources' shardings that take the least time, or memory. None if there are none."""
+        """Return the sources' shardings with the least time or memory, or None if none fit."""
         import highspy
 
         if not all(self._index.values()):
@@ -78,6 +115,7 @@ class Program:
         solver, variables = self._solver, np.arange(self._peak + 1, dtype=np.int32)
         costs = (variables == self._peak).astype(float) if for_memory else self._seconds
         solver.changeColsCost(len(variables), variables, costs)
+        # Half a byte of slack keeps rounding from excluding a plan that fits exactly.
         most = np.inf if limit is None else (limit + 0.5) / self._unit
         solver.changeColBounds(self._peak, 0, most)
         solver.setOptionValue("time_limit", max(self._deadline - monotonic(), 0.0))

@@ -1,8 +1,10 @@
-"""Lists the ways in which each part of a graph can run, as tables that must agree.
+"""Lists the ways in which each part of a graph can run, as tables like those of a database.
 
-A table's rows are alternatives, and its columns say how some values lie in each. A source has a
-table of its shardings. An op that reads from one table only adds columns to it, so a chain of
-such ops costs no more variables. An op that reads from several has a new table: their join.
+A table's rows are alternatives, and its columns hold the shardings of some values in each
+alternative. Each source has a table of its possible shardings. An op whose operands are all in one
+table only adds columns to it, so a chain of such ops costs no more variables. An op whose operands
+are in several tables gets a new table, which is their join. `program` then chooses one row of each
+table, such that tables agree on the values that they share.
 """
 
 from collections import Counter, defaultdict
@@ -24,12 +26,14 @@ from paddle_spmd._prediction.quirks import runtime_source_sharding
 from paddle_spmd._sharding import Mesh, Sharding
 
 Layout = int
-"""A number for how a value lies in each of Paddle's modes."""
+"""An index that stands for a value's sharding in each of Paddle's modes."""
 
 _MAX_ROWS = 2_000_000
 
 
 class Outcome(NamedTuple):
+    """What one step produces and costs in one row. `copies` is the bytes of resharded copies."""
+
     results: tuple[Layout, ...]
     seconds: float
     copies: int
@@ -37,6 +41,8 @@ class Outcome(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
+    """Alternatives for some values. `is_choice` marks the table of a source."""
+
     alive: list[int]
     """The rows that have not led to a hazard."""
     columns: dict[Value, Sequence[Layout]]
@@ -45,7 +51,7 @@ class Table:
     agreements: list[int] = field(default_factory=list)
 
     def groups(self, values: Sequence[Value]) -> dict[tuple[Layout, ...], list[int]]:
-        """The rows by how they have these values."""
+        """Return the live rows, grouped by the layouts of these values."""
         found = defaultdict(list)
         columns = [self.columns[value] for value in values]
         for row in self.alive:
@@ -54,7 +60,7 @@ class Table:
 
 
 class Agreement(NamedTuple):
-    """Two tables must choose rows in which these values lie alike."""
+    """Two tables must choose rows in which these values have the same layouts."""
 
     first: Table
     first_values: Sequence[Value]
@@ -70,6 +76,8 @@ class _StepOutcomes:
 
 
 class Tables:
+    """The tables of a whole graph, without the rows that lead to a hazard."""
+
     def __init__(
         self, schedule: Schedule, pins: Mapping[Value, Sharding], cluster: Cluster, *, dynamic: bool
     ) -> None:
@@ -109,17 +117,17 @@ class Tables:
         self._prune()
 
     def choices(self, rows: Mapping[Table, int]) -> dict[Value, Sharding]:
-        """The sources' shardings, given the chosen row of each table that is a choice."""
-        sources = {value: self._resolve(value) for value in self.schedule.graph.sources.values()}
-        return {
-            value: self._layouts[
-                self._tables_of[own][0].columns[own][rows[self._tables_of[own][0]]]
-            ][-1]
-            for value, own in sources.items()
-        }
+        """Return the sources' shardings, given the chosen row of each source's table."""
+        shardings = {}
+        for value in self.schedule.graph.sources.values():
+            representative = self._resolve(value)
+            table = self._tables_of[representative][0]
+            layout = table.columns[representative][rows[table]]
+            shardings[value] = self._layouts[layout][-1]  # dynamic mode keeps every axis
+        return shardings
 
     def memory_at(self, step_index: int) -> tuple[int, dict[Table, Counter[int]]]:
-        """The bytes in use during a step: a constant, and what each row adds."""
+        """Return the bytes in use during a step: a constant, and what each row adds to it."""
         schedule = self.schedule
         constant, added = 0, defaultdict[Table, Counter[int]](Counter)
         live = [
@@ -192,7 +200,7 @@ class Tables:
         return all((first in derived) == (second in derived) for first, second in pairs)
 
     def _repeat(self, step: GraphStep, original: _StepOutcomes) -> _StepOutcomes:
-        """It runs as its copy does, provided that what it reads lies alike."""
+        """Reuse the outcomes of a step's copy, and require their operands to agree."""
         for pair in zip(step.reads, original.step.reads, strict=True):
             ours, theirs = map(self._resolve, pair)
             if ours is not theirs and ours in self._tables_of and (ours, theirs) not in self._tied:
@@ -225,7 +233,7 @@ class Tables:
             self._unchecked.remove(number)
 
     def _table_with(self, values: list[Value]) -> Table:
-        """One that has a column for each value: an existing one, or else a new join."""
+        """Return a table with a column for each value: an existing one, or else a new join."""
         parts: list[Table] = []
         missing = set(values)
         while missing:
@@ -274,7 +282,7 @@ class Tables:
         return table
 
     def _outcome(self, kind: int, read: tuple[Layout, ...]) -> Outcome | None:
-        """None where there is a hazard, or a collective of unknown size."""
+        """Return None if the step has a hazard, or needs a collective of unknown size."""
         if (kind, read) not in self._outcomes:
             self._outcomes[kind, read] = self._predict(kind, read)
         return self._outcomes[kind, read]
@@ -297,11 +305,10 @@ class Tables:
         return Outcome(tuple(map(self._layout_of, results)), cost.seconds, cost.copies)
 
     def _layout_of(self, shardings: tuple[Sharding, ...]) -> Layout:
-        if (number := self._layout_numbers.setdefault(shardings, len(self._layouts))) == len(
-            self._layouts
-        ):
+        layout = self._layout_numbers.setdefault(shardings, len(self._layouts))
+        if layout == len(self._layouts):
             self._layouts.append(shardings)
-        return number
+        return layout
 
     def _resolve(self, value: Value) -> Value:
         return self._representative.get(value, value)
@@ -312,7 +319,7 @@ def _replicated(value: Value) -> Sharding:
 
 
 def _shardings(value: Value, mesh: Mesh) -> Iterator[Sharding]:
-    """Each dimension is cut by at most one mesh axis, into shards of which none is empty."""
+    """Yield the shardings that put at most one mesh axis on a dimension, with no empty shard."""
     for dims in product([None, *range(len(value.shape))], repeat=len(mesh)):
         axis_of = {dim: axis for axis, dim in zip(mesh, dims, strict=True) if dim is not None}
         fits = all(

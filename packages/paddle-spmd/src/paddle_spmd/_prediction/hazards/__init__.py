@@ -1,4 +1,7 @@
-"""The conditions under which Paddle computes a wrong result, or crashes."""
+"""The conditions under which Paddle computes a wrong result, or crashes.
+
+Each is a predicate on an `OpExecution`, which `@hazard` registers with its cause and its fix.
+"""
 
 from paddle_spmd._prediction.hazards import (  # noqa: F401
     arithmetic,

@@ -1,4 +1,4 @@
-"""Rules that mistake uneven shards, an axis, or a partial value."""
+"""Hazards of rules that mishandle uneven shards, an axis, or a partial value."""
 
 from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution
@@ -129,14 +129,14 @@ def _scaled_extremes(execution: OpExecution) -> object:
     REDUCE_FIRST,
 )
 def _forgotten_terms(execution: OpExecution) -> bool:
-    """Where `concat` and `stack` have no dimension to scatter a partial value along, it stays."""
     parts = execution.all(execution.operands[0].name)
-    if execution.op.name in ("concat", "stack") and len(parts[0].value.shape) == (
-        execution.op.name == "concat"
-    ):
-        kept = execution.results[0].before.partial
+    kept = execution.results[0].before.partial
+    name, ndim = execution.op.name, len(parts[0].value.shape)
+    # Joined vectors and stacked scalars have no other dimension to scatter a partial value along,
+    # so Paddle leaves them partial as they arrive.
+    if (name == "concat" and ndim == 1) or (name == "stack" and ndim == 0):
         return any(part.before.partial - kept for part in parts)
-    return any(part.after.partial - execution.results[0].before.partial for part in parts)
+    return any(part.after.partial - kept for part in parts)
 
 
 @hazard(
@@ -217,5 +217,5 @@ def _summed_twice(execution: OpExecution) -> object:
 )
 def _stacked(execution: OpExecution) -> bool:
     return execution.dynamic and any(
-        axes[1:] for port in execution.operands for axes in port.before.dims
+        len(axes) > 1 for port in execution.operands for axes in port.before.dims
     )

@@ -1,4 +1,4 @@
-"""Convolutions, and the norms that follow them."""
+"""Hazards of convolutions, and of the norms that follow them."""
 
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
@@ -53,7 +53,8 @@ def _groups(execution: OpExecution) -> object:
 )
 def _unlike_channels(execution: OpExecution) -> bool:
     image, window = execution.operands[:2]
-    return image.before.dims[1] != window.before.dims[execution.op.name != "conv2d_transpose"]
+    input_channels = 0 if execution.op.name == "conv2d_transpose" else 1
+    return image.before.dims[1] != window.before.dims[input_channels]
 
 
 @hazard(

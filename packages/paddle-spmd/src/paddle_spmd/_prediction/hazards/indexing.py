@@ -1,4 +1,4 @@
-"""Ops that read or write by an index."""
+"""Hazards of ops that read or write by an index."""
 
 from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution
@@ -49,7 +49,7 @@ def _shared_axis(execution: OpExecution) -> object:
     "Call paddle.index_select or paddle.gather.",
 )
 def _subscript(execution: OpExecution) -> object:
-    """A cut of the first dimension leaves the strides as they are."""
+    """Sharding the first dimension is safe, because it leaves the strides as they are."""
     x = execution["x"]
     return execution.is_idiom(Idiom.SUBSCRIPT) and sharding_axes(x) - {
         *x.before.dims[execution.context.first]

@@ -1,4 +1,4 @@
-"""Hazards by op, and the words in which their conditions are written."""
+"""The registry of hazards by op, and helpers for writing their conditions."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,6 +16,8 @@ ADDITIVE = {Reduction.SUM, Reduction.AVG}
 
 
 class Fault(NamedTuple):
+    """A hazard apart from its place in a model."""
+
     kind: str
     reason: str
     fix: str
@@ -28,9 +30,14 @@ _FAILING_WITH_NO_RULE: set[str] = set()
 def hazard(
     names: str, kind: str, reason: str, fix: str, *, with_no_rule: bool = False
 ) -> Callable[[Condition], Condition]:
-    """`names` are ops, or `*` for any op, or `cpu` for any op on a CPU.
+    """Register the decorated predicate as the condition of a hazard.
 
-    A named op's hazards are its rule's, unless they arise even `with_no_rule`.
+    Args:
+        names: Ops separated by white space, `*` for any op, or `cpu` for any op on a CPU.
+        kind: `WRONG` or `CRASH`.
+        reason: The cause, as a clause about the op.
+        fix: What the user can do, as a sentence.
+        with_no_rule: Whether a named op has the hazard even when Paddle uses no rule for it.
     """
     if with_no_rule:
         _FAILING_WITH_NO_RULE.update(names.split())
@@ -44,17 +51,21 @@ def hazard(
 
 
 def find_faults(execution: OpExecution, *, on_cpu: bool) -> Iterator[Fault]:
-    known = _KNOWN["*"] + _KNOWN["cpu"] * on_cpu
+    """Yield the faults whose conditions hold for this execution."""
+    known = list(_KNOWN["*"])
+    if on_cpu:
+        known += _KNOWN["cpu"]
     if execution.has_rule or execution.op.name in _FAILING_WITH_NO_RULE:
         known += _KNOWN.get(execution.op.name, [])
     return (fault for condition, fault in known if condition(execution))
 
 
 def uneven_dims(execution: OpExecution, port: Port, sharding: Sharding) -> list[int]:
+    """Return the dimensions of a tensor that this sharding splits into unequal shards."""
     pairs = enumerate(zip(port.value.shape, sharding.dims, strict=True))
     return [dim for dim, (size, axes) in pairs if size > 0 and size % execution.mesh.devices(axes)]
 
 
 def sharding_axes(port: Port, dims: slice = slice(None)) -> set[str]:
-    """The mesh axes that cut these dimensions, as the tensor arrives."""
+    """Return the mesh axes that shard these dimensions of a tensor, as it arrives."""
     return {axis for axes in port.before.dims[dims] for axis in axes}

@@ -1,4 +1,4 @@
-"""What any op can meet, as its operands are resharded."""
+"""Hazards that any op can have, while its operands are resharded."""
 
 from paddle_spmd._prediction.execution import OpExecution, Port
 from paddle_spmd._prediction.hazards.registry import (

@@ -1,4 +1,4 @@
-"""Element-wise ops. Those that share a rule share the least forgiving reference: a curved one."""
+"""Element-wise ops. Ops that share a rule share a nonlinear reference, which is the strictest."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Ops that read or write at the positions that a tensor gives."""
+"""Ops that read or write at the positions in an index tensor."""
 
 from typing import Any
 
@@ -92,7 +92,8 @@ def index_put(draw: Draw) -> Arguments:
     value = draw.floats(draw.choice([(count, *shape[len(indices) :]), (1,)]))
     if draw.choice([False, False, False, True]):  # a mask, and perhaps an index after it
         covered = draw.integer(1, len(shape))
-        after = [draw.indices([1], size) for size in shape[covered : covered + draw.flag()]]
+        indexed = shape[covered : covered + 1] if draw.flag() else ()
+        after = [draw.indices([1], size) for size in indexed]
         indices, value = [draw.floats(shape[:covered]) > 0, *after], draw.floats([1])
     return [draw.floats(shape), indices, value, draw.flag()]
 

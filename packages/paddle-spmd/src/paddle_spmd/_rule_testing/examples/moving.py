@@ -15,7 +15,7 @@ from paddle_spmd._simulator import Array
 def transpose(draw: Draw) -> Arguments:
     shape = draw.shape()
     order = draw.order(range(len(shape)))
-    return [draw.floats(shape), [dim - len(shape) * draw.flag() for dim in order]]
+    return [draw.floats(shape), [dim - len(shape) if draw.flag() else dim for dim in order]]
 
 
 def _reshape(x: Array, shape: list[int], *, local: Local) -> Array:
@@ -49,7 +49,7 @@ def _flatten(x: Array, start: int, stop: int) -> Array:
 def flatten(draw: Draw) -> Arguments:
     shape = draw.shape(1, 4)
     start, stop = sorted(draw.integer(0, len(shape) - 1) for _ in range(2))
-    return [draw.floats(shape), start, stop - len(shape) * draw.flag()]
+    return [draw.floats(shape), start, stop - len(shape) if draw.flag() else stop]
 
 
 def _squeeze(x: Array, axis: list[int], *, local: Local) -> Array:

@@ -81,7 +81,7 @@ def einsum(draw: Draw) -> Arguments:
 
 
 def _correlate(x: Array, filter: Array, groups: int) -> Array:
-    """With the channels first, a stride of 1 and no padding."""
+    """Convolve with the channels first, a stride of 1 and no padding."""
     if x.shape[1] != filter.shape[1] * groups:
         raise ValueError("the input and the filter differ in their channels")
     space = [size - width + 1 for size, width in zip(x.shape[2:], filter.shape[2:], strict=True)]
@@ -154,7 +154,7 @@ def conv2d_transpose(draw: Draw) -> Arguments:
 def _roi_align(
     x: Array, boxes: Array, counts: Array | None, height: int, width: int, *_: Any
 ) -> Any:
-    """With the nearest pixel in place of interpolation."""
+    """This reference takes the nearest pixel in place of interpolating."""
     images = np.zeros(len(boxes), int) if counts is None else np.arange(len(x)).repeat(counts)
     result = np.zeros((len(boxes), x.shape[1], height, width))
     for box, (image, (left, top, right, bottom)) in enumerate(zip(images, boxes, strict=True)):

@@ -1,4 +1,4 @@
-"""Examples by the name of their rule, and what several families draw alike."""
+"""References and examples by the name of their rule, and helpers that the families share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def example(names: str, reference: Reference) -> Callable[[Example], Example]:
 
 
 def narrowed(draw: Draw, shape: Shape) -> Shape:
-    """A shape that broadcasts to this one."""
+    """Draw a shape that broadcasts to `shape`."""
     kept = shape[min(draw.choice([0, 0, 1, 2]), len(shape)) :]
     return tuple(draw.choice([size, size, size, 1]) for size in kept)
 

@@ -1,0 +1,1 @@
+"""The former name of `paddle_spmd._rule_testing`."""
