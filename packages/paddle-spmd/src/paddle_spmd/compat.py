@@ -1,12 +1,12 @@
-"""Paddle's interface to its sharding rules, over this package's rules. It needs no Paddle.
+"""Paddle's interface to its sharding rules, answered by this package's rules. It needs no Paddle.
 
-Mesh dimensions go by number here, and -1 means that a tensor dimension is not sharded.
+The names and signatures follow those in `paddle.base.core`. Mesh dimensions are numbered here, and
+-1 means that a tensor dimension is not sharded.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from marshal import dumps, loads
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from paddle_spmd import _private
 from paddle_spmd._rules import RULES, Rule, find_rule
 from paddle_spmd._rules.call import Call, plain
-from paddle_spmd._sharding import Mesh, Reduction, Sharding
+from paddle_spmd._sharding import Mesh, Reduction, Shape, Sharding
 
 __all__ = [
     "DistTensorSpec",
@@ -25,13 +25,44 @@ __all__ = [
     "get_phi_spmd_rule",
 ]
 
-_REMEMBERED = 4096
-_Attr = tuple[list[list[int]], dict[int, str]]
+_CACHE_SIZE = 4096
+_INT_TYPES = frozenset({int})
+_SCALAR_TYPES = frozenset({bool, int, float, str, type(None)})
+
+_FrozenSpec = tuple[Shape, tuple[tuple[int, ...], ...], tuple[tuple[int, str], ...]]
+"""A spec's shape, its `multi_dims_mapping`, and the items of its `partial_status`."""
+_AttrFields = tuple[list[list[int]], dict[int, str]]
+"""An attr's `multi_dims_mapping` and `partial_status`. They are cached, so callers get copies."""
 _Result = tuple[list[Any], list["TensorDistAttr"]]
 
 
 class ProcessMesh:
-    """Process ids in a grid, given as nested lists or an array."""
+    """A grid of process ids. Paddle's own `ProcessMesh` can be used wherever this one can.
+
+    Two meshes are equal if they have the same shape and ids.
+
+    Args:
+        mesh: The ids, as nested lists or an array.
+        dim_names: A name for each mesh dimension. By default, `d0`, `d1` and so on.
+
+    Attributes:
+        shape: The size of each mesh dimension.
+        ndim: The number of mesh dimensions.
+        process_ids: The ids, in row-major order.
+        dim_names: The name of each mesh dimension.
+
+    Raises:
+        ValueError: The ids are not a regular grid of distinct non-negative integers, or there is
+            not one distinct name for each dimension.
+
+    Example:
+        ```python
+        from paddle_spmd.compat import ProcessMesh
+
+        mesh = ProcessMesh([[0, 1, 2], [3, 4, 5]], dim_names=["dp", "mp"])
+        print(mesh.shape)  # [2, 3]
+        ```
+    """
 
     def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
         level = [mesh.tolist() if hasattr(mesh, "tolist") else mesh]
@@ -62,13 +93,33 @@ class ProcessMesh:
 
 @dataclass(init=False)
 class TensorDistAttr:
-    """How a tensor lies on a mesh."""
+    """How a tensor is placed on a mesh. It is mutable, as Paddle's is.
+
+    Args:
+        multi_dims_mapping: The field's value. Or another attr to copy, which may be Paddle's own,
+            in which case the other arguments are ignored.
+        process_mesh: The field's value.
+        partial_status: The field's value. By default, the tensor is not partial.
+
+    Attributes:
+        multi_dims_mapping: The mesh dimensions that shard each tensor dimension.
+        process_mesh: The mesh, or None.
+        partial_status: The pending reduction, such as `"SUM"`, along each partial mesh dimension.
+
+    Example:
+        ```python
+        from paddle_spmd.compat import ProcessMesh, TensorDistAttr
+
+        attr = TensorDistAttr()
+        attr.process_mesh = ProcessMesh([0, 1])
+        attr.dims_mapping = [0, -1]
+        print(attr.multi_dims_mapping)  # [[0], []]
+        ```
+    """
 
     multi_dims_mapping: list[list[int]]
-    """The mesh dimensions that cut each tensor dimension."""
     process_mesh: Any
     partial_status: dict[int, str]
-    """From a mesh dimension to the reduction that is pending along it, such as "SUM"."""
 
     def __init__(
         self,
@@ -76,7 +127,6 @@ class TensorDistAttr:
         process_mesh: Any = None,
         partial_status: dict[int, str] | None = None,
     ) -> None:
-        """From the fields, or as a copy of another attr."""
         dims = multi_dims_mapping
         if isinstance(dims, TensorDistAttr):
             process_mesh, partial_status = dims.process_mesh, dims.partial_status
@@ -89,16 +139,18 @@ class TensorDistAttr:
 
     @property
     def dims_mapping(self) -> list[int]:
+        """The mesh dimension that shards each tensor dimension, or -1. It can be assigned to.
+
+        Raises:
+            ValueError: It is read while several mesh dimensions shard one tensor dimension.
+        """
         if any(len(dims) > 1 for dims in self.multi_dims_mapping):
             raise ValueError("a dimension is cut more than once: read multi_dims_mapping")
         return [dims[0] if dims else -1 for dims in self.multi_dims_mapping]
 
     @dims_mapping.setter
     def dims_mapping(self, mapping: Iterable[int]) -> None:
-        self.multi_dims_mapping = [
-            dim if isinstance(dim, list) else [] if dim == -1 else [dim]
-            for dim in plain([*mapping])
-        ]
+        self.multi_dims_mapping = [_mesh_dims(entry) for entry in plain([*mapping])]
 
     def _is_partial(self) -> bool:
         return bool(self.partial_status)
@@ -118,27 +170,70 @@ class TensorDistAttr:
 
 
 class DistTensorSpec:
-    """A tensor's shape, with its own copy of an attr, as in Paddle."""
+    """A tensor's shape and its attr, which is what a rule takes for each tensor.
+
+    Args:
+        shape: The tensor's full shape, in which -1 is an unknown size. Or another spec to copy,
+            which may be Paddle's own.
+        attr: How the tensor is placed. The spec keeps its own copy, as in Paddle.
+
+    Attributes:
+        shape: The tensor's full shape.
+        dist_attr: The spec's `TensorDistAttr`.
+        get_dims_mapping: Another name for `dims_mapping`.
+        get_process_mesh: Another name for `process_mesh`.
+
+    Example:
+        ```python
+        from paddle_spmd.compat import DistTensorSpec, ProcessMesh, TensorDistAttr
+
+        spec = DistTensorSpec([8, 16], TensorDistAttr([[0], []], ProcessMesh([0, 1])))
+        spec.set_dims_mapping([-1, 0])
+        print(spec.dims_mapping())  # [-1, 0]
+        ```
+    """
 
     def __init__(self, shape: Any = (), attr: Any = None) -> None:
-        """From a shape and an attr, or as a copy of another spec."""
         if hasattr(shape, "set_dims_mapping"):
             shape, attr = shape.shape, getattr(shape, "dist_attr", shape)
         self.shape: list[int] = plain([*shape])
         self.dist_attr = TensorDistAttr() if attr is None else TensorDistAttr(attr)
 
     def dims_mapping(self) -> list[int]:
+        """Read how the tensor is sharded.
+
+        Returns:
+            The mesh dimension that shards each tensor dimension, or -1.
+
+        Raises:
+            ValueError: Several mesh dimensions shard one tensor dimension.
+        """
         return self.dist_attr.dims_mapping
 
     def process_mesh(self) -> Any:
+        """Read the tensor's mesh.
+
+        Returns:
+            The mesh, or None if it has not been set.
+        """
         return self.dist_attr.process_mesh
 
     get_dims_mapping, get_process_mesh = dims_mapping, process_mesh
 
     def set_dims_mapping(self, mapping: Iterable[int]) -> None:
+        """Change how the tensor is sharded.
+
+        Args:
+            mapping: The mesh dimension that shards each tensor dimension, or -1.
+        """
         self.dist_attr.dims_mapping = list(mapping)
 
     def set_process_mesh(self, mesh: ProcessMesh) -> None:
+        """Change the tensor's mesh.
+
+        Args:
+            mesh: The new mesh.
+        """
         self.dist_attr.process_mesh = mesh
 
     def __repr__(self) -> str:
@@ -146,41 +241,102 @@ class DistTensorSpec:
 
 
 class SpmdRule:
-    """Both methods give `(input_attrs, output_attrs)`. A list of inputs comes back as a list.
+    """One op's sharding rule, as `get_phi_spmd_rule` returns it.
 
-    They take this module's specs or Paddle's own.
+    Its methods take this module's specs or Paddle's own, and return this module's attrs. Answers to
+    repeated queries are cached.
     """
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
 
     def infer_forward(self, *arguments: Any) -> tuple[list[Any], list[TensorDistAttr]]:
-        """Takes the input specs, then the attributes. The inputs' shardings decide."""
+        """Infer shardings from those of the inputs.
+
+        Args:
+            *arguments: The inputs' specs and then the op's attributes, in Paddle's order. A list of
+                tensors is a list of specs.
+
+        Returns:
+            The attrs that the inputs must be resharded to, and the attrs of the outputs. A list of
+                input specs is answered by a list of attrs.
+
+        Raises:
+            ValueError: The op does not take these arguments, or the specs do not share one mesh.
+        """
         return _infer(self._rule, False, arguments)
 
     def infer_backward(self, *arguments: Any) -> tuple[list[Any], list[TensorDistAttr]]:
-        """Takes the input specs, the output specs, then the attributes. The outputs' decide."""
+        """Infer shardings from those of the outputs.
+
+        Args:
+            *arguments: The inputs' specs, the outputs' specs, and then the op's attributes.
+
+        Returns:
+            The attrs of the inputs and of the outputs, as for `infer_forward`.
+
+        Raises:
+            ValueError: The op does not take these arguments, or the specs do not share one mesh.
+        """
         return _infer(self._rule, True, arguments)
 
 
 def get_phi_spmd_rule(name: str) -> SpmdRule:
-    """The rule for an op. Raises ValueError if there is none."""
+    """Look up an op's sharding rule.
+
+    Args:
+        name: The op's name in Paddle.
+
+    Returns:
+        The rule.
+
+    Raises:
+        ValueError: There is no rule of that name.
+
+    Example:
+        ```python
+        from paddle_spmd.compat import DistTensorSpec, ProcessMesh, TensorDistAttr
+        from paddle_spmd.compat import get_phi_spmd_rule
+
+        mesh = ProcessMesh([[0, 1], [2, 3]])
+        x = DistTensorSpec([8, 16], TensorDistAttr([[0], [1]], mesh))
+        y = DistTensorSpec([16, 4], TensorDistAttr([[1], []], mesh))
+        inputs, (out,) = get_phi_spmd_rule("matmul").infer_forward(x, y, False, False)
+        print(out.dims_mapping, out.partial_status)  # [0, -1] {1: 'SUM'}
+        ```
+    """
     return SpmdRule(find_rule(name))
 
 
 def contains_spmd_rule(name: str) -> bool:
+    """Tell whether an op has a sharding rule.
+
+    Args:
+        name: The op's name in Paddle.
+
+    Returns:
+        True if `get_phi_spmd_rule` would find a rule.
+
+    Example:
+        ```python
+        from paddle_spmd.compat import contains_spmd_rule
+
+        print(contains_spmd_rule("matmul"), contains_spmd_rule("matmull"))  # True False
+        ```
+    """
     return name in RULES
 
 
-_answers: dict[tuple[object, ...], bytes] = {}
+class _SpecList(tuple[_FrozenSpec, ...]):
+    """The frozen specs of a list of tensors. The type tells it from a single frozen spec."""
 
 
 def _infer(rule: Rule, backward: bool, arguments: Sequence[Any]) -> _Result:
-    """Specs and attrs are mutable, so questions and answers are remembered as bytes."""
+    """Specs and attrs are mutable, so the cache is keyed by frozen specs and returns copies."""
     meshes: list[Any] = []
     tensors: list[Any] = []
     for argument in arguments:
-        if (tensor := _tensor(argument, meshes)) is None:
+        if (tensor := _freeze_tensor(rule, argument, meshes)) is None:
             break
         tensors.append(tensor)
     mesh = meshes[0] if meshes else None
@@ -190,60 +346,101 @@ def _infer(rule: Rule, backward: bool, arguments: Sequence[Any]) -> _Result:
     if mesh is None:
         _check_nesting(rule, tensors)
         raise ValueError(f"{rule.name}: the specs need one process_mesh, and have none")
+    query = rule, backward, tuple(mesh.shape), tuple(tensors)
     attributes = arguments[len(tensors) :]
+    frozen = _freeze_attributes(attributes)
     try:
-        # Later versions of the format depend on objects' reference counts.
-        key: list[object] = [rule, dumps((backward, mesh.shape, tensors), 2)]
-        for value in attributes:
-            key += type(value), dumps(value, 2) if type(value) is list else value
-        answer = _answers.get(tuple(key))
-    except (TypeError, ValueError):  # an array, say
-        key, answer = [], None
-    if answer is None:
-        answer = dumps(_answer(rule, backward, mesh.shape, tensors, attributes), 2)
-        if len(_answers) >= _REMEMBERED:
-            _answers.clear()
-        if key and not [value for value in attributes if hasattr(value, "numpy")]:  # it can change
-            _answers[tuple(key)] = answer
-    inputs, outputs = loads(answer)
-    return _attrs(inputs, mesh), _attrs(outputs, mesh)
+        answer = None if frozen is None else _cached_answer(*query, *frozen)
+    except TypeError:  # something is not hashable, such as an array
+        answer = None
+    inputs, outputs = answer or _answer(*query, *attributes)
+    return _new_attrs(inputs, mesh), _new_attrs(outputs, mesh)
 
 
-def _attrs(items: list[Any], mesh: Any) -> list[Any]:
-    """Each takes its fields as they are, which is faster than the constructor's copying."""
+def _freeze_attributes(attributes: Sequence[Any]) -> Sequence[Any] | None:
+    """Return the attributes as a cache key, or None if they cannot safely be one."""
+    frozen = []
+    for value in attributes:
+        if type(value) in _SCALAR_TYPES:
+            frozen.append(value)
+        elif type(value) in (list, tuple):
+            # As keys, (1,), (1.0,) and (True,) are equal, but a rule may accept only the first.
+            if not _INT_TYPES.issuperset(map(type, value)):
+                return None
+            frozen.append(tuple(value))
+        elif hasattr(value, "numpy"):  # a tensor is hashable, but its contents can change
+            return None
+        else:
+            frozen.append(value)
+    return frozen
+
+
+def _new_attrs(items: list[Any], mesh: Any) -> list[Any]:
+    """Make attrs from cached fields. The constructor is skipped, because it is slower."""
     attrs: list[Any] = []
     for item in items:
         if type(item) is list:
-            attrs.append(_attrs(item, mesh))
+            attrs.append(_new_attrs(item, mesh))
         else:
-            attrs.append(attr := object.__new__(TensorDistAttr))
-            attr.multi_dims_mapping, attr.partial_status = item
+            dims, partial = item
+            attr = object.__new__(TensorDistAttr)
+            attr.multi_dims_mapping = [*map(list.copy, dims)]
+            attr.partial_status = partial.copy()
             attr.process_mesh = mesh
+            attrs.append(attr)
     return attrs
 
 
-def _tensor(argument: Any, meshes: list[Any]) -> Any:
-    """A spec as a tuple and a list of specs as a list, with their meshes noted. Otherwise None."""
+def _freeze_tensor(rule: Rule, argument: Any, meshes: list[Any]) -> _FrozenSpec | _SpecList | None:
+    """Freeze a spec or a list of specs, and append their meshes. Return None for an attribute."""
     if isinstance(argument, DistTensorSpec):
         attr = argument.dist_attr
         dims, mesh, partial = attr.multi_dims_mapping, attr.process_mesh, attr.partial_status
     elif isinstance(argument, (list, tuple)):
         if not (argument and hasattr(argument[0], "set_dims_mapping")):
             return None
-        items = [_tensor(item, meshes) for item in argument]
-        return items if {*map(type, items)} == {tuple} else None
-    elif hasattr(argument, "set_dims_mapping"):  # Paddle's own
+        items: list[Any] = [_freeze_tensor(rule, item, meshes) for item in argument]
+        return _SpecList(items) if {*map(type, items)} == {tuple} else None
+    elif hasattr(argument, "set_dims_mapping"):  # Paddle's own spec
         dims, mesh, partial = _read(str(argument))
     else:
         return None
     if mesh is not None:
         meshes.append(mesh)
-    return argument.shape, dims, partial
+    shape = argument.shape
+    if type(shape) is not list or not _INT_TYPES.issuperset(map(type, shape)):
+        shape = _checked_shape(rule, shape)
+    try:
+        return tuple(shape), tuple(map(tuple, dims)), tuple(partial.items()) if partial else ()
+    except TypeError:
+        raise _malformed_attr(rule, dims, partial) from None
 
 
-@lru_cache(_REMEMBERED)
+def _checked_shape(rule: Rule, shape: Any) -> list[int]:
+    """Refuse sizes such as 8.0 before the cache, in whose keys they would equal integers."""
+    sizes = [] if shape is None else plain(shape)
+    if type(sizes) is not list or not _INT_TYPES.issuperset(map(type, sizes)):
+        raise ValueError(f"{rule.name}: a spec needs a shape of sizes from -1 up, not {shape!r}")
+    return sizes
+
+
+def _malformed_attr(rule: Rule, dims: object, partial: object) -> ValueError:
+    return ValueError(
+        f"{rule.name}: expected lists of mesh dimensions and a partial_status of "
+        f"{', '.join(Reduction)}, not {dims} and {partial}"
+    )
+
+
+def _mesh_dims(entry: int | list[int]) -> list[int]:
+    """Convert an entry of a `dims_mapping` to one of a `multi_dims_mapping`."""
+    if isinstance(entry, list):
+        return entry
+    return [] if entry == -1 else [entry]
+
+
+@lru_cache(_CACHE_SIZE)
 def _read(text: str) -> tuple[list[list[int]], ProcessMesh | None, dict[int, str]]:
-    """The fields of one of Paddle's attrs, from how it prints."""
+    """Return the fields of one of Paddle's attrs, parsed from its printed form."""
     shape, ids, names, dims, partial = _private.read_attr(text)
     return dims, _grid(tuple(shape), tuple(ids), tuple(names)) if shape else None, partial
 
@@ -255,39 +452,50 @@ def _grid(shape: tuple[int, ...], ids: tuple[int, ...], names: tuple[str, ...]) 
 
 def _check_nesting(rule: Rule, tensors: Sequence[Any]) -> None:
     for index, name in enumerate(rule.tensors):
-        if index == len(tensors) or (type(tensors[index]) is list) != (name in rule.lists):
+        if index == len(tensors) or (type(tensors[index]) is _SpecList) != (name in rule.lists):
             wanted = (f"a list for {name}" if name in rule.lists else name for name in rule.tensors)
             raise ValueError(f"{rule.name}: expected specs for {', '.join(wanted)} first")
 
 
 def _answer(
-    rule: Rule, backward: bool, sizes: Sequence[int], tensors: list[Any], attributes: Sequence[Any]
-) -> tuple[list[Any], list[_Attr]]:
+    rule: Rule, backward: bool, sizes: tuple[int, ...], tensors: tuple[Any, ...], *attributes: Any
+) -> tuple[list[Any], list[_AttrFields]]:
     _check_nesting(rule, tensors)
-    count, takes_outputs = len(rule.tensors), rule.takes_outputs
-    shapes = [[s[0] for s in item] if type(item) is list else item[0] for item in tensors[:count]]
-    inputs, outputs = tensors[: count - takes_outputs], tensors[count - takes_outputs :]
-    if tensors[count:] and not backward:  # such as dropout's seed, which no rule looks at
-        attributes = [DistTensorSpec(spec[0]) for spec in _flat(tensors[count:])] + [*attributes]
-    call, mesh = Call(rule, *shapes, *attributes), _mesh(tuple(sizes))
+    count = len(rule.tensors)
+    shapes = [
+        [list(spec[0]) for spec in item] if type(item) is _SpecList else list(item[0])
+        for item in tensors[:count]
+    ]
+    # A generic rule's last tensor parameter is the list of outputs.
+    input_count = count - 1 if rule.takes_outputs else count
+    inputs, outputs = tensors[:input_count], tensors[input_count:]
+    if len(tensors) > count and not backward:  # such as dropout's seed, which no rule looks at
+        attributes = (*(DistTensorSpec(spec[0]) for spec in _flat(tensors[count:])), *attributes)
+    call, mesh = Call(rule, *shapes, *attributes), _mesh(sizes)
     reported = _private.REPORTED_OUTPUTS.get(rule.name, len(call.description.outputs))
     if backward:
         strategy = call.backward(mesh, _wanted(rule, call, _flat(outputs), reported))
     else:
         strategy = call.forward(mesh, [_sharding(rule, spec) for spec in _flat(inputs)])
-    required: list[Any] = [*map(_attr, strategy.inputs)]
-    if rule.lists and not takes_outputs:
+    required: list[Any] = [*map(_attr_fields, strategy.inputs)]
+    if rule.lists and not rule.takes_outputs:
         rest = iter(required)
-        required = [[next(rest) for _ in t] if type(t) is list else next(rest) for t in inputs]
-    return required, [*map(_attr, strategy.outputs), ([], {})][:reported]
+        required = [
+            [next(rest) for _ in item] if type(item) is _SpecList else next(rest) for item in inputs
+        ]
+    absent: _AttrFields = [], {}  # for an output that Paddle's rule reports and the op lacks
+    return required, [*map(_attr_fields, strategy.outputs), absent][:reported]
+
+
+_cached_answer = lru_cache(_CACHE_SIZE, typed=True)(_answer)
 
 
 def _wanted(rule: Rule, call: Call, specs: Sequence[Any], reported: int) -> list[Sharding]:
-    """The outputs' shardings. One that is absent, or that Paddle leaves out, asks for nothing."""
+    """Return the outputs' shardings. An output that is absent or unreported is replicated."""
     outputs = call.description.outputs
     if len(specs) not in (reported, len(outputs)):
         raise ValueError(f"{rule.name}: expected specs for {reported} outputs, not {len(specs)}")
-    call.check_outputs([tuple(spec[0]) for spec in specs])
+    call.check_outputs([spec[0] for spec in specs])
     return [
         _sharding(rule, specs[index])
         if index < len(specs) and len(specs[index][0]) == len(dims)
@@ -297,7 +505,7 @@ def _wanted(rule: Rule, call: Call, specs: Sequence[Any], reported: int) -> list
 
 
 def _flat(tensors: Sequence[Any]) -> list[Any]:
-    return [spec for item in tensors for spec in (item if type(item) is list else [item])]
+    return [spec for item in tensors for spec in (item if type(item) is _SpecList else [item])]
 
 
 @lru_cache
@@ -305,25 +513,22 @@ def _mesh(sizes: tuple[int, ...]) -> Mesh:
     return Mesh(**{str(dim): size for dim, size in enumerate(sizes)})
 
 
-def _sharding(rule: Rule, spec: Any) -> Sharding:
+def _sharding(rule: Rule, spec: _FrozenSpec) -> Sharding:
     _, dims, partial = spec
     try:
-        return _named(tuple(map(tuple, dims)), tuple(partial.items()))
+        return _named(dims, partial)
     except (TypeError, ValueError):
-        raise ValueError(
-            f"{rule.name}: expected lists of mesh dimensions and a partial_status of "
-            f"{', '.join(Reduction)}, not {dims} and {partial}"
-        ) from None
+        raise _malformed_attr(rule, list(map(list, dims)), dict(partial)) from None
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def _named(dims: tuple[tuple[int, ...], ...], partial: tuple[tuple[int, str], ...]) -> Sharding:
     terms = frozenset((str(dim), Reduction(kind)) for dim, kind in partial)
     return Sharding(tuple(tuple(map(str, axes)) for axes in dims), terms)
 
 
-@lru_cache(_REMEMBERED)
-def _attr(sharding: Sharding) -> _Attr:
+@lru_cache(_CACHE_SIZE)
+def _attr_fields(sharding: Sharding) -> _AttrFields:
     dims = [list(map(int, axes)) for axes in sharding.dims]
     return dims, {int(axis): str(kind) for axis, kind in sorted(sharding.partial)}
 
