@@ -1,10 +1,13 @@
-"""The `paddle-spmd` command."""
+"""The `paddle-spmd` command: it parses what users type, calls the library, and prints reports.
+
+Each subcommand imports its work inside its function, so that `--help` loads no heavy library.
+"""
 
 from typing import Annotated
 
 import typer
 
-from paddle_spmd._cli import audit, demo, model_commands, parsing, rule, shell
+from paddle_spmd._cli import model_commands, shell
 from paddle_spmd._cli.refusal import refusing
 
 app = shell.make_app(
@@ -26,6 +29,8 @@ app.command(epilog=_EXAMPLE("plan", "--memory 80GiB --output plan.json"))(model_
 @app.command("demo", epilog="Example: paddle-spmd demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
     """Explain two shardings of a TransformerEncoder, search for the best, and find a hazard."""
+    from paddle_spmd._cli import demo
+
     with refusing(), shell.progress() as announce:
         result = demo.run(announce)
     shell.emit(result, demo.render, as_json=as_json)
@@ -54,6 +59,8 @@ def run_rule(
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Show how one op runs on a mesh, with a picture of the shards."""
+    from paddle_spmd._cli import parsing, rule
+
     with refusing():
         result = rule.run(name, arguments, parsing.mesh(mesh), outputs or [], list_all=list_all)
     shell.emit(result, rule.render, as_json=as_json)
@@ -62,16 +69,19 @@ def run_rule(
 @app.command("audit", epilog="Example: paddle-spmd audit p_norm cumsum")
 def run_audit(
     names: Annotated[list[str] | None, typer.Argument(help="Rules. By default, all.")] = None,
-    cases: Annotated[int, typer.Option(min=1, help="For each rule and direction.")] = 100,
-    seed: Annotated[int, typer.Option(help="Of the random cases.")] = 0,
+    cases: Annotated[int, typer.Option(min=1, help="Cases per rule and direction.")] = 100,
+    seed: Annotated[int, typer.Option(help="The seed of the random cases.")] = 0,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown tables.")] = False,
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Check the installed Paddle's rules by simulation. Exits with 1 if any is wrong or crashes."""
+    from paddle_spmd._cli import audit
+
     with refusing(), shell.progress() as announce:
         result = audit.run(names or [], cases, seed, announce)
     if markdown and not as_json:
-        typer.echo(audit.markdown(result))
+        shell.echo(audit.markdown(result))
     else:
         shell.emit(result, audit.render, as_json=as_json)
-    raise typer.Exit(bool(result["faulty"]))
+    if result["faulty"]:
+        raise typer.Exit(1)

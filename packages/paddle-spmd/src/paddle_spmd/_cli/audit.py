@@ -53,7 +53,7 @@ def run(
 
 
 def _findings(result: dict[str, Any], outcome: str, backward: bool | None) -> list[dict[str, Any]]:
-    """Names that share a description are listed together, under their shortest case."""
+    """List the names that share a description together, under their shortest case."""
     groups: dict[object, list[dict[str, Any]]] = {}
     for rule in result["rules"]:
         if outcome in rule["smallest"] and backward in (None, rule["backward"]):
@@ -70,17 +70,14 @@ def _findings(result: dict[str, Any], outcome: str, backward: bool | None) -> li
 def _summary(result: dict[str, Any]) -> str:
     names = {rule["name"] for rule in result["rules"]}
     forward = sum(audit.WRONG in r["counts"] and not r["backward"] for r in result["rules"])
-    agreement = result["agreement"]
-    return (
+    summary = (
         f"Paddle {result['paddle']}, {result['cases']} cases for each rule and direction, seed "
         f"{result['seed']}. Of {len(names)} rules, {len(result['faulty'])} gave a wrong answer or "
         f"killed the process, and {forward} were wrong forward."
-        + (
-            ""
-            if agreement is None
-            else f" Where Paddle's answer is sound, ours is the same in {agreement:.2%} of cases."
-        )
     )
+    if (agreement := result["agreement"]) is not None:
+        summary += f" Where Paddle's answer is sound, ours is the same in {agreement:.2%} of cases."
+    return summary
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
@@ -119,15 +116,13 @@ def markdown(result: dict[str, Any]) -> str:
     }
     for (outcome, backward), heading in sections.items():
         findings = _findings(result, outcome, backward)
-        answered = outcome not in (audit.CRASHES, audit.RAISES)
+        columns = {"Smallest case": "query", "Paddle": "paddles", "Here": "ours"}
+        if outcome in (audit.CRASHES, audit.RAISES):  # Paddle has no answer to show
+            del columns["Paddle"]
         if findings:
-            lines += [
-                f"\n## {heading}\n",
-                row("Rules", "Smallest case", *["Paddle"] * answered, "Here"),
-            ]
-            lines.append("|---" * (3 + answered) + "|")
+            headers = ["Rules", *columns]
+            lines += [f"\n## {heading}\n", row(*headers), "|---" * len(headers) + "|"]
         for found in findings:
-            answers = [found["paddles"]] * answered + [found["ours"]]
-            cells = [f"`{text}`" for text in (found["query"], *answers)]
+            cells = [f"`{found[key]}`" for key in columns.values()]
             lines.append(row(", ".join(found["names"]), *cells))
     return "\n".join(lines)

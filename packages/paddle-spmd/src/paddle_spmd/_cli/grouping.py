@@ -1,4 +1,4 @@
-"""Gathers the repeats of a layer under one name, such as `layers.[0-31].mlp`."""
+"""Groups the repeats of a layer under one name, such as `layers.[0-31].mlp`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,6 +35,9 @@ def _name(paths: Sequence[str]) -> str:
 
 
 def _ranges(parts: Iterable[str]) -> str:
+    """Write numbers as runs, such as `[0-2,5]`."""
     numbered = enumerate(sorted(map(int, parts)))
+    # Within a run of consecutive numbers, a number minus its position is constant.
     runs = [[n for _, n in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
-    return f"[{','.join(f'{run[0]}-{run[-1]}' if run[1:] else str(run[0]) for run in runs)}]"
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"[{','.join(texts)}]"

@@ -108,7 +108,7 @@ def _axis(axis: str, mesh: Mapping[str, int]) -> str:
 
 
 def _tensor(tensor: Row, mesh: Mapping[str, int]) -> str:
-    """A picture, and then the shape, as `4096 x 11008/mp`."""
+    """Return a picture of the shards, and then the shape, as `4096 x 11008/mp`."""
     sizes = (
         "/".join([str(size) if size >= 0 else "?", *(_axis(axis, mesh) for axis in axes)])
         for size, axes in zip(tensor["shape"], tensor["dims"], strict=True)
@@ -122,9 +122,11 @@ def _picture(tensor: Row, mesh: Mapping[str, int]) -> str:
     dims, partial = tensor["dims"], tensor["partial"]
     shade = f"partial {_colour(partial[0], mesh)}" if partial else ""
     shapes = [f'<rect class="{shade}" x=".5" y=".5" width="{_WIDTH}" height="{_HEIGHT}"/>']
-    rows, columns = dims[0] if dims[1:] else (), dims[-1] if dims else ()
+    rows = dims[0] if len(dims) > 1 else ()
+    columns = dims[-1] if dims else ()
     for axes, is_row in (rows, True), (columns, False):
-        for axis in axes[:1]:
+        if axes:
+            axis = axes[0]  # only the outermost axis is drawn
             parts = min(mesh[axis], _MAX_SHARDS_DRAWN)
             lines = (
                 f"M0 {_HEIGHT * at / parts + 0.5:.1f}h{_WIDTH}"

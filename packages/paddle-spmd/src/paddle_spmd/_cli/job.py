@@ -1,92 +1,70 @@
-"""What `explain`, `check` and `plan` are asked about, from the options that they share."""
+"""Turns the options that `explain`, `check` and `plan` share into a graph, a mesh and shardings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import typer
-
-from paddle_spmd._cli import models, parsing, shardings_file
+from paddle_spmd._cli import models, parsing, shardings_file, shell
+from paddle_spmd._cli.options import ModelOptions
 from paddle_spmd._graph import Graph
 from paddle_spmd._planning.annotations import Annotations
-from paddle_spmd._planning.cluster import LINKS, PRESETS, Cluster, Link, find_link
+from paddle_spmd._planning.cluster import Cluster, Link, find_link
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.plan_file import is_plan
 from paddle_spmd._sharding import Mesh
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        help="MODULE:FACTORY, FILE.py:FACTORY, a model saved by jit.save, or a saved plan. The "
-        "factory returns a layer, or a layer and its list of InputSpec."
-    ),
-]
-Devices = Annotated[str | None, typer.Option("--mesh", help="The devices, such as dp=2,mp=4.")]
-Shardings = Annotated[
-    Path | None,
-    typer.Option("--shardings", help='A TOML file with lines such as "*.q.weight" = ["-", "mp"].'),
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option("--input", help="Such as ids=8x1024:int64, or none. Give one for each argument."),
-]
-Training = Annotated[bool, typer.Option("--training", help="Add the backward pass and AdamW.")]
-Dynamic = Annotated[bool, typer.Option("--dynamic", help="Model dynamic mode, not to_static.")]
-Hardware = Annotated[str | None, typer.Option("--cluster", help=f"One of {', '.join(PRESETS)}.")]
-Links = Annotated[
-    list[str] | None,
-    typer.Option("--link", help=f"AXIS=LINK, where the link is one of {', '.join(LINKS)}."),
-]
-
 
 class Job(NamedTuple):
+    """What a command is asked about."""
+
     graph: Graph
     mesh: Mesh
     shardings: Annotations
-    """Those of the file."""
+    """The shardings in the `--shardings` file."""
     cluster: Cluster
     dynamic: bool
     saved: Plan | None
 
     @property
     def annotations(self) -> Annotations:
-        """The file's shardings, over those of a saved plan."""
-        kept = self.saved.shardings.items() if self.saved else ()
-        return {**{k: spec for k, spec in kept if k not in self.shardings}, **self.shardings}
+        """A saved plan's shardings, overridden by those of the file."""
+        saved = self.saved.shardings if self.saved else {}
+        kept = {name: spec for name, spec in saved.items() if name not in self.shardings}
+        return {**kept, **self.shardings}
 
 
-def load(
-    model: str,
-    mesh: str | None,
-    shardings: Path | None,
-    inputs: Sequence[str] | None,
-    training: bool,
-    dynamic: bool,
-    cluster: str | None,
-    links: Sequence[str] | None,
-    announce: Callable[[str], None],
-) -> Job:
-    """A saved plan supplies what is not given. All else is checked before the model is traced."""
-    path = Path(model).expanduser()
+def load(options: ModelOptions, announce: Callable[[str], None]) -> Job:
+    """Check the options, and only then trace the model. A saved plan supplies missing options."""
+    path = shell.expand_path(options.model)
     saved = Plan.load(path) if is_plan(path) else None
-    if mesh is not None:
-        devices = parsing.mesh(mesh)
+    if options.mesh is not None:
+        mesh = parsing.mesh(options.mesh)
     elif saved:
-        devices = saved.mesh
+        mesh = saved.mesh
     else:
         raise ValueError("name the devices, as --mesh dp=2,mp=4")
-    hardware = saved.cluster if saved and not cluster else Cluster.preset(cluster or "default")
-    hardware = replace(hardware, links={**hardware.links, **dict(map(_link, links or ()))})
-    hardware.check(devices)
-    specs = shardings_file.read(shardings, devices) if shardings else {}
+    if saved and not options.cluster:
+        cluster = saved.cluster
+    else:
+        cluster = Cluster.preset(options.cluster or "default")
+    cluster = replace(cluster, links={**cluster.links, **dict(map(_link, options.links or ()))})
+    cluster.check(mesh)
+    shardings: Annotations = {}
+    if options.shardings is not None:
+        shardings = shardings_file.read(shell.expand_path(options.shardings), mesh)
     if saved:
-        if inputs or (training and not saved.graph.training):
-            raise ValueError(f"{model} holds its own graph. To change that, name the model.")
-        return Job(saved.graph, devices, specs, hardware, dynamic or saved.dynamic, saved)
-    announce(f"Tracing {model}")
-    graph = models.graph_of(model, inputs or (), training=training)
-    return Job(graph, devices, specs, hardware, dynamic, None)
+        if options.inputs or (options.training and not saved.graph.training):
+            raise ValueError(
+                f"{options.model} holds its own graph. To change that, name the model."
+            )
+        graph, dynamic = saved.graph, options.dynamic or saved.dynamic
+    else:
+        announce(f"Tracing {shell.escape(options.model)}")
+        graph = models.graph_of(options.model, options.inputs or (), training=options.training)
+        dynamic = options.dynamic
+    return Job(
+        graph=graph, mesh=mesh, shardings=shardings, cluster=cluster, dynamic=dynamic, saved=saved
+    )
 
 
 def _link(text: str) -> tuple[str, Link]:

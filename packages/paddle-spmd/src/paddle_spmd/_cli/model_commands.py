@@ -1,134 +1,178 @@
-"""The commands about a whole model: `explain`, `check` and `plan`."""
+"""The commands about a whole model: `explain`, `check` and `plan`.
+
+Their work is imported inside the functions, so that `--help` stays fast.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import typer
 from rich.console import RenderableType
 
-from paddle_spmd._cli import job, report, shell, units
-from paddle_spmd._cli.html_report import render_page
+from paddle_spmd._cli import options, shell, units
 from paddle_spmd._cli.refusal import refusing
 from paddle_spmd._planning.files import check_writable, write_atomically
-from paddle_spmd._planning.propagate import propagate
-from paddle_spmd._planning.search import NoPlanError, search
-
-Complete = Annotated[
-    bool, typer.Option("--complete", help="Shard the weights that have no key, to suit the rest.")
-]
-Top = Annotated[int, typer.Option(min=0, help="How many rows of collectives to show.")]
-Html = Annotated[Path | None, typer.Option(help="Also write a self-contained page.")]
 
 
 def explain(
-    model: job.Model,
-    mesh: job.Devices = None,
-    shardings: job.Shardings = None,
-    inputs: job.Inputs = None,
-    training: job.Training = False,
-    dynamic: job.Dynamic = False,
-    cluster: job.Hardware = None,
-    links: job.Links = None,
-    complete: Complete = False,
-    top: Top = 12,
-    html: Html = None,
+    model: options.Model,
+    mesh: options.Devices = None,
+    shardings: options.Shardings = None,
+    inputs: options.Inputs = None,
+    training: options.Training = False,
+    dynamic: options.Dynamic = False,
+    cluster: options.Hardware = None,
+    links: options.Links = None,
+    complete: options.Complete = False,
+    top: options.Top = 12,
+    html: options.Html = None,
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Show the collectives, time and memory that some shardings lead to."""
-    load = partial(job.load, model, mesh, shardings, inputs, training, dynamic, cluster, links)
-    result = _predicted(model, load, complete, html)
-    _show(result, partial(report.render_costs, top=top), html, as_json)
+    from paddle_spmd._cli import report
+
+    asked = options.ModelOptions(
+        model=model,
+        mesh=mesh,
+        shardings=shardings,
+        inputs=inputs,
+        training=training,
+        dynamic=dynamic,
+        cluster=cluster,
+        links=links,
+    )
+    page = _output_path(html)
+    result = _predict(asked, complete=complete)
+    _show(result, partial(report.render_costs, top=top), page, as_json=as_json)
 
 
 def check(
-    model: job.Model,
-    mesh: job.Devices = None,
-    shardings: job.Shardings = None,
-    inputs: job.Inputs = None,
-    training: job.Training = False,
-    dynamic: job.Dynamic = False,
-    cluster: job.Hardware = None,
-    links: job.Links = None,
-    complete: Complete = False,
-    html: Html = None,
+    model: options.Model,
+    mesh: options.Devices = None,
+    shardings: options.Shardings = None,
+    inputs: options.Inputs = None,
+    training: options.Training = False,
+    dynamic: options.Dynamic = False,
+    cluster: options.Hardware = None,
+    links: options.Links = None,
+    complete: options.Complete = False,
+    html: options.Html = None,
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Find where Paddle will compute a wrong result, or crash. Exits with 1 if it will."""
-    load = partial(job.load, model, mesh, shardings, inputs, training, dynamic, cluster, links)
-    result = _predicted(model, load, complete, html)
-    _show(result, report.render_hazards, html, as_json)
-    raise typer.Exit(bool(result["hazards"]))
+    from paddle_spmd._cli import report
+
+    asked = options.ModelOptions(
+        model=model,
+        mesh=mesh,
+        shardings=shardings,
+        inputs=inputs,
+        training=training,
+        dynamic=dynamic,
+        cluster=cluster,
+        links=links,
+    )
+    page = _output_path(html)
+    result = _predict(asked, complete=complete)
+    _show(result, report.render_hazards, page, as_json=as_json)
+    if result["hazards"]:
+        raise typer.Exit(1)
 
 
 def plan(
-    model: job.Model,
-    mesh: job.Devices = None,
-    shardings: job.Shardings = None,
-    inputs: job.Inputs = None,
-    training: job.Training = False,
-    dynamic: job.Dynamic = False,
-    cluster: job.Hardware = None,
-    links: job.Links = None,
-    memory: Annotated[str | None, typer.Option(help="A device's limit, such as 80GiB.")] = None,
-    time_limit: Annotated[float, typer.Option(min=0, help="The solver's seconds.")] = 600,
-    output: Annotated[Path | None, typer.Option(help="Save the plan as JSON.")] = None,
-    top: Top = 12,
-    html: Html = None,
+    model: options.Model,
+    mesh: options.Devices = None,
+    shardings: options.Shardings = None,
+    inputs: options.Inputs = None,
+    training: options.Training = False,
+    dynamic: options.Dynamic = False,
+    cluster: options.Hardware = None,
+    links: options.Links = None,
+    memory: options.Memory = None,
+    time_limit: options.TimeLimit = 600,
+    output: options.Output = None,
+    top: options.Top = 12,
+    html: options.Html = None,
     as_json: shell.JsonFlag = False,
 ) -> None:
     """Find the fastest safe shardings that keep those of the file. Exits with 1 if none fits."""
+    from paddle_spmd._cli import job, report
+    from paddle_spmd._planning.search import NoPlanError, search
+
+    asked = options.ModelOptions(
+        model=model,
+        mesh=mesh,
+        shardings=shardings,
+        inputs=inputs,
+        training=training,
+        dynamic=dynamic,
+        cluster=cluster,
+        links=links,
+    )
+    plan_path, page = _output_path(output), _output_path(html)
     try:
         with refusing(but=NoPlanError), shell.progress() as announce:
             limit = None if memory is None else units.parse_size(memory)
-            check_writable(*filter(None, (output, html)))
-            asked = job.load(
-                model, mesh, shardings, inputs, training, dynamic, cluster, links, announce
-            )
+            loaded = job.load(asked, announce)
             announce("Searching")
             best = search(
-                asked.graph,
-                asked.mesh,
+                loaded.graph,
+                loaded.mesh,
                 limit,
-                pinned=asked.shardings,
-                cluster=asked.cluster,
-                dynamic=asked.dynamic,
+                pinned=loaded.shardings,
+                cluster=loaded.cluster,
+                dynamic=loaded.dynamic,
                 time_limit=time_limit,
             )
-            if output:
-                best.save(output)
+            if plan_path:
+                best.save(plan_path)
+            result = report.summarize(best, model)
     except NoPlanError as error:
         failure = {"error": str(error), "least_memory_bytes": error.least_memory_bytes}
         shell.emit(failure, report.render_failure, as_json=as_json)
         raise typer.Exit(1) from None
-    _show(report.summarize(best, model), partial(report.render_plan, top=top), html, as_json)
+    _show(result, partial(report.render_plan, top=top), page, as_json=as_json)
 
 
-def _predicted(
-    model: str, load: Callable[[Callable[[str], None]], job.Job], complete: bool, html: Path | None
-) -> report.Report:
+def _output_path(text: str | None) -> Path | None:
+    """Expand and check a path to write to, before any slow work starts."""
+    if text is None:
+        return None
+    path = shell.expand_path(text)
+    with refusing():
+        check_writable(path)
+    return path
+
+
+def _predict(asked: options.ModelOptions, *, complete: bool) -> dict[str, Any]:
+    from paddle_spmd._cli import job, report
+    from paddle_spmd._planning.propagate import propagate
+
     with refusing(), shell.progress() as announce:
-        check_writable(*filter(None, [html]))
-        asked = load(announce)
+        loaded = job.load(asked, announce)
         predicted = propagate(
-            asked.graph,
-            asked.mesh,
-            asked.annotations,
-            cluster=asked.cluster,
+            loaded.graph,
+            loaded.mesh,
+            loaded.annotations,
+            cluster=loaded.cluster,
             complete=complete,
-            dynamic=asked.dynamic,
+            dynamic=loaded.dynamic,
         )
-        return report.summarize(predicted, model)
+        return report.summarize(predicted, asked.model)
 
 
 def _show(
-    result: report.Report,
-    render: Callable[[report.Report], Iterable[RenderableType]],
-    html: Path | None,
+    result: dict[str, Any],
+    render: Callable[[dict[str, Any]], Iterable[RenderableType]],
+    page: Path | None,
+    *,
     as_json: bool,
 ) -> None:
-    if html:
+    from paddle_spmd._cli.html_report import render_page
+
+    if page:
         with refusing():
-            write_atomically(html, render_page(result).encode(errors="replace"))
+            write_atomically(page, render_page(result).encode(errors="replace"))
     shell.emit(result, render, as_json=as_json)

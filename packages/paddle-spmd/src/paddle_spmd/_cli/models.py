@@ -1,18 +1,16 @@
 """Finds the model that a command names, and traces it."""
 
 import os
-import runpy
+import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from paddle_spmd._cli import parsing
+from paddle_spmd import _loader
+from paddle_spmd._cli import parsing, shell
 from paddle_spmd._graph import Graph
 from paddle_spmd._private import UnsupportedPaddleError, import_paddle
 from paddle_spmd._trace import trace
@@ -21,10 +19,10 @@ _DTYPES = "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64"
 
 
 def graph_of(model: str, inputs: Sequence[str], *, training: bool) -> Graph:
-    """`model` is MODULE:FACTORY, FILE.py:FACTORY, or the path of a saved model."""
+    """Trace `model`, which is MODULE:FACTORY, FILE.py:FACTORY, or the path of a saved model."""
     os.environ.setdefault("GLOG_minloglevel", "2")  # Paddle's tracer warns about its own calls
     typed = list(map(_input, inputs))
-    path = Path(model).expanduser()
+    path = shell.expand_path(model)
     is_saved = path.is_file() or Path(f"{path}.json").is_file() or ":" not in model
     if is_saved and path.suffix == ".py":
         raise ValueError(f"name the function that builds the model, as {model}:build")
@@ -43,22 +41,13 @@ def graph_of(model: str, inputs: Sequence[str], *, training: bool) -> Graph:
             return trace(layer, specs or own_specs, training=training)
     except UnsupportedPaddleError:
         raise
-    except Exception as error:  # the user's own code ran
+    except (Exception, SystemExit) as error:  # the user's own code may raise anything
         raise ValueError(f"cannot trace {model}: {_describe_error(error)}") from error
 
 
 def _build(paddle: Any, model: str) -> tuple[Any, Any]:
-    source, _, name = (part.strip() for part in model.rpartition(":"))
-    if source.endswith(".py"):
-        path = Path(source).expanduser()
-        sys.path.insert(0, str(path.parent))
-        module: object = SimpleNamespace(**runpy.run_path(str(path), run_name=path.stem))
-    else:
-        sys.path.insert(0, "")
-        module = import_module(source)
-    factory: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-    if not callable(factory):
-        raise ValueError(f"{source} has no function or class {name!r}")
+    """Return the layer, and the input specs that its factory returned with it, or None."""
+    factory = _load_factory(model)
     try:
         with paddle.LazyGuard():
             built = factory if isinstance(factory, paddle.nn.Layer) else factory()
@@ -67,17 +56,34 @@ def _build(paddle: Any, model: str) -> tuple[Any, Any]:
     return (built[0], built[1]) if isinstance(built, tuple) and len(built) == 2 else (built, None)
 
 
-def _describe_error(error: Exception) -> str:
-    """With the last line of the user's code that it passed through."""
+def _load_factory(model: str) -> Any:
+    try:
+        factory = _loader.load(model)
+    except AttributeError as error:
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        if raised_in not in (_loader.__file__, pkgutil.__file__):
+            raise  # the user's code raised it during the import
+        factory = None
+    if not callable(factory):
+        source, _, name = (part.strip() for part in model.rpartition(":"))
+        raise ValueError(f"{source} has no function or class {name!r}")
+    return factory
+
+
+def _describe_error(error: BaseException) -> str:
+    """Return the error's message, with the last line of the user's code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<"
-    places = [f" (at {f.filename}:{f.lineno})" for f in frames if not f.filename.startswith(ours)]
+    not_users = str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<"
+    users = [frame for frame in frames if not frame.filename.startswith(not_users)]
+    place = f" (at {users[-1].filename}:{users[-1].lineno})" if users else ""
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r}){place}"
     kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
-    return f"{kind}{str(error).strip()}{''.join(places[-1:])}"
+    return f"{kind}{str(error).strip()}{place}"
 
 
 def _input(text: str) -> tuple[list[int], str, str | None] | None:
-    """Such as `ids=8x1024:int64`, or `none` for an argument that is left out."""
+    """Parse an input such as `ids=8x1024:int64`, or `none` for an argument that is left out."""
     if text.strip().lower() == "none":
         return None
     name, _, rest = text.rpartition("=")

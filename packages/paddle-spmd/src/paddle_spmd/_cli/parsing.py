@@ -1,4 +1,4 @@
-"""What users type: meshes, shapes, shardings and attributes."""
+"""Parses what users type: meshes, shapes, shardings and attributes."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ _TIMES = r"\s*[xX\u00d7*,]\s*"
 
 
 def _bare(text: str) -> str:
-    """Without quotes, which some shells pass on, and without the brackets around it."""
+    """Strip the quotes that some shells pass on, and the enclosing brackets."""
     text = re.sub("['\"]", "", text).strip()
     is_enclosed = text[:1] + text[-1:] in ("[]", "()", "{}")
     return text[1:-1].strip(" ,") if is_enclosed else text
@@ -33,7 +33,7 @@ def rejoined(words: Iterable[str]) -> list[str]:
 
 
 def mesh(text: str) -> Mesh:
-    """Such as `dp=2,mp=4`. The axes of `2x4` are called d0 and d1, as in Paddle."""
+    """Parse a mesh such as `dp=2,mp=4`. The axes of `2x4` are called d0 and d1, as in Paddle."""
     inner = _bare(text.strip().removeprefix("Mesh")).strip(", ")
     if re.fullmatch(rf"[0-9]+({_TIMES}[0-9]+)*", inner):
         items = [f"d{dim}={size}" for dim, size in enumerate(re.split(_TIMES, inner))]
@@ -52,7 +52,7 @@ def mesh(text: str) -> Mesh:
 
 
 def shape(text: str) -> Shape:
-    """Such as `8x1024` or `[8, 1024]`. `?` is a size that is not known."""
+    """Parse a shape such as `8x1024` or `[8, 1024]`. `?` is a size that is not known."""
     inner = _bare(text).strip(" ,")
     if inner.lower() in ("", "scalar", "none"):
         return ()
@@ -63,7 +63,7 @@ def shape(text: str) -> Shape:
 
 
 def spec(entries: list[str]) -> tuple[tuple[str, ...], ...]:
-    """An entry is an axis, several joined by `*` or `.`, or `-` for none."""
+    """Parse entries, each an axis, several axes joined by `*` or `.`, or `-` for none."""
     unsharded = "", "-", "_", "none", "null", "-1"
     return tuple(
         () if entry.strip().lower() in unsharded else tuple(re.split(r"\s*[*.]\s*", entry.strip()))
@@ -72,7 +72,7 @@ def spec(entries: list[str]) -> tuple[tuple[str, ...], ...]:
 
 
 def sharding(text: str, mesh: Mesh) -> Sharding:
-    """Such as `dp,-`, or `dp,-+sum=mp` for a partial value. Axes may go by number, as `0,-1`."""
+    """Parse `dp,-`, or `dp,-+sum=mp` for a partial value. Axes may be numbers, as in `0,-1`."""
     names = {str(position): axis for position, axis in enumerate(mesh)}
     dims, *terms = re.sub("['\"]", "", text).split("+")
     partial = {}
@@ -88,14 +88,14 @@ def sharding(text: str, mesh: Mesh) -> Sharding:
 
 
 def tensor(text: str, mesh: Mesh) -> tuple[Shape, Sharding]:
-    """Such as `8x16:dp,-`, or as it is printed. With no sharding it is replicated."""
+    """Parse `8x16:dp,-`, or a tensor as it is printed. With no sharding it is replicated."""
     sizes, *rest = re.split(":| as ", text, maxsplit=1)
     dims = shape(sizes)
     return dims, sharding(rest[0], mesh) if rest else Sharding.replicated(len(dims))
 
 
 def attribute(text: str) -> Any:
-    """A number, a flag, a list of them such as `1,0` or `2x4`, or else the text itself."""
+    """Parse a number, a flag, or a list such as `1,0` or `2x4`. Return other text as it is."""
     words = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
     text = re.sub(r"(?<=\d)\s*x\s*(?=-?\d)", ",", text.strip(" '\""))
     try:

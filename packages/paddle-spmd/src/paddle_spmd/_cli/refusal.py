@@ -9,6 +9,7 @@ from paddle_spmd._private import UnsupportedPaddleError
 
 @contextmanager
 def refusing(*, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Report the errors that bad input causes, except `but`, which is a finding."""
     try:
         yield
     except but:

@@ -24,7 +24,7 @@ TOP_LAYER = "(model)"
 
 
 def summarize(plan: Plan, model: str) -> Report:
-    """Repeated layers are folded. A row's `seconds` are of all its occurrences together."""
+    """Build the report. Repeated layers share a row, whose `seconds` cover all of them."""
     collectives = fold(map(asdict, plan.collectives), ["seconds"])
     return {
         "model": model,
@@ -44,7 +44,7 @@ def summarize(plan: Plan, model: str) -> Report:
 
 
 def _layers(plan: Plan) -> Iterator[Row]:
-    """In the order in which they finish their forward pass. Each has only its own ops' costs."""
+    """Yield a row for each layer, with only its own ops' costs, in the order of finishing."""
     graph, schedule = plan.graph, Schedule(plan.graph, plan.mesh)
     sources = resolve_annotations(graph, plan.mesh, plan.shardings)
     run = Evaluation(schedule, sources, plan.cluster, dynamic=plan.dynamic)
@@ -95,19 +95,23 @@ def heading(report: Report) -> str:
 
 
 def totals(report: Report) -> Iterator[tuple[str, str, str]]:
-    """Each figure's name, value and detail."""
+    """Yield each headline figure's name, value and detail."""
     share = report["communication_seconds"] / (report["seconds"] or 1)
     count = sum(row["count"] for row in report["collectives"])
-    in_collectives = f"{share:.0%} in {count} collective{'s' * (count != 1)}"
+    in_collectives = f"{share:.0%} in {_counted(count, 'collective')}"
     yield "Modelled time", units.seconds(report["seconds"]), in_collectives
     parts = (f"{name} {units.size(size)}" for name, size in report["memory"].items() if size)
     yield "Memory a device", units.size(report["memory_bytes"]), ", ".join(parts)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def verdict(report: Report) -> str:
     count = sum(row["count"] for row in report["hazards"])
-    found = f"{count} hazard{'s' * (count != 1)}." if count else "No known hazard."
-    unknown = ", ".join(report["unknown_ops"])
+    found = f"{_counted(count, 'hazard')}." if count else "No known hazard."
+    unknown = shell.escape(", ".join(report["unknown_ops"]))
     return f"{found} These ops cannot be modelled or checked: {unknown}." if unknown else found
 
 
@@ -119,13 +123,13 @@ def outcome(hazard: Row) -> str:
 
 def render_hazards(report: Report) -> Iterator[RenderableType]:
     for hazard in report["hazards"]:
-        yield Text(f"{hazard['layer'] or TOP_LAYER}: {outcome(hazard)}", "bold red")
+        yield Text(shell.escape(f"{hazard['layer'] or TOP_LAYER}: {outcome(hazard)}"), "bold red")
         yield f"  Cause: {hazard['reason']}.\n  Fix: {hazard['fix']}\n"
     yield verdict(report)
 
 
 def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
-    yield Text(heading(report), "bold")
+    yield Text(shell.escape(heading(report)), "bold")
     yield "".join(f"{name}: {value} ({detail})\n" for name, value, detail in totals(report))
     rows, rest = report["collectives"][:top], report["collectives"][top:]
     reasons = list(dict.fromkeys(row["reason"] for row in rows))
@@ -135,8 +139,8 @@ def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
             ["layer", "collective", "phase", ">each rank", ">time", ">why"],
             (
                 [
-                    row["layer"] or TOP_LAYER,
-                    f"{row['kind']} {row['axis']}",
+                    shell.escape(row["layer"] or TOP_LAYER),
+                    shell.escape(f"{row['kind']} {row['axis']}"),
                     row["phase"],
                     f"{row['count']} x {units.size(row['bytes'])}",
                     units.seconds(row["seconds"]),
@@ -145,7 +149,8 @@ def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
                 for row in rows
             ),
         )
-        yield "".join(f"  {number}: {reason}\n" for number, reason in enumerate(reasons, 1))
+        numbered = enumerate(map(shell.escape, reasons), 1)
+        yield "".join(f"  {number}: {reason}\n" for number, reason in numbered)
     if rest:
         seconds = units.seconds(sum(row["seconds"] for row in rest))
         yield f"{len(rest)} more rows take {seconds}. Raise --top to see them.\n"

@@ -1,4 +1,4 @@
-"""Asks one rule, and draws the shards of its answer."""
+"""Queries one rule, and draws the shards of its answer."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -59,13 +59,15 @@ def _attribute(rule: Rule, name: str, text: str) -> Any:
 
 
 def _usage(rule: Rule) -> str:
-    tensors = [name.upper() + "..." * (name in rule.lists) for name in rule.tensors]
+    tensors = [
+        f"{name.upper()}..." if name in rule.lists else name.upper() for name in rule.tensors
+    ]
     words = " ".join([rule.name, *tensors, *(f"{name}=..." for name in rule.attributes)])
     return f"Write `{words} --mesh dp=2,mp=4`, with a tensor as 8x16:dp,- or none."
 
 
 def _nested(rule: Rule, shapes: list[Shape]) -> list[Any]:
-    """The first list takes the tensors that no other parameter needs."""
+    """Group the shapes by parameter. The first list takes those that no other parameter needs."""
     spare = len(shapes) - len(rule.tensors)
     if spare < 0 or (spare and not rule.lists):
         raise ValueError(
@@ -92,33 +94,37 @@ def _steps(
 
 
 def _tensor(name: str, shape: Shape, sharding: Sharding, mesh: Mesh) -> dict[str, Any]:
-    """With the ranks that hold each block, and its ranges along the dimensions that are cut."""
-    blocks: dict[tuple[str, ...], list[int]] = {}
-    drawn = mesh.devices(mesh) <= _MAX_DEVICES_DRAWN
-    sizes = tuple(
-        size if size >= 0 else mesh.devices(axes)
-        for size, axes in zip(shape, sharding.dims, strict=True)
-    )
-    for rank, device in enumerate(mesh.positions() if drawn else ()):
-        spans = zip(shape, sharding.dims, sharding.box(sizes, mesh, device), strict=True)
-        ranges = tuple(
-            f"part {span.start + 1}"
-            if size < 0
-            else f"{span.start}:{span.stop}"
-            if span
-            else "empty"
-            for size, axes, span in spans
-            if axes
-        )
-        blocks.setdefault(ranges, []).append(rank)
     return {
         "name": name,
         "shape": shape,
         "sharding": str(sharding),
         "cut": [dim for dim, axes in enumerate(sharding.dims) if axes],
         "partial": bool(sharding.partial),
-        "blocks": [{"ranges": ranges, "ranks": ranks} for ranges, ranks in blocks.items()],
+        "blocks": _blocks(shape, sharding, mesh),
     }
+
+
+def _blocks(shape: Shape, sharding: Sharding, mesh: Mesh) -> list[dict[str, Any]]:
+    """Return each distinct shard's ranges along the sharded dimensions, and its ranks."""
+    if mesh.devices(mesh) > _MAX_DEVICES_DRAWN:
+        return []
+    # A dimension of unknown size is drawn with one element for each device.
+    sizes = tuple(
+        size if size >= 0 else mesh.devices(axes)
+        for size, axes in zip(shape, sharding.dims, strict=True)
+    )
+    blocks: dict[tuple[str, ...], list[int]] = {}
+    for rank, device in enumerate(mesh.positions()):
+        spans = zip(shape, sharding.dims, sharding.box(sizes, mesh, device), strict=True)
+        ranges = tuple(_range_label(size, span) for size, axes, span in spans if axes)
+        blocks.setdefault(ranges, []).append(rank)
+    return [{"ranges": ranges, "ranks": ranks} for ranges, ranks in blocks.items()]
+
+
+def _range_label(size: int, span: range) -> str:
+    if size < 0:
+        return f"part {span.start + 1}"
+    return f"{span.start}:{span.stop}" if span else "empty"
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
@@ -128,7 +134,8 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
         yield f"\n{tensor['name']} {shape} as {tensor['sharding']}"
         if tensor.get("given", tensor["sharding"]) != tensor["sharding"]:
             steps = [f"{step['kind']} on {step['axis']}" for step in tensor["reshard"] or ()]
-            yield f"  from {tensor['given']}" + f", by {', then '.join(steps)}" * bool(steps)
+            how = f", by {', then '.join(steps)}" if steps else ""
+            yield f"  from {tensor['given']}{how}"
         if tensor["blocks"]:
             yield _picture(tensor)
     if result["strategies"]:
@@ -138,20 +145,27 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _picture(tensor: dict[str, Any]) -> Table:
-    """The last dimension runs across, if it is cut, and any others that are cut run down."""
-    cut = tensor["cut"]
-    down = len(cut) - (len(cut) > 1 or cut == [len(tensor["shape"]) - 1])
+    """Draw the shards as a grid, with a row for each range of the other sharded dimensions.
+
+    The last sharded dimension runs across, unless it is the only one and is not the tensor's last.
+    """
+    sharded = tensor["cut"]
+    has_columns = len(sharded) > 1 or sharded == [len(tensor["shape"]) - 1]
+    row_dims = len(sharded) - 1 if has_columns else len(sharded)
     rows: dict[str, dict[str, str]] = {}
     for block in tensor["blocks"]:
-        row, column = (", ".join(part) for part in (block["ranges"][:down], block["ranges"][down:]))
-        holders = "terms on " * tensor["partial"] + ("ranks" if block["ranks"][1:] else "rank")
-        rows.setdefault(row, {})[column] = " ".join([holders, *map(str, block["ranks"])])
+        row, column = ", ".join(block["ranges"][:row_dims]), ", ".join(block["ranges"][row_dims:])
+        words = ["ranks" if len(block["ranks"]) > 1 else "rank", *map(str, block["ranks"])]
+        if tensor["partial"]:
+            words.insert(0, "terms on")
+        rows.setdefault(row, {})[column] = " ".join(words)
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     picture = Table(box=box.SQUARE, show_lines=True, show_header=any(columns))
-    if down:
+    if row_dims:
         picture.add_column("", style="dim")
     for column in columns:
         picture.add_column(column, justify="center", overflow="fold")
     for row, cells in rows.items():
-        picture.add_row(*[row] * bool(down), *(cells.get(column, "") for column in columns))
+        label = [row] if row_dims else []
+        picture.add_row(*label, *(cells.get(column, "") for column in columns))
     return picture

@@ -20,7 +20,7 @@ _BARE_KEY = re.compile(r"^([ \t]*)([\w*?][\w*?.\[\]!-]*)(?=[ \t]*=)", re.MULTILI
 
 
 def read(path: Path, mesh: Mesh) -> dict[str, Spec | Sharding]:
-    with path.expanduser().open("rb") as file:
+    with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is larger than a file of shardings may be, which is 1 MiB")
@@ -38,7 +38,7 @@ def read(path: Path, mesh: Mesh) -> dict[str, Spec | Sharding]:
 def _entries(
     table: Mapping[str, Any], prefix: str, mesh: Mesh
 ) -> Iterator[tuple[str, Spec | Sharding]]:
-    """A table's name is a prefix of its keys, except for `[shardings]`."""
+    """Yield each key and spec. A table's name is a prefix of its keys, except `[shardings]`."""
     for key, item in table.items():
         if isinstance(item, dict):
             inner = "" if prefix + key == "shardings" else f"{prefix}{key}."
@@ -59,7 +59,7 @@ def _axes(entry: Any, key: str) -> Axes:
 
 
 def folded(shardings: Mapping[str, Spec]) -> dict[str, list[Any]]:
-    """What is not replicated. A tensor's repeats have one glob, and then their exceptions."""
+    """Return the specs that shard something. A repeated tensor has a glob, then its exceptions."""
     specs = {name: Sharding.of(spec).spec for name, spec in shardings.items()}
     repeats = defaultdict(list)
     for name in specs:
@@ -80,5 +80,7 @@ def folded(shardings: Mapping[str, Spec]) -> dict[str, list[Any]]:
 
 
 def lines(shardings: Mapping[str, list[Any]]) -> Iterator[str]:
-    for item in shardings.items():
-        yield " = ".join(json.dumps(side, ensure_ascii=False) for side in item)
+    """Yield lines of TOML. Names that cannot be printed use escapes that TOML reads back."""
+    for key, spec in shardings.items():
+        line = f"{json.dumps(key, ensure_ascii=False)} = {json.dumps(spec, ensure_ascii=False)}"
+        yield "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in line)
