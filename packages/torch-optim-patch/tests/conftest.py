@@ -13,22 +13,32 @@ from torch_optim_patch._trial import ranks as trial_ranks
 
 from .rank_pool import RankPool
 
-# Import these once, in the process that all ranks fork from.
-trial_ranks.PRELOAD += ["bitsandbytes", "pytest", "torchao.optim", "triton.runtime.interpreter"]
-
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_ranks(count): the test's body runs on each gloo rank")
 
 
-@pytest.fixture(scope="module", autouse=True)
+def pytest_collection_finish(session):
+    """Import what the selected tests need once, in the process that all ranks fork from."""
+    markers = {mark.name for item in session.items for mark in item.iter_markers()}
+    trial_ranks.PRELOAD += ["pytest", "triton.runtime.interpreter"]
+    if "slow" in markers:
+        trial_ranks.PRELOAD += ["bitsandbytes", "torchao.optim"]
+    if "hub" in markers:
+        trial_ranks.PRELOAD += ["accelerate", "transformers.models.gpt2.modeling_gpt2"]
+
+
+@pytest.fixture(scope="session", autouse=True)
 def ranks():
-    """`ranks(world_size, function, *args)` runs on ranks that the module's tests share."""
+    """`ranks(world_size, function, *args)` runs on ranks that the tests share.
+
+    A test that changes a library for the whole process needs a pool of its own, or `run_ranks`.
+    """
     with closing(RankPool()) as pool:
         yield pool
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def other_ranks():
     """A second pool, so that a checkpoint is loaded by other processes than those that saved it."""
     with closing(RankPool()) as pool:

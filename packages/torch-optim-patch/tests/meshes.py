@@ -1,6 +1,7 @@
 """Trials on meshes other than FSDP's own."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch.distributed as dist
 from torch import nn
@@ -10,6 +11,12 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from torch_optim_patch._sharding.shard import distribute_like
 from torch_optim_patch._trial.training import FixedGradientModel, Trial, gradient
+
+
+@cache
+def two_by_two_mesh():
+    """Each new mesh would open more process groups, which last as long as the rank."""
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
 
 def contiguous(tensor):
@@ -38,7 +45,7 @@ class OnTwoByTwo(Trial):
 
     def build(self, seed):
         model = FixedGradientModel(self.shapes, self.dtype, seed)
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        mesh = two_by_two_mesh()
         if self.tp_dim is not None:
             for i, weight in enumerate(model.weights):
                 sharded = distribute_tensor(weight.detach(), mesh["tp"], [Shard(self.tp_dim)])

@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from torch_optim_patch._trial import ranks
 from torch_optim_patch._trial.launch import RankError
 
+from .interpreter import speed_up_triton
+
 
 class RankPool:
     """Keeps one group of ranks for each world size, which starts at its first use."""
@@ -79,6 +81,7 @@ class _Group:
 
 def _serve(pipe, world_size, store_path, rank):
     ranks.join_group(world_size, store_path, rank)
+    speed_up_triton()
     while True:
         try:
             call = pipe.recv()

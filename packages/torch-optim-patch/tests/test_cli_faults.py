@@ -16,6 +16,7 @@ from torch_optim_patch._cli import app, check, demo
 from torch_optim_patch._trial.ranks import run_ranks
 
 from .test_cli import invoke
+from .trials import quick_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -158,7 +159,10 @@ def test_check_prints_a_users_error_as_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["--help", "--version", "check --help", "demo --help", "inspect --help"]
+    "line",
+    quick_only(
+        ["--help"], ["--help", "--version", "check --help", "demo --help", "inspect --help"]
+    ),
 )
 def test_help_imports_no_heavy_library(line):
     command = [sys.executable, "-X", "importtime", "-m", "torch_optim_patch", *line.split()]

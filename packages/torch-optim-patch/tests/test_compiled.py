@@ -12,6 +12,13 @@ from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import Trial, update_error
 
+SETTINGS = {
+    "TORCHDYNAMO_DISABLE": "0",
+    # Inductor would start processes that import torch, as workers and to probe the CPU.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+}
+
 
 def with_a_compiled_step(params):
     optimizer = OptimizerSpec("torch.optim:AdamW")(params)
@@ -25,9 +32,11 @@ def resume_errors(trial, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_compiled_steps_resume(tmp_path):
+    # In a new program, since the ranks' parent reads these settings when it starts.
     program = [sys.executable, "-m", "tests.test_compiled", str(tmp_path)]
-    subprocess.run(program, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "0"})
+    assert subprocess.run(program, check=False, env=os.environ | SETTINGS).returncode == 0
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import torch
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 
 FIXTURES = Path(__file__).with_name("fixtures")
+pytestmark = pytest.mark.slow
+
 SHAPE = (2, 2176)  # whose shards end in half a block
 NAMES = [
     "bitsandbytes.optim:Lion8bit",

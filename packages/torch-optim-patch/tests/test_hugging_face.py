@@ -29,9 +29,15 @@ def folder_of_model():
 
 
 def pretrained(path):
-    from transformers import GPT2LMHeadModel
+    """Return the first layer, with only the first 256 of its 768 features."""
+    from safetensors.torch import load_file
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    return GPT2LMHeadModel.from_pretrained(path, n_layer=1).eval()
+    weights = load_file(f"{path}/model.safetensors")
+    model = GPT2LMHeadModel(GPT2Config.from_pretrained(path, n_layer=1, n_embd=256, n_head=4))
+    for name, param in model.named_parameters():
+        param.data.copy_(weights[name][tuple(map(slice, param.shape))])
+    return model.eval()
 
 
 def train(model, optimizer, steps):

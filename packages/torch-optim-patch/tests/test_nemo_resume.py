@@ -1,5 +1,6 @@
 """NeMo's entry point, with real flashoptim on real ranks, through torch's stock calls."""
 
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
 from .meshes import OnTwoByTwo, train_without_backward
+from .rank_pool import RankPool
 
 # Off the block grid; one element a rank; empty shards.
 UNEVEN = [(13, 50), (12, 15), (101,), (2,), (1, 64)]
@@ -21,6 +23,19 @@ UNQUANTIZED = {"quantize": False, "master_weight_bits": None}
 
 
 pytestmark = pytest.mark.slow
+
+
+# NeMo's entry point patches flashoptim's classes, so these tests have pools of their own.
+@pytest.fixture(scope="module")
+def ranks():
+    with closing(RankPool()) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def other_ranks():
+    with closing(RankPool()) as pool:
+        yield pool
 
 
 def flash(**options):

@@ -1,6 +1,7 @@
 """State dicts that do not come from a sharded checkpoint: full, flattened, foreign and stored."""
 
 import json
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -19,10 +20,19 @@ from torch_optim_patch._trial.optimizers import flashoptim_on_cpu
 from torch_optim_patch._trial.ranks import run_ranks
 from torch_optim_patch._trial.training import FixedGradientModel, Trial
 
+from .rank_pool import RankPool
+
 FIXTURE = Path(__file__).with_name("fixtures") / "scales-v1.json"
 SHARDED, UNSHARDED = True, False
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """A pool of this module's own, since NeMo's entry point patches flashoptim's classes."""
+    with closing(RankPool()) as pool:
+        yield pool
 
 
 def build(sharded, steps=0, **options):

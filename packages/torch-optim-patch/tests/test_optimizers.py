@@ -86,7 +86,7 @@ CASES = {
 }
 ALL_FORMS = ["AdamW", "SGD", "Prodigy", "Adafactor", "FlashAdamW", "torchao 4-bit", "torchao fp8"]
 ALL_FORMS += ["bitsandbytes", "CountsEverywhere", "Nested"]
-QUICK = ["AdamW", "Adafactor", "Prodigy", "torchao 8-bit", "bitsandbytes"]
+QUICK = ["bitsandbytes"]
 
 
 @pytest.fixture(scope="module")

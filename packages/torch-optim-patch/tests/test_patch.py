@@ -21,6 +21,7 @@ from .trials import (
     error_message,
     for_each_form,
     trained,
+    uninterrupted,
 )
 
 pytestmark = pytest.mark.on_ranks(2)
@@ -54,6 +55,7 @@ def scheduled(name, early, patched=True):
     return trial.train(model, optimizer, range(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["torch.optim:AdamW", "torch.optim:Adafactor", "bitsandbytes.optim:AdamW"]
 )
@@ -83,6 +85,7 @@ def test_a_patched_wrapper_steps_and_resumes(tmp_path, name, gather, form):
     assert trial.train_and_save(tmp_path, form)[1] == trial.resume(tmp_path, form) == expected
 
 
+@pytest.mark.slow
 def test_only_the_wrapper_can_be_patched():
     _, optimizer = custom_trial("CenteringWrapper", gather=True).build(seed=0)
     assert "only the wrapper" in error_message(patch, optimizer.optimizer)
@@ -91,6 +94,7 @@ def test_only_the_wrapper_can_be_patched():
     assert "only the wrapper" in error_message(patch, twice)
 
 
+@pytest.mark.slow
 def test_a_state_dict_that_torch_cannot_save_is_reported_early():
     model, _ = ADAMW.build(seed=0)
     with pytest.warns(RuntimeWarning, match="saving may fail"):
@@ -98,12 +102,13 @@ def test_a_state_dict_that_torch_cannot_save_is_reported_early():
     assert "has ['base']" in error_message(optimizer.state_dict)
 
 
+@pytest.mark.slow
 def test_patching_after_some_steps_is_right_or_refused(tmp_path):
     model, optimizer = trained(
         Trial(OptimizerSpec("torch.optim:AdamW", {"lr": 0.01}, patched=False), SHAPES)
     )
     save(model, patch(optimizer), tmp_path)
-    assert ADAMW.finish(model, optimizer) == ADAMW.resume(tmp_path) == ADAMW.run()
+    assert ADAMW.finish(model, optimizer) == ADAMW.resume(tmp_path) == uninterrupted(ADAMW)
     optimizer = trained(Trial(OptimizerSpec("torchao.optim:AdamW8bit", patched=False), SHAPES))[1]
     assert "before its first step" in error_message(patch, optimizer)
 

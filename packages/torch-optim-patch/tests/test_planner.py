@@ -119,7 +119,7 @@ def saved(ranks, tmp_path_factory):
     return lambda name: save_trial(trials.index(CASES[name][0]))
 
 
-@pytest.mark.parametrize("name", quick_only(["AdamW", "a never-used parameter"], list(CASES)))
+@pytest.mark.parametrize("name", quick_only(["a never-used parameter"], list(CASES)))
 def test_it_loads(saved, other_ranks, name):
     source, spec, needs_planner, limit = CASES[name]
     folder, start, expected = saved(name)

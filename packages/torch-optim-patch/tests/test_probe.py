@@ -22,6 +22,7 @@ from .trials import (
 pytestmark = pytest.mark.on_ranks(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam", "CenteringWrapper"]
 )
@@ -48,6 +49,7 @@ def test_a_dry_run_draws_none_of_the_programs_random_numbers():
     assert generators() == before
 
 
+@pytest.mark.slow
 def test_a_norm_that_starts_after_the_dry_run_is_still_right():
     trial = custom_trial("NormsMuchLater")
     model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
@@ -56,6 +58,7 @@ def test_a_norm_that_starts_after_the_dry_run_is_still_right():
     assert update_error(start, *(trial.train(*run, range(3)) for run in runs)) < 1e-2
 
 
+@pytest.mark.slow
 def test_assigning_data_is_never_silently_ignored():
     with pytest.warns(RuntimeWarning, match="gathered tensors"):
         runs = unsharded_and_sharded("NoisyAssignsData")
@@ -71,6 +74,7 @@ def constant_loss():
     return 3.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -93,6 +97,7 @@ def test_a_gathered_step_is_split_only_where_that_changes_nothing(name, argument
     assert train(*sharded) == train(*unsharded)
 
 
+@pytest.mark.slow
 def test_gathering_takes_one_tensor_at_a_time_where_it_can():
     def watched(base):
         class Watched(base):

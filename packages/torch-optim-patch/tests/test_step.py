@@ -19,8 +19,8 @@ from .trials import (
     SPECS,
     error_message,
     for_each_optimizer,
-    quick_only,
     trained,
+    uninterrupted,
 )
 
 pytestmark = pytest.mark.on_ranks(2)
@@ -36,7 +36,7 @@ def test_a_closure_makes_the_gradients(trial):
     for step in range(5):
         assert optimizer.step(closure) == step
         optimizer.zero_grad()
-    assert trial.train(model, optimizer, range(0)) == trial.run()
+    assert trial.train(model, optimizer, range(0)) == uninterrupted(trial)
 
 
 def local_elements(optimizer):
@@ -44,6 +44,7 @@ def local_elements(optimizer):
     return sum(local_tensor(value).numel() for value in values if torch.is_tensor(value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -79,6 +80,7 @@ def test_a_pending_backward_pass_notices_a_step_on_stand_ins():
         loss.backward()
 
 
+@pytest.mark.slow
 def test_lbfgs_evaluates_its_closure_on_the_real_model():
     def minimize(model, optimizer):
         def closure():
@@ -98,6 +100,7 @@ def test_lbfgs_evaluates_its_closure_on_the_real_model():
     assert minimize(*trial.build(seed=0)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["tests.custom_optimizers:Lamb", "bitsandbytes.optim:AdamW8bit"])
 def test_a_closure_is_evaluated_where_the_optimizer_has_put_the_weights(base):
     def minimize(model, optimizer):
@@ -117,17 +120,14 @@ def test_a_closure_is_evaluated_where_the_optimizer_has_put_the_weights(base):
     assert minimize(*trial.build(seed=0)) == minimize(model, cls(model.parameters()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trial",
-    quick_only(
-        ["bitsandbytes"],
-        {
-            "bitsandbytes": Trial(SPECS["bitsandbytes"], SHAPES),
-            "flashoptim": Trial(
-                OptimizerSpec("flashoptim:FlashAdamW", {"master_weight_bits": None}), [(7, 13)]
-            ),
-        },
-    ),
+    [
+        Trial(SPECS["bitsandbytes"], SHAPES),
+        Trial(OptimizerSpec("flashoptim:FlashAdamW", {"master_weight_bits": None}), [(7, 13)]),
+    ],
+    ids=["bitsandbytes", "flashoptim"],
 )
 def test_a_partial_gradient_is_summed_before_a_local_step(trial):
     model, optimizer = trial.build(seed=0)
@@ -136,7 +136,7 @@ def test_a_partial_gradient_is_summed_before_a_local_step(trial):
             term = gradient(p.shape, step) * (3 if dist.get_rank() else -2)
             p.grad = DTensor.from_local(term, p.device_mesh, [Partial()])
         optimizer.step()
-    assert trial.train(model, optimizer, range(0)) == trial.run()
+    assert trial.train(model, optimizer, range(0)) == uninterrupted(trial)
 
 
 def test_bitsandbytes_overrides_still_find_their_parameter():

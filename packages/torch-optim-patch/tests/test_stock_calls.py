@@ -27,6 +27,7 @@ from .trials import (
     for_each_form,
     for_each_optimizer,
     trained,
+    uninterrupted,
 )
 
 pytestmark = pytest.mark.on_ranks(2)
@@ -42,11 +43,12 @@ def test_asking_for_state_changes_nothing(trial):
         get_optimizer_state_dict(model, optimizer)
         assert step or not optimizer.state
         weights = trial.train(model, optimizer, range(step, step + 1))
-    assert weights == trial.run()
+    assert weights == uninterrupted(trial)
     assert torch.equal(torch.get_rng_state(), generators[0])
     assert random.getstate() == generators[1]
 
 
+@pytest.mark.slow
 @for_each_form
 @for_each_optimizer
 def test_a_checkpoint_from_before_the_first_step_resets_the_state(tmp_path, trial, form):
@@ -54,7 +56,7 @@ def test_a_checkpoint_from_before_the_first_step_resets_the_state(tmp_path, tria
     model, optimizer = trained(trial)
     load(model, optimizer, tmp_path, form)
     assert not any(optimizer.state.values())
-    assert trial.train(model, optimizer, range(5)) == trial.run()
+    assert trial.train(model, optimizer, range(5)) == uninterrupted(trial)
 
 
 @for_each_optimizer
@@ -67,6 +69,7 @@ def test_leftover_gradients_do_not_break_a_load(tmp_path, trial):
     assert trial.finish(model, optimizer) == expected
 
 
+@pytest.mark.slow
 @for_each_form
 @for_each_optimizer
 def test_a_parameter_that_has_had_no_gradient_starts_afresh(tmp_path, trial, form):
@@ -84,6 +87,7 @@ def test_the_optimizer_itself_can_be_given_to_dcp(tmp_path, trial):
     assert trial.finish(model, optimizer) == expected
 
 
+@pytest.mark.slow
 @for_each_optimizer
 def test_an_unsharded_runs_state_moves_onto_shards_and_back(tmp_path, trial):
     model = FixedGradientModel(trial.shapes, trial.dtype, seed=0)
@@ -107,9 +111,10 @@ def test_a_key_missing_from_a_full_state_dict_is_named_on_every_rank(broadcast):
     given = {} if broadcast and dist.get_rank() else state
     message = error_message(set_optimizer_state_dict, model, optimizer, given, options=options)
     assert "'weights.3': it has no 'exp_avg_sq'" in message
-    assert ADAMW.finish(model, optimizer) == ADAMW.run()
+    assert ADAMW.finish(model, optimizer) == uninterrupted(ADAMW)
 
 
+@pytest.mark.slow
 def test_state_that_the_template_did_not_ask_for_is_not_lost(tmp_path):
     Trial(OptimizerSpec("torch.optim:AdamW", {"amsgrad": True}), SHAPES).train_and_save(tmp_path)
     assert "'weights.0': it has no 'max_exp_avg_sq'" in error_message(ADAMW.resume, tmp_path)
@@ -121,9 +126,10 @@ def test_ranks_that_were_given_different_keys_all_refuse():
     if dist.get_rank():
         state["state"][1]["extra"] = 1
     assert "different keys" in error_message(optimizer.load_state_dict, state)
-    assert ADAMW.finish(model, optimizer) == ADAMW.run()
+    assert ADAMW.finish(model, optimizer) == uninterrupted(ADAMW)
 
 
+@pytest.mark.slow
 def test_another_optimizers_state_and_other_shapes_are_refused():
     model, optimizer = trained(ADAMW)
     foreign = trained(Trial(SPECS["dampened"], SHAPES))[1].state_dict()
@@ -133,7 +139,7 @@ def test_another_optimizers_state_and_other_shapes_are_refused():
     assert "has shape (20, 256), not (21, 256)" in error_message(optimizer.load_state_dict, other)
     fewer = trained(Trial(SPECS["adamw"], SHAPES[1:]))[1].state_dict()
     assert "groups of [3] parameters" in error_message(optimizer.load_state_dict, fewer)
-    assert ADAMW.finish(model, optimizer) == ADAMW.run()
+    assert ADAMW.finish(model, optimizer) == uninterrupted(ADAMW)
 
 
 def in_groups(params):
@@ -144,6 +150,7 @@ def in_groups(params):
     return optimizer
 
 
+@pytest.mark.slow
 @for_each_form
 def test_groups_and_frozen_parameters(tmp_path, form):
     trial = Trial(in_groups, SHAPES)
@@ -156,6 +163,7 @@ def adagrad_with_a_frozen_parameter(params):
     return patch(torch.optim.Adagrad(params, initial_accumulator_value=0.5))
 
 
+@pytest.mark.slow
 def test_state_that_a_constructor_makes_for_a_frozen_parameter_stays(tmp_path):
     trial = Trial(adagrad_with_a_frozen_parameter, SHAPES)
     _, expected = trial.train_and_save(tmp_path)
@@ -178,12 +186,14 @@ def with_momentum_from_a_scheduler(params):
     return optimizer
 
 
+@pytest.mark.slow
 def test_a_setting_that_began_as_an_integer_can_change(tmp_path):
     trial = Trial(with_momentum_from_a_scheduler, SHAPES)
     _, expected = trial.train_and_save(tmp_path)
     assert trial.resume(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_state_in_attributes_steps_rightly_and_is_not_lost_quietly(tmp_path):
     trial = custom_trial("KeepsLists", gather=True)
     assert trial.train_and_save(tmp_path)[1] == trial.run_unsharded()[1]

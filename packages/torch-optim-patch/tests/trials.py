@@ -18,6 +18,8 @@ SPECS = {
 }
 ADAMW = Trial(SPECS["adamw"], SHAPES)
 
+_uninterrupted = {}
+
 
 def quick_only(quick, values):
     """Return `values`, a list or a dictionary by id, as parameters. All but `quick` are slow."""
@@ -58,6 +60,14 @@ def trained(trial, steps=3):
     model, optimizer = trial.build(seed=0)
     trial.train(model, optimizer, range(steps))
     return model, optimizer
+
+
+def uninterrupted(trial):
+    """Return `trial.run()`, which a rank computes once for all tests that compare with it."""
+    key = repr(trial)
+    if key not in _uninterrupted:
+        _uninterrupted[key] = trial.run()
+    return _uninterrupted[key]
 
 
 def custom_trial(name, **options):
