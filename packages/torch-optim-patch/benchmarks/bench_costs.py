@@ -44,14 +44,15 @@ def build(subject, patched):
 
     def make():
         optimizer = spec(list(model.parameters()))
-        getattr(optimizer, "train", lambda: None)()
+        if hasattr(optimizer, "train"):
+            optimizer.train()
         return optimizer
 
     return model, make
 
 
 def warm(subject, model, optimizer):
-    """Give it the state of one step."""
+    """Give the optimizer the state of one step."""
     if subject != "flashoptim":
         return step(model, optimizer)
     # That step would take hours in Triton's interpreter.
@@ -91,7 +92,7 @@ def seconds(call, *arguments):
 
 
 def own_bytes(value):
-    """Those of the library's own tensors on this rank."""
+    """Return the size of the library's own tensors on this rank."""
     if isinstance(value, dict):
         return sum(map(own_bytes, value.values()))
     value = value.to_local() if hasattr(value, "to_local") else value
@@ -103,16 +104,19 @@ def own_bytes(value):
 
 def compare(subject, root):
     sides = {}
-    for side in ["stock", "patched"][not SUBJECTS[subject][-1] :]:
+    *_, steps_unpatched = SUBJECTS[subject]
+    for side in ["stock", "patched"] if steps_unpatched else ["patched"]:
         model, make = build(subject, side == "patched")
         sides[side] = model, make, make()
         warm(subject, model, sides[side][-1])
     times = {name: {side: [] for side in sides} for name in ("step", "save", "load", "first load")}
-    for turn in range(61 if subject in ("AdamW", "schedulefree") else 0):
-        for side in sorted(sides, reverse=turn % 2):
-            times["step"][side].append(step(sides[side][0], sides[side][2]))
+    if subject in ("AdamW", "schedulefree"):
+        for turn in range(61):
+            for side in sorted(sides, reverse=turn % 2 == 1):
+                model, _, optimizer = sides[side]
+                times["step"][side].append(step(model, optimizer))
     for turn in range(15):
-        for side in sorted(sides, reverse=turn % 2):
+        for side in sorted(sides, reverse=turn % 2 == 1):
             model, make, optimizer = sides[side]
             optimizer.zero_grad()
             times["save"][side].append(seconds(save, model, optimizer, root / side))
@@ -124,7 +128,7 @@ def compare(subject, root):
 
 
 def extra_megabytes(subject, folder):
-    """The peak of a load into a new optimizer, above what stays."""
+    """Return the peak memory of a load into a new optimizer, above what stays allocated."""
 
     def status(key):
         return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
@@ -145,10 +149,14 @@ def main():
             extra = [run_ranks(n, extra_megabytes, subject, Path(root, "patched")) for n in (2, 3)]
         print(f"{subject}: {stored / 1e6:.1f} MB on disk, {stored / own:.3f} times its state")
         for name, sides in times.items():
-            medians = {side: median(it) * 1e3 for side, it in sides.items() if it}
+            medians = {side: median(samples) * 1e3 for side, samples in sides.items() if samples}
             if medians:
                 ratio = f"{medians['patched'] / medians['stock']:.2f}x" if len(medians) > 1 else ""
-                print(f"  {name:11}", *(f"{it} {ms:7.1f} ms " for it, ms in medians.items()), ratio)
+                print(
+                    f"  {name:11}",
+                    *(f"{side} {ms:7.1f} ms " for side, ms in medians.items()),
+                    ratio,
+                )
         print(
             f"  a load's extra memory: {extra[0]:.1f} MB, or {extra[1]:.1f} on three ranks. "
             f"A parameter is {rows * 1024 * dtype.itemsize / 1e6:.1f} MB."

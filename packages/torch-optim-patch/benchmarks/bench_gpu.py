@@ -35,14 +35,16 @@ def main(device, shapes=SHAPES, steps=10):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     print(f"{'ms a step':16}{'patched':>10}{'unpatched':>11}")
     for label, name in OPTIMIZERS.items():
-        sharded, patched = Trial(
-            OptimizerSpec(name, device=device), shapes, torch.bfloat16, device
-        ).build(0)
+        trial = Trial(OptimizerSpec(name, device=device), shapes, torch.bfloat16, device)
+        sharded, patched = trial.build(seed=0)
         plain = FixedGradientModel(shapes, torch.bfloat16, 0).to(device)
-        stock = OptimizerSpec(name, patched=False, device=device)(list(plain.parameters()))
+        unpatched = OptimizerSpec(name, patched=False, device=device)(list(plain.parameters()))
         for model in sharded, plain:
             model(0).backward()
-        samples = [[milliseconds(it, device, steps) for it in (patched, stock)] for _ in range(8)]
+        samples = [
+            [milliseconds(optimizer, device, steps) for optimizer in (patched, unpatched)]
+            for _ in range(8)
+        ]
         ours, theirs = map(median, zip(*samples[1:], strict=True))  # the first compiles
         print(f"{label:16}{ours:10.2f}{theirs:11.2f}{ours / theirs:7.2f}x the time")
     dist.destroy_process_group()

@@ -34,7 +34,7 @@ def rows():
         for sizes in (2, 3), (3, 2):
             result = check.run(spec, shapes, dtype, sizes, lambda _: None)
             before, after = (
-                map(check.format_cell, result[it].values()) for it in ("unpatched", "patched")
+                map(check.format_cell, result[side].values()) for side in ("unpatched", "patched")
             )
             cells = [f"`{name}`", "{} to {}".format(*sizes), " / ".join(before), *after]
             print(*cells, sep="  ", flush=True)
