@@ -88,6 +88,14 @@ class EventBuffer:
         self._recent_bytes, self._collection_started = 0, started
         gc.callbacks.append(self.on_collection)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a copy. `STEP` and `PENDING` are compared by identity, which copying loses."""
+        vars(self).update(state)
+        markers = {log_format.STEP: STEP, log_format.PENDING: PENDING}
+        originals = {label: markers[kind] for label, kind in self.kinds.items() if kind in markers}
+        self.labels[:] = [originals.get(label, label) for label in self.labels]
+        self.kinds.update({marker: kind for kind, marker in markers.items()})
+
     def on_collection(self, stage: str, _: object) -> None:
         """Record a garbage collection as a pause. This is one of `gc.callbacks`."""
         now = perf_counter()
