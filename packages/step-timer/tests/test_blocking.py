@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from itertools import accumulate
 from unittest.mock import patch
@@ -75,11 +74,6 @@ def test_each_mark_reads_the_clock_once(framework):
         assert timer.now() == 32
 
 
-def test_it_works_with_no_framework_and_loads_none():
-    program = """
-import sys, time, step_timer
-before = time.perf_counter()
-assert before <= step_timer.StepTimer(enabled=True).now() <= time.perf_counter()
-print(sorted({"torch", "paddle", "numpy"} & set(sys.modules)))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+def test_with_no_framework_it_only_reads_the_clock():
+    with patch.dict(sys.modules, torch=None, paddle=None), patch("time.perf_counter", lambda: 7.0):
+        assert StepTimer(enabled=True).now() == 7.0

@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from .accelerators import RealGpu, SimulatedGpu, Timing
+from .support.accelerators import RealGpu, SimulatedGpu, Timing
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from .accelerators import RealGpu, SimulatedGpu, Timing
-from .programs import timed
+from .support.accelerators import RealGpu, SimulatedGpu, Timing
+from .support.programs import timed
 
 
 class TestTiming(Timing):

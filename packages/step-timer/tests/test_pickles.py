@@ -1,11 +1,14 @@
 """Objects that version 0.1.0 pickled still load and work."""
 
+import copy
 import pickle
 from pathlib import Path
 
 import pytest
 
 import step_timer
+
+from .support.simulation import Time
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "pickles-v1.pkl"
 """The release's code wrote this file. Never write it again."""
@@ -35,6 +38,25 @@ def test_a_closed_recorder_keeps_its_metrics(released):
     recorder = released["closed_recorder"]
     metrics = recorder.metrics()
     assert (recorder.steps, metrics["forward_ms"], metrics["checkpoint_ms"]) == (5, 1000, 2000)
+
+
+@pytest.mark.parametrize("source", ["release", "pickle", "deepcopy"])
+def test_a_copy_of_an_open_recorder_goes_on_counting_steps(released, source, monkeypatch):
+    monkeypatch.setattr(step_timer._recorder, "perf_counter", time := Time())
+    with step_timer.Recorder() as original:
+        recorder = {
+            "release": released["unused_recorder"],
+            "pickle": pickle.loads(pickle.dumps(original)),
+            "deepcopy": copy.deepcopy(original),
+        }[source]
+    for _ in range(5):
+        time.now += 1
+        with recorder.section("checkpoint"):
+            time.now += 2
+        recorder.mark("forward")
+        recorder.step(tokens=10)
+    metrics = recorder.metrics()
+    assert (recorder.steps, metrics["forward_ms"], metrics["tokens_per_s"]) == (5, 1000, 10)
 
 
 def test_the_parts_of_a_probe_on_a_class_that_cloudpickle_copied(released):

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from step_timer import Recorder, report
-from step_timer._events import device_times
 
-from .simulation import PHASES, Count, LaggingDevice, Time, record, simulated
+from .support.simulation import PHASES, record, simulated
 
 names = st.sampled_from(["a", "b", "é <b>"])
 actions = st.recursive(
@@ -32,7 +31,10 @@ def test_every_moment_goes_to_its_section_or_the_next_mark(tmp_path_factory, pro
         for action, argument in program:
             if action == "wait":
                 time.now += argument / 1000
-                expected.update({section: argument / 1000}) if section else unnamed.append(argument)
+                if section:
+                    expected[section] += argument / 1000
+                else:
+                    unnamed.append(argument)
             elif action == "mark":
                 recorder.mark(argument)
                 while unnamed and not section:
@@ -100,72 +102,7 @@ def test_a_callback_that_raises_stops_nothing(tmp_path, capsys):
     assert report(tmp_path)["steps"] == 9
 
 
-def device_run(out, steps, lag, between=lambda step, device: None):
-    """The host queues 30 ms of work in 3 ms, and may be `lag` seconds ahead."""
-    device = LaggingDevice(time := Time())
-    with simulated(out, time=time, clock=device) as (recorder, _):
-        for step in range(steps):
-            between(step, device)
-            time.now += 0.002
-            recorder.mark("fetch")
-            for name, seconds in ("forward", 0.01), ("backward", 0.02):
-                device.launch(seconds)
-                time.now += 0.0005
-                recorder.mark(name)
-            time.now = max(time.now, device.busy_until - lag)
-            recorder.step(tokens=Count(device, 7))
-        time.now = device.busy_until if lag < 1e6 else time.now
-    return device
-
-
-def test_device_time_arrives_late_and_right(tmp_path):
-    device = device_run(tmp_path, 1000, lag=0.2)
-    result = report(tmp_path)
-    phases = result["phases"]
-    assert (phases["backward"]["seconds"], phases["backward"]["device_seconds"]) == approx(
-        (0.5, 20)
-    )
-    assert phases["fetch"]["device_seconds"] < 0.01  # the device never waited for it
-    assert result["rates"]["tokens"]["total"] == 7000
-    assert not result["findings"]
-    assert device.events < 250  # they are reused
-
-
-def test_a_loader_that_starves_the_device_is_found(tmp_path):
-    def slow_read(step, device):
-        device.time.now += 0.05
-
-    device_run(tmp_path, 100, 0.2, slow_read)
-    (finding,) = report(tmp_path)["findings"]
-    assert (finding["kind"], finding["seconds"]) == ("input", approx(100 * 0.023, rel=0.03))
-
-
-def test_no_event_is_touched_during_graph_capture(tmp_path, capsys):
-    def capture(step, device):
-        device.is_capturing = 40 <= step < 80
-
-    device_run(tmp_path, 100, 0.2, capture)
-    assert (report(tmp_path)["steps"], capsys.readouterr().err) == (100, "")
-
-
-def test_a_device_that_never_catches_up_costs_no_more_events(tmp_path, capsys):
-    device = device_run(tmp_path, 5000, lag=1e9)
-    assert device.events < 4200
-    assert (report(tmp_path)["steps"], capsys.readouterr().err) == (5000, "")
-
-
-def test_an_event_that_was_given_up_starts_no_interval(monkeypatch):
-    monkeypatch.setattr(device_times, "MAX_IN_FLIGHT", 2)
-    device = LaggingDevice(Time())
-    times = device_times.DeviceTimes(device, 0)
-    for seconds in 1, 2, 4, 8:
-        device.launch(seconds)
-        times.record()
-    device.time.now = device.busy_until
-    times.poll()
-    assert times.seconds == approx([np.nan, np.nan, np.nan, 8], nan_ok=True)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("has_steps", [True, False])
 def test_memory_is_bounded(has_steps):
     def peak(count):
@@ -215,7 +152,8 @@ def test_a_forgotten_recorder_leaves_nothing_behind():
     assert len(gc.callbacks) == before
 
 
-def test_it_needs_no_framework_and_closes_itself(tmp_path):
+@pytest.mark.parametrize("arguments", [[], ["fork"]], ids=["main process", "forked child"])
+def test_it_needs_no_framework_and_closes_itself(tmp_path, arguments):
     program = f"""
 import multiprocessing, sys, step_timer
 def train():
@@ -228,7 +166,6 @@ else:
     train()
 assert not {{"torch", "paddle", "numpy"}} & set(sys.modules)
 """
-    for arguments in [], ["in a child"]:
-        subprocess.run([sys.executable, "-c", program, *arguments], check=True)
-        result = report(tmp_path)
-        assert (result["steps"], result["finished"]) == (7, True)
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    result = report(tmp_path)
+    assert (result["steps"], result["finished"]) == (7, True)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from step_timer import LogError, report
 
-from .simulation import PHASES, lockstep, record, simulated
+from ..support.simulation import PHASES, lockstep, record, simulated
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
-"""Written by a release: never remake it."""
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
+"""A release wrote these logs. Never write them again."""
 
 
 def test_version_1_still_opens():
@@ -86,6 +86,7 @@ def test_a_later_version_asks_for_an_upgrade(tmp_path):
         report(tmp_path)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data())
 @pytest.mark.filterwarnings("error")

@@ -3,15 +3,15 @@ import pytest
 
 from step_timer import report
 
-from .programs import FAULTS, command, seconds, timed
+from ..support.commands import command
+from ..support.programs import FAULTS, SIMULATED_SITE, assert_rank_1_straggles, seconds, timed
 
 
 def train(how):
     paddle.seed(0)
     model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Tanh(), paddle.nn.Linear(4, 1))
-    kind = {"Adam": paddle.optimizer.Adam, "LBFGS": paddle.optimizer.LBFGS}.get(
-        how, paddle.optimizer.SGD
-    )
+    kinds = {"Adam": paddle.optimizer.Adam, "LBFGS": paddle.optimizer.LBFGS}
+    kind = kinds.get(how, paddle.optimizer.SGD)
     optimizer, x = kind(0.1, parameters=model.parameters()), paddle.rand([24, 4])
     if how == "fit":
         fitted = paddle.Model(model)
@@ -41,7 +41,12 @@ def train(how):
     return [parameter.tolist() for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("how", ["Adam", "minimize", "LBFGS", "fit", "static AST", "static SOT"])
+SLOW_WAYS = [
+    pytest.param(how, marks=pytest.mark.slow) for how in ("LBFGS", "static AST", "static SOT")
+]
+
+
+@pytest.mark.parametrize("how", ["Adam", "minimize", "fit", *SLOW_WAYS])
 def test_each_way_to_update_counts_once_and_gives_the_same_weights(tmp_path, how):
     found, weights = timed(tmp_path, train, how, framework="paddle")
     assert (found["steps"], weights) == (6, train(how))
@@ -49,6 +54,7 @@ def test_each_way_to_update_counts_once_and_gives_the_same_weights(tmp_path, how
     assert (seconds(found)["compile"] > 0) == how.startswith("static")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [[], ["-m", "paddle.distributed.launch", "--nproc_per_node=2"]],
@@ -61,12 +67,9 @@ def test_a_straggler(tmp_path, launcher):
         *launcher,
         FAULTS / "straggler.py",
         cwd=tmp_path,
+        PYTHONPATH=SIMULATED_SITE,
         FRAMEWORK="paddle",
         PADDLE_DISTRI_BACKEND="gloo",
     )
     assert done.returncode == 0, done.stderr
-    found = report(tmp_path / "logs")
-    assert (found["steps"], found["ranks"]) == (50, 2)
-    assert [(f["kind"], f["rank"], f["phase"]) for f in found["findings"]] == [
-        ("straggler", 1, "forward")
-    ]
+    assert_rank_1_straggles(report(tmp_path / "logs"), "forward")

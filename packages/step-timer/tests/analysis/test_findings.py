@@ -1,18 +1,10 @@
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from step_timer import report
 
-from .simulation import PHASES, lockstep, record
-
-STEP = PHASES | {"other": 0.001}
-
-
-def noisy(seed, spread=0.15):
-    rng = np.random.default_rng(seed)
-    return lambda *_: {name: s * rng.lognormal(0, spread) for name, s in STEP.items()}
+from ..support.simulation import STEP, lockstep, noisy, record
 
 
 def only_finding(out):
@@ -47,7 +39,10 @@ def test_the_straggler_is_named_and_not_those_that_wait(tmp_path, ranks, slow, p
     usual = noisy(0, 0.05)
 
     def own_time(rank, step):
-        return (times := usual()) | {phase: times[phase] + 0.025 * (rank in slow)}
+        times = usual()
+        if rank in slow:
+            times[phase] += 0.025
+        return times
 
     kind, rank, found, seconds = only_finding(lockstep(tmp_path, ranks, own_time, meets_in))
     assert (kind, rank in slow, found, seconds) == ("straggler", True, phase, 2.5)
@@ -62,7 +57,7 @@ def test_a_host_whose_clock_is_off_is_not_blamed(tmp_path, skew):
 
 def test_ranks_that_wait_for_a_checkpoint_raise_no_second_alarm(tmp_path):
     def own_time(rank, step):
-        return {"checkpoint": 0.5 * (rank == 0 and step % 20 == 19)} | STEP
+        return {"checkpoint": 0.5 if rank == 0 and step % 20 == 19 else 0} | STEP
 
     assert only_finding(lockstep(tmp_path, 3, own_time)) == ("checkpoint", 0, "checkpoint", 2.5)
     assert "5 times, every 20 steps" in report(tmp_path)["findings"][0]["summary"]
@@ -72,7 +67,7 @@ def test_ranks_that_wait_for_a_checkpoint_raise_no_second_alarm(tmp_path):
 def test_a_checkpoint_on_one_rank_hides_no_straggler_on_another(tmp_path, meets_in):
     def own_time(rank, step):
         saves = rank == 0 and step % 20 == 19
-        return {"checkpoint": 0.5 * saves} | STEP | {"forward": 0.01 + 0.03 * rank}
+        return {"checkpoint": 0.5 if saves else 0} | STEP | {"forward": 0.01 + 0.03 * rank}
 
     findings = report(lockstep(tmp_path, 2, own_time, meets_in))["findings"]
     assert [(f["kind"], f["rank"], round(f["seconds"], 1)) for f in findings] == [
@@ -84,22 +79,33 @@ def test_a_checkpoint_on_one_rank_hides_no_straggler_on_another(tmp_path, meets_
 @pytest.mark.parametrize(
     ("phase", "extra", "kind"),
     [
-        ("other", lambda step: 0.4 * (step % 50 == 7), "stall"),
-        ("backward", lambda step: 4 * (step == 123), "stall"),
+        ("other", lambda step: 0.4 if step % 50 == 7 else 0, "stall"),
+        ("backward", lambda step: 4 if step == 123 else 0, "stall"),
         ("backward", lambda step: 1e-4 * step, "slowdown"),
-        ("forward", lambda step: 0.02 * (step > 200), "slowdown"),
-        ("fetch", lambda step: 0.8 * (step % 100 == 99), "input"),
+        ("forward", lambda step: 0.02 if step > 200 else 0, "slowdown"),
+        ("fetch", lambda step: 0.8 if step % 100 == 99 else 0, "input"),
     ],
     ids=["periodic", "once", "gradual", "sudden", "each epoch"],
 )
 def test_patterns(tmp_path, phase, extra, kind):
-    steps = [(times := noisy(step)()) | {phase: times[phase] + extra(step)} for step in range(400)]
-    planted = sum(map(extra, range(400))) + sum(STEP["fetch"] for _ in steps if kind == "input")
+    steps = [noisy(step)() for step in range(400)]
+    for step, times in enumerate(steps):
+        times[phase] += extra(step)
+    planted = sum(map(extra, range(400)))
+    if kind == "input":  # that finding has all the waiting, and not just the excess
+        planted += 400 * STEP["fetch"]
     assert only_finding(record(tmp_path, steps)) == (kind, None, phase, planted)
 
 
+def test_time_in_no_phase_before_the_model_is_found(tmp_path):
+    steps = [[("other", 0.03), ("forward", 0.01), ("backward", 0.02)]] * 100
+    assert only_finding(record(tmp_path, steps)) == ("other", None, "other", 3.0)
+
+
 def test_findings_come_largest_first(tmp_path):
-    steps = [STEP | {"fetch": 0.02, "evaluation": 3 * (step % 50 == 49)} for step in range(200)]
+    steps = [
+        STEP | {"fetch": 0.02, "evaluation": 3 if step % 50 == 49 else 0} for step in range(200)
+    ]
     assert [f["kind"] for f in report(record(tmp_path, steps))["findings"]] == [
         "evaluation",
         "input",

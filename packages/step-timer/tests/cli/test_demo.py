@@ -4,15 +4,27 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from step_timer import _cli
+from step_timer import _cli, _recorder
+from step_timer._cli import demo as demo_module
+from step_timer._events import buffer
+
+from ..support import clock
+
+
+@pytest.fixture(autouse=True)
+def _simulated_clock(monkeypatch):
+    monkeypatch.setattr(demo_module, "time", clock)
+    monkeypatch.setattr(_recorder, "perf_counter", clock.tick)
+    monkeypatch.setattr(buffer, "perf_counter", clock.read)
 
 
 def demo(*arguments):
     return CliRunner().invoke(_cli.app, ["demo", "--steps=5", *arguments])
 
 
-def test_the_demo_trains_and_accounts_for_the_whole_step(framework):
-    result = json.loads(demo("--json", f"--framework={framework.__name__}").stdout)
+@pytest.mark.slow
+def test_the_demo_trains_and_accounts_for_the_whole_step(framework_name):
+    result = json.loads(demo("--json", f"--framework={framework_name}").stdout)
     assert result["steps"] == 5
     assert result["last_loss"] < result["first_loss"]
     assert sum(result["phases_ms"].values()) == pytest.approx(result["step_ms"])
@@ -28,7 +40,7 @@ def test_with_no_framework_the_demo_trains_in_plain_python(monkeypatch):
 
 def test_the_demo_finds_its_slow_loader():
     report = json.loads(demo("--json", "--framework=python", "--steps=20").stdout)["report"]
-    assert "input" in [finding["kind"] for finding in report["findings"]]
+    assert [finding["kind"] for finding in report["findings"]] == ["input"]
     assert report["rates"]["tokens"]["total"] == 20 * 16 * 64
 
 

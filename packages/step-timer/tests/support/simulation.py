@@ -1,14 +1,23 @@
-"""Runs on a simulated clock, whose every figure is known exactly."""
+"""Records made-up runs on a simulated clock, so that every figure is known exactly."""
 
 import gc
 import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
+
 from step_timer import Recorder, _recorder
 from step_timer._events import log_writer
 
 PHASES = {"fetch": 0.001, "forward": 0.010, "backward": 0.020, "optimizer": 0.004}
+STEP = PHASES | {"other": 0.001}
+
+
+def noisy(seed, spread=0.15):
+    """Return a function that draws the phases of one step."""
+    rng = np.random.default_rng(seed)
+    return lambda *_: {name: s * rng.lognormal(0, spread) for name, s in STEP.items()}
 
 
 class Time:
@@ -29,7 +38,7 @@ class WallClock:
 
 @contextmanager
 def simulated(out=None, rank=None, world_size=None, host="host", epoch=1.7e9, **options):
-    """Yields a recorder, and the time that it reads."""
+    """Yield a recorder, and the time that it reads."""
     time = options.pop("time", None) or Time()
     ranks = {} if rank is None else {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
     with (
@@ -44,7 +53,7 @@ def simulated(out=None, rank=None, world_size=None, host="host", epoch=1.7e9, **
 
 
 def record(out, steps, counts=None, **options):
-    """Each step is its phases' seconds. `other` is the time before the step's end."""
+    """Write a log. Each step is a dict, or a list of pairs, of its phases' seconds."""
     with simulated(out, **options) as (recorder, time):
         for step in steps:
             for name, seconds in step.items() if isinstance(step, dict) else step:
@@ -55,7 +64,7 @@ def record(out, steps, counts=None, **options):
 
 
 def lockstep(out, world_size, own_time, meets_in="backward", steps=100, hosts=None):
-    """`own_time(rank, step)` gives the phases. All ranks leave `meets_in` together."""
+    """`own_time(rank, step)` returns the phases. All ranks leave `meets_in` together."""
     clocks, logs = [0.0] * world_size, [[] for _ in range(world_size)]
     for step in range(steps):
         plans = [own_time(rank, step) for rank in range(world_size)]

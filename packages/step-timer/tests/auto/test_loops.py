@@ -1,46 +1,59 @@
-"""Unedited programs, in each framework. Sleeps stand for work, so that its phase is known."""
+"""Unedited programs, in each framework. Simulated sleeps stand for work in a known phase."""
 
 import gc
 import os
 import pickle
-import re
 import sys
 import threading
 import traceback
 from queue import Queue
-from time import sleep
 
 import pytest
 
 from step_timer._analysis import logs
 from step_timer._analysis.timeline import decode
 
-from .programs import script, seconds, timed
+from ..support.clock import FULL_COLLECTION_SECONDS, sleep
+from ..support.programs import script, seconds, timed
 
-FAULTS = {
-    "slow_input": ("input", 40),
-    "checkpoint": ("checkpoint", 80),
-    "garbage": ("gc", 150),
-    "evaluation": ("evaluation", 40),
-    "recompilation": ("compile", 70),
-    "slow_down": ("slowdown", 100),
-    "stall": ("stall", 100),
-}
+# A script of examples/faults, its finding's kind, its steps, and the seconds that it plants.
+each_fault = pytest.mark.parametrize(
+    ("name", "kind", "steps", "planted"),
+    [
+        pytest.param("slow_input", "input", 40, 40 * 0.025, id="slow_input"),
+        pytest.param("checkpoint", "checkpoint", 80, 4 * 0.25, id="checkpoint"),
+        pytest.param("evaluation", "evaluation", 40, 4 * 10 * 0.025, id="evaluation"),
+        pytest.param("slow_down", "slowdown", 100, 0.00025 * sum(range(100)), id="slow_down"),
+        pytest.param("stall", "stall", 100, 6 * 0.15, id="stall"),
+        pytest.param(
+            "garbage", "gc", 150, 15 * FULL_COLLECTION_SECONDS, id="garbage", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "recompilation", "compile", 70, 6 * 0.15, id="recompilation", marks=pytest.mark.slow
+        ),
+    ],
+)
 
 
 @pytest.fixture
-def run(framework, tmp_path):
-    return lambda *args, **more: timed(tmp_path, *args, framework=framework.__name__, **more)
+def run(framework_name, tmp_path):
+    return lambda *args, **more: timed(tmp_path, *args, framework=framework_name, **more)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_the_top_finding_and_its_control_is_quiet(run, name):
-    report, output = run(script, name)
-    top, planted = report["findings"][0], float(re.search(r"planted (\S+)", output)[1])
-    assert (top["kind"], report["steps"]) == FAULTS[name]
-    assert top["seconds"] == pytest.approx(planted, rel=0.25)  # the benchmark gives the real error
+@each_fault
+def test_a_planted_fault_is_the_only_finding(run, name, kind, steps, planted):
+    report, _ = run(script, name)
+    (finding,) = report["findings"]
+    assert (finding["kind"], report["steps"]) == (kind, steps)
+    assert finding["seconds"] == pytest.approx(planted, rel=0.03)
     assert sum(seconds(report).values()) == pytest.approx(report["wall_s"])
-    assert run(script, name, FAULT="0")[0]["findings"] == []
+
+
+@pytest.mark.slow
+@each_fault
+def test_a_healthy_control_has_no_finding(run, name, kind, steps, planted):
+    report, _ = run(script, name, FAULT="0")
+    assert (report["findings"], report["steps"]) == ([], steps)
 
 
 def padded_text():
@@ -127,19 +140,28 @@ def loop(style):
             model.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "style",
     [
-        *("two optimizers", "subclass", "left in eval mode", "no loader", "prefetched", "teacher"),
-        *("forward by name", "no loader, evaluating"),
+        "two optimizers",
+        "subclass",
+        "left in eval mode",
+        "no loader",
+        "prefetched",
+        "teacher",
+        "forward by name",
+        "no loader, evaluating",
     ],
 )
 def test_styles_of_loop(run, style):
     report, _ = run(loop, style)
     spent = seconds(report)
     assert report["steps"] == 20
-    assert spent["forward"] > 0.17 * (2 if style == "teacher" else 1)
-    assert spent["evaluation"] >= 0.2 if "evaluating" in style else spent["evaluation"] == 0
+    forward = 0.4 if style == "teacher" else 0.2
+    # The first call comes before the model is found, so it may count as start-up.
+    assert forward - 0.01 < spent["forward"] < forward + 0.01
+    assert spent["evaluation"] == pytest.approx(0.2 if "evaluating" in style else 0, rel=0.02)
     assert ("fetch" in spent) == ("no loader" not in style and style != "prefetched")
 
 
@@ -147,7 +169,8 @@ def evaluating(style):
     """12 updates, on a batch each. A batch for evaluation takes 10 ms to load."""
     import toy
 
-    optimizer, teacher = toy.optimizer_for(model := toy.Model()), toy.Model()
+    model, teacher = toy.Model(), toy.Model(lambda: sleep(0.0025))
+    optimizer = toy.optimizer_for(model)
     extra = iter(toy.loader(20))
     if style == "trained in eval mode":
         model.eval()
@@ -178,20 +201,20 @@ def evaluating(style):
 
 
 @pytest.mark.parametrize(
-    ("style", "batches", "least_seconds"),
+    ("style", "batches", "evaluation_seconds"),
     [
-        ("no sign", 12, 0.06),
-        ("train() after the fetch", 12, 0.06),
+        ("no sign", 12, 0.09),
+        ("train() after the fetch", 12, 0.09),
         ("unseen calls", 12, 0.09),
-        ("generating", 12, 0),
-        ("trained in eval mode", 24, None),
+        ("generating", 12, 0.12),
+        ("trained in eval mode", 24, 0),
     ],
 )
-def test_evaluation_takes_its_own_batches_and_no_others(run, style, batches, least_seconds):
+def test_evaluation_takes_its_own_batches_and_no_others(run, style, batches, evaluation_seconds):
     report, size = run(evaluating, style)
     spent = seconds(report)["evaluation"]
     assert (report["steps"], report["rates"]["samples"]["total"]) == (12, batches * size)
-    assert spent == 0 if least_seconds is None else spent > least_seconds
+    assert spent == pytest.approx(evaluation_seconds, rel=0.05)
 
 
 def test_a_teacher_between_two_loaders_is_training(run):
@@ -210,6 +233,7 @@ def long_evaluation():
         model(batch)
 
 
+@pytest.mark.slow
 def test_evaluation_with_no_sign_may_be_longer_than_what_is_held(run, tmp_path):
     run(long_evaluation)
     logged = decode(*logs.read(logs.find(tmp_path).logs[0], []))

@@ -1,8 +1,8 @@
 import copy
 import gc
+import multiprocessing
 import pickle
 import weakref
-from time import sleep
 
 import pytest
 import torch
@@ -15,7 +15,16 @@ from step_timer._auto import probes
 from step_timer._auto.framework import Framework
 from step_timer._auto.tracker import Tracker
 
-from .programs import FAULTS, command, script, seconds, timed
+from ..support.clock import sleep
+from ..support.commands import command
+from ..support.programs import (
+    FAULTS,
+    SIMULATED_SITE,
+    assert_rank_1_straggles,
+    script,
+    seconds,
+    timed,
+)
 
 
 def compiled(how):
@@ -46,6 +55,7 @@ def compiled(how):
     return len(graphs), [parameter.tolist() for parameter in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["module", "module, late", "in place", "in place, late", "function", "whole step"]
 )
@@ -69,7 +79,8 @@ def awkward(how):
             own = torch.optim.SGD([parameter])
             parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    for step, batch in enumerate(DataLoader(toy.Rows(40, 0), 4, num_workers=how == "workers")):
+    workers = 1 if how == "workers" else 0
+    for step, batch in enumerate(DataLoader(toy.Rows(40, 0), 4, num_workers=workers)):
         if how == "LBFGS":
             optimizer.step(lambda batch=batch: ((loss := model(batch)).backward(), loss)[1])
         elif how == "overflow":
@@ -114,6 +125,7 @@ def accelerated():
             optimizer.step()
 
 
+@pytest.mark.slow
 def test_accelerate_steps_only_when_it_has_accumulated(tmp_path):
     assert timed(tmp_path, accelerated)[0]["steps"] == 3
 
@@ -161,6 +173,7 @@ def exported():
     return all(torch.equal(twin(x), model(x)) for twin in twins)
 
 
+@pytest.mark.slow
 def test_a_timed_model_still_pickles_and_exports(tmp_path):
     found, is_same = timed(tmp_path, exported)
     assert (is_same, found["steps"]) == (True, 3)
@@ -171,7 +184,8 @@ def hugging_face(folder):
 
     class Texts(list):
         def __getitem__(self, index):
-            sleep(0.01 * (len(self) == 8))
+            if len(self) == 8:  # the evaluation set
+                sleep(0.01)
             return super().__getitem__(index)
 
     row = {"input_ids": [1] * 8, "attention_mask": [1] * 5 + [0] * 3, "labels": [1] * 8}
@@ -212,32 +226,58 @@ def lightning(folder):
     trainer.fit(Module(), DataLoader(toy.Rows(24, 0), 2), toy.loader(8, 0.01))
 
 
-@pytest.mark.parametrize(("program", "tokens"), [(hugging_face, 48 * 5), (lightning, None)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "tokens"),
+    [(hugging_face, 48 * 5), (lightning, None)],
+    ids=["hugging_face", "lightning"],
+)
 def test_trainers(tmp_path, program, tokens):
     found, _ = timed(tmp_path, program, str(tmp_path / "work"))
     spent, rates = seconds(found), found["rates"]
     assert (found["steps"], rates["samples"]["total"]) == (12, 48)
     assert (rates["tokens"] and rates["tokens"]["total"]) == tokens
-    assert spent["evaluation"] >= 0.16 > spent["fetch"]
+    assert spent["evaluation"] == pytest.approx(0.16, abs=0.025)
+    assert spent["fetch"] < 0.01
     assert all(spent[name] > 0 for name in ("forward", "backward", "optimizer", "checkpoint"))
-
-
-def assert_rank_1_straggles(found, phase):
-    assert (found["steps"], found["ranks"], found["warnings"]) == (50, 2, [])
-    assert [(f["kind"], f["rank"], f["phase"]) for f in found["findings"]] == [
-        ("straggler", 1, phase)
-    ]
 
 
 @pytest.mark.parametrize("phase", ["fetch", "backward", "other"])
 def test_ranks_that_the_script_forks(tmp_path, phase):
-    assert_rank_1_straggles(timed(tmp_path, script, "straggler", SLOW=phase)[0], phase)
+    found, _ = timed(tmp_path, script, "straggler", has_ranks=True, SLOW=phase)
+    assert_rank_1_straggles(found, phase)
 
 
+def hold_back_rank_1(rank, address, has_gradients):
+    torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    optimizer, end_gradients = torch.optim.SGD(model.parameters()), Tracker._end_gradients
+    Tracker._end_gradients = lambda self: (end_gradients(self), has_gradients.set())
+    loss = model(torch.ones(2)).sum()
+    if rank == 1:
+        assert has_gradients.wait(200)
+    loss.backward()
+    optimizer.step()
+    torch.distributed.destroy_process_group()
+
+
+def two_ranks(address):
+    arguments = address, multiprocessing.get_context("fork").Event()
+    torch.multiprocessing.start_processes(hold_back_rank_1, arguments, 2, start_method="fork")
+
+
+def test_a_ranks_own_backward_ends_before_ddp_waits_for_the_others(tmp_path):
+    """Rank 1 starts its backward pass only after the timer has seen the end of rank 0's."""
+    found, _ = timed(tmp_path, two_ranks, f"file://{tmp_path}/store")
+    assert (found["steps"], found["ranks"]) == (1, 2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [[], ["torchrun", "--standalone", "--nproc-per-node=2"]], ids=["spawn", "torchrun"]
 )
 def test_ranks_that_start_afresh(tmp_path, launcher):
-    done = command("run", "--out", tmp_path, *launcher, FAULTS / "straggler.py", START="spawn")
+    line = "run", "--out", tmp_path, *launcher, FAULTS / "straggler.py"
+    done = command(*line, START="spawn", PYTHONPATH=SIMULATED_SITE)
     assert "straggler, rank 1" in done.stderr
     assert_rank_1_straggles(report(tmp_path), "forward")

@@ -1,0 +1,102 @@
+"""`step-timer run` behaves as its program would have without it."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from step_timer._cli import launch, reports
+
+from ..support.commands import STEP_TIMER, command, invoke
+from ..support.simulation import PHASES, record
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["my script.py"], ["-m", "my script"], [sys.executable, "my script.py"], ["~/my script.py"]],
+    ids=["script", "module", "command", "home"],
+)
+def test_arguments_output_and_status_are_the_programs(tmp_path, program):
+    (tmp_path / "my script.py").write_text(
+        "import sys\nprint(__name__, sys.argv[1:], sys.customized, sys.path[1:])\nsys.exit(7)\n"
+    )
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.customized = True\n")
+    arguments = ["--out", "x", "-m", "--help", "--", "a b"]
+    settings = {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path)}
+    done = command("run", "--out", "logs", *program, *arguments, **settings)
+    plain = subprocess.run(
+        [sys.executable, "my script.py", *arguments],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (7, plain.stdout)
+    assert "no report" in done.stderr
+
+
+@pytest.mark.parametrize("status", [0, 1, 2, 141, 255])
+def test_every_exit_status_is_passed_on(status):
+    output = invoke("run", "sh", "-c", f"exit {status}", status=status)
+    assert "error:" not in output
+
+
+def test_a_signal_reaches_the_program_and_ends_run_too():
+    program = "import signal; print(flush=True); signal.pause()"
+    line = [*STEP_TIMER, "run", sys.executable, "-c", program]
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.stdout.read() == b""
+    assert process.returncode == -signal.SIGTERM
+
+
+def test_a_killed_program_kills_run():
+    assert command("run", "sh", "-c", "kill -KILL $$").returncode == -signal.SIGKILL
+
+
+def test_the_status_stands_when_the_report_cannot_be_made(monkeypatch):
+    monkeypatch.setattr(reports, "print_after_run", lambda *_: 1 / 0)
+    assert "no report: division by zero" in invoke("run", "sh", "-c", "exit 7", status=7)
+
+
+def test_the_status_stands_when_the_report_cannot_be_shown(broken_output):
+    file, _ = broken_output
+    assert command("run", "sh", "-c", "exit 7", stdout=file, stderr=file).returncode == 7
+
+
+def test_a_mistyped_home_folder_is_refused_before_the_program_starts(tmp_path):
+    output = invoke("run", "--out", "~logs", "touch", "started", status=2)
+    assert "~/logs" in output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("~/logs", "home/logs"), ("./~logs", "~logs")])
+def test_the_folder_for_the_logs(tmp_path, monkeypatch, typed, meant):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert f"cannot read {tmp_path / meant}:" in invoke("run", "--out", typed, "true")
+
+
+def test_names_in_the_report_are_text(tmp_path, monkeypatch):
+    def train(*_):
+        record(tmp_path, [PHASES | {"a\x1b[2J": 0.001}] * 5, epoch=4e9)
+        (tmp_path / "b\x1b[2J\n.steps").touch()
+        return 0
+
+    monkeypatch.setattr(launch, "run", train)
+    output = invoke("run", "--out", tmp_path, "true")
+    assert "\x1b" not in output
+    assert r"a\x1b[2J" in output
+    assert r"b\x1b[2J\n.steps" in output
+
+
+def test_names_in_the_lack_of_a_report_are_text(tmp_path):
+    (tmp_path / "b\x1b[2J\n.steps").touch()
+    assert r"b\x1b[2J\n.steps was left out" in invoke("run", "--out", tmp_path, "true")

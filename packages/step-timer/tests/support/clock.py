@@ -1,0 +1,117 @@
+"""A simulated clock for real training programs, so that no result depends on the machine's speed.
+
+Time passes only when the program sleeps, collects garbage or waits for another rank, and by one
+tick whenever the timer records an event.
+"""
+
+import gc
+import sys
+import threading
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+from step_timer import _auto, _recorder
+from step_timer._auto import tracker
+from step_timer._auto.import_hooks import when_imported
+from step_timer._events import buffer, log_writer
+
+TICK = 5e-5
+FULL_COLLECTION_SECONDS = 0.1
+
+_START = 1000.0
+_now = _START
+_background_sleeps = defaultdict(deque)
+
+
+def read():
+    return _now
+
+
+def tick():
+    global _now
+    _now += TICK
+    return _now
+
+
+def sleep(seconds):
+    """Pass time on the main thread. Another thread's sleep waits for `_charge_paddles_loader`."""
+    global _now
+    thread = threading.current_thread()
+    if thread is threading.main_thread():
+        _now += seconds
+    else:
+        _background_sleeps[thread].append(seconds)
+
+
+def install(launched=1.7e9, *, has_ranks=False):
+    """Put this process, and its forks, on the simulated clock. Call it before `auto`."""
+    time = SimpleNamespace(
+        perf_counter=read,
+        sleep=lambda seconds: sleep(seconds),  # Paddle's `to_static` rewrites all but a lambda
+        time=lambda: launched + 1 + (_now - _START),
+        strftime=lambda _: "simulated",
+    )
+    _auto.time = log_writer.time = time
+    _recorder.perf_counter = tracker.perf_counter = tick
+    buffer.perf_counter = read
+    gc.disable()  # automatic collections come at random, and slow a framework's import
+    gc.collect = _collect
+    when_imported("toy", lambda toy: setattr(toy, "time", time))
+    when_imported("paddle.io.dataloader.dataloader_iter", _charge_paddles_loader)
+    if has_ranks:
+        when_imported("torch", _meet_after_backward)
+        when_imported("paddle", _meet_in_all_reduce)
+
+
+def _collect(generation=2, real_collect=gc.collect):
+    """Run a young collection, which is cheap. It takes a fixed time if a full one was asked for."""
+
+    def take_time(stage, _):
+        if stage == "start" and generation == 2:
+            sleep(FULL_COLLECTION_SECONDS)
+
+    gc.callbacks.append(take_time)  # after the timer's callback, which has read the start by then
+    try:
+        return real_collect(0)
+    finally:
+        gc.callbacks.remove(take_time)
+
+
+def _charge_paddles_loader(module):
+    """Paddle loads in a thread. Charge each batch's one sleep to the call that waits for it."""
+    iterator = module._DataLoaderIterSingleProcess
+    original = iterator.__next__
+
+    def next_batch(self):
+        batch = original(self)
+        if sleeps := _background_sleeps.get(self._thread):
+            sleep(sleeps.popleft())
+        return batch
+
+    iterator.__next__ = next_batch
+
+
+def _meet_after_backward(torch):
+    """DDP's backward pass ends at the same time on every rank."""
+    original = torch.autograd.backward
+
+    def backward(*args, **kwargs):
+        original(*args, **kwargs)
+        latest = torch.tensor([_now], dtype=torch.float64)
+        torch.distributed.all_reduce(latest, torch.distributed.ReduceOp.MAX)
+        sleep(latest.item() - _now)
+
+    torch.autograd.backward = backward
+
+
+def _meet_in_all_reduce(paddle):
+    dist = sys.modules["paddle.distributed"]
+    original = dist.all_reduce
+
+    def all_reduce(tensor):
+        original(tensor)
+        latest = paddle.to_tensor([_now], "float64")
+        original(latest, dist.ReduceOp.MAX)
+        sleep(latest.item() - _now)
+
+    dist.all_reduce = all_reduce
