@@ -1,8 +1,8 @@
 import json
+import sys
 
 import pytest
 from safetensors.torch import load_file
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig
 from typer.testing import CliRunner
 
 from tensor_registry import digest
@@ -33,6 +33,8 @@ def run(*arguments, status=0):
 @pytest.fixture
 def checkpoints(tmp_path):
     """One model as transformers saves it whole and in shards, and after a change."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
     config = GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=50, n_positions=8)
     model = GPT2LMHeadModel(config)
     model.save_pretrained(tmp_path / "whole")
@@ -127,20 +129,36 @@ def test_audit_judges_by_memory_and_not_by_name(tmp_path):
     assert list(result["missed"]) == ["weight.quant_state.absmax"]
 
 
-def test_audit_takes_names_as_people_type_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["~/my net.py:net", " {folder}/my net.py:make()\r", "my net.py:holder.net", "plain:net"]
+)
+def test_audit_takes_names_as_people_type_them(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     text = "import torch\nnet = torch.nn.Linear(3, 2)\nmake = lambda: net\n"
-    (tmp_path / "my net.py").write_text(text, "utf-8-sig", newline="\r\n")
-    for name in "~/my net.py:net", f" {tmp_path}/my net.py:make()\r":
-        assert run("audit", name, "--json")["bytes"] == 32
+    text += "class holder: net = net\n"
+    for file in "my net.py", "plain.py":
+        (tmp_path / file).write_text(text, "utf-8-sig", newline="\r\n")
+    assert run("audit", name.format(folder=tmp_path), "--json")["bytes"] == 32
+
+
+def test_audit_asks_for_the_factorys_name():
     assert "net.py:build" in run("audit", "~/my net.py", status=2)
 
 
 def test_audit_a_hugging_face_model_from_its_config(tmp_path):
+    from transformers import LlamaConfig
+
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     result = run("audit", tmp_path, "--json")
     assert result["bytes"] > 20e9
     assert "model.rotary_emb.inv_freq" in result["missed"]
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_audit_a_hugging_face_model_with_its_weights():
     assert run("audit", "microsoft/resnet-50", "--weights", "--json")["missed"] == {}
 
 

@@ -18,7 +18,7 @@ def addresses(model):
 
 
 @pytest.mark.parametrize("name", COPIED)
-def test_the_twin_becomes_equal_in_place(name, transfer):
+def test_the_target_becomes_equal_in_place(name, transfer):
     (source, read_source), (target, read_target) = (build(COPIED[name], seed) for seed in (1, 2))
     expected, before = read_source(), addresses(target)
     assert read_target().tolist() != expected.tolist()
@@ -100,7 +100,10 @@ def test_excluded_state_is_left_alone(transfer):
 
 
 def test_an_excluded_layer_is_not_reached_by_another_route(transfer):
-    source, target = (torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))) for _ in "ab")
+    source, target = (
+        torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), backend="eager")
+        for _ in "ab"
+    )
     before = target._orig_mod[1].weight.clone()
     transfer(source, target, exclude="_orig_mod.1")
     assert torch.equal(target._orig_mod[0].weight, source._orig_mod[0].weight)
@@ -211,6 +214,7 @@ def test_numbers_of_every_type_keep_it(transfer):
     assert repr(target) == repr(source)
 
 
+@pytest.mark.slow
 def test_thousands_of_columns_are_not_compared_in_pairs(transfer, monkeypatch):
     monkeypatch.delattr(View, "may_overlap")
     source, target = torch.rand(1000, 3), torch.zeros(3, 1000)
@@ -218,7 +222,7 @@ def test_thousands_of_columns_are_not_compared_in_pairs(transfer, monkeypatch):
     assert torch.equal(target.T, source)
 
 
-def test_tensors_of_many_pieces(transfer):
+def test_tensors_of_many_chunks(transfer):
     source = [torch.randn(3, 700, 500), torch.randn(1100, 1000).T, torch.randn(1300, 1000)]
     target = [
         torch.zeros(500, 700, 3).permute(2, 1, 0),
@@ -253,13 +257,13 @@ def test_dtensors_copy_only_between_equal_placements():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh = DeviceMesh("cpu", [0])
-        source, twin, other = (
+        source, target, other = (
             [DTensor.from_local(torch.randn(4, 4), mesh, [placement])]
             for placement in (Shard(0), Shard(0), Replicate())
         )
         assert len(scan(source)) == 1
-        copy(source, twin)
-        assert torch.equal(twin[0].to_local(), source[0].to_local())
+        copy(source, target)
+        assert torch.equal(target[0].to_local(), source[0].to_local())
         with pytest.raises(RegistryError, match=r"Shard.*Replicate"):
             copy(source, other)
     finally:

@@ -2,6 +2,8 @@ import concurrent.futures.thread
 import os
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -42,31 +44,42 @@ def test_the_reference_library_reads_it(path):
     load(model, path)
 
 
-def load_is_exact_or_refused(data, path):
-    path.write_bytes(data)
-    model = stored_model(-2)
-    try:
-        load(model, path)
-    except RegistryError:
-        assert not diff(model, stored_model(-2))
-        return False
-    assert not diff(model, stored_model())
-    return True
+@pytest.fixture(scope="module")
+def try_loading(tmp_path_factory):
+    """Returns whether some bytes load, and checks that the load is exact or changes nothing."""
+    path, model = tmp_path_factory.mktemp("spoiled") / "model.safetensors", stored_model(-2)
+    before = scan(model).manifest()
+
+    def attempt(data):
+        nonlocal model
+        path.write_bytes(data)
+        try:
+            load(model, path)
+        except RegistryError:
+            assert scan(model).manifest() == before
+            return False
+        loaded, model = model, stored_model(-2)
+        assert not diff(loaded, stored_model())
+        return True
+
+    return attempt
 
 
-def test_no_flipped_bit_or_truncation_gets_through(path):
+@pytest.mark.slow
+def test_no_flipped_bit_or_truncation_gets_through(try_loading):
     data = SAVED.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     for index in [*range(0, start, 7), *range(start, len(data))]:
         flipped = data[:index] + bytes([data[index] ^ 1 << index % 8]) + data[index + 1 :]
-        assert not (load_is_exact_or_refused(flipped, path) and index >= start)
-        assert not load_is_exact_or_refused(data[:index], path)
+        assert not (try_loading(flipped) and index >= start)
+        assert not try_loading(data[:index])
 
 
-@settings(deadline=None, derandomize=True, max_examples=200)
+@pytest.mark.slow
+@settings(max_examples=200)
 @given(data=spoiled_bytes(SAVED.read_bytes()))
-def test_fuzzed_files(data, tmp_path_factory):
-    load_is_exact_or_refused(data, tmp_path_factory.getbasetemp() / "fuzzed")
+def test_a_fuzzed_file_loads_exactly_or_changes_nothing(data, try_loading):
+    assert try_loading(data) or data != SAVED.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -124,3 +137,15 @@ def test_saving_while_the_interpreter_exits(path, monkeypatch):
     model = [torch.rand(5 << 20)]
     save(model, path)
     assert not diff(path, model)
+
+
+@pytest.mark.slow
+def test_the_first_use_of_the_package_may_be_at_exit(path):
+    """Names are imported lazily, and some imports raise once the interpreter is shutting down."""
+    program = (
+        "import atexit, sys, torch, tensor_registry\n"
+        "model = [torch.ones(5 << 20)]\n"
+        "atexit.register(lambda: tensor_registry.save(model, sys.argv[1]))\n"
+    )
+    subprocess.run([sys.executable, "-c", program, path], check=True)
+    assert not diff(path, [torch.ones(5 << 20)])

@@ -50,7 +50,7 @@ def noise(size, device):
 
 @pytest.fixture
 def unit(device, monkeypatch):
-    """Sends the device's tensors down the GPU's path. Gives a size that the kernel takes."""
+    """Sends the device's tensors down the GPU's path. Yields a size that the kernel takes."""
     gpu._checked_kernel.cache_clear()
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -67,6 +67,20 @@ def unit(device, monkeypatch):
 
 
 @pytest.fixture
+def unchecked_kernel(device, unit, monkeypatch):
+    """Skips the self-check in the slow interpreter, for tests that check the value themselves."""
+    if device == "cpu":
+
+        def shorten(data):
+            return triton_kernel.shorten(data, gpu.SHORT_BYTES)
+
+        monkeypatch.setattr(gpu, "kernel_for", lambda _: shorten)
+
+
+unchecked = pytest.mark.usefixtures("unchecked_kernel")
+
+
+@pytest.fixture
 def downloads(monkeypatch):
     """The sizes of the copies that digests make to the host."""
     sizes = []
@@ -80,14 +94,16 @@ def downloads(monkeypatch):
     return sizes
 
 
-def test_a_digest_is_the_cpus_and_few_bytes_reach_the_host(device, unit, downloads):
-    for size in 0, 1, unit - 1, unit, unit + 4, unit + 658:
-        data = noise(size, device)
-        downloads.clear()
-        assert digest(data) == expected(data), size
-        assert sum(downloads) <= gpu.SHORT_BYTES
+@unchecked
+@pytest.mark.parametrize(("units", "extra"), [(0, 0), (0, 1), (1, -1), (1, 0), (1, 4), (1, 658)])
+def test_a_digest_is_the_cpus_and_few_bytes_reach_the_host(device, unit, downloads, units, extra):
+    data = noise(units * unit + extra, device)
+    assert digest(data) == expected(data)
+    assert sum(downloads) <= gpu.SHORT_BYTES
 
 
+@pytest.mark.slow
+@unchecked
 def test_several_passes_and_programs(device, unit, monkeypatch):
     data = noise(32 * BLOCK + 5, device)
     assert digest(data) == expected(data)
@@ -107,13 +123,17 @@ LAYOUTS = {
 }
 
 
-def test_any_dtype_and_strides(device, unit, downloads):
-    tensors = {name: make(noise(unit, device)) for name, make in LAYOUTS.items()}
-    digests = list(scan(list(tensors.values())).digests().values())
-    assert dict(zip(tensors, digests, strict=True)) == {k: expected(t) for k, t in tensors.items()}
-    assert sum(downloads) < sum(tensor.nbytes for tensor in tensors.values())
+@pytest.mark.slow
+@unchecked
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_dtype_and_strides(device, unit, downloads, layout):
+    """Small tensors on both sides check that each CRC of a batch goes to its own tensor."""
+    tensors = [noise(3, device), LAYOUTS[layout](noise(unit, device)), noise(5, device)]
+    assert list(scan(tensors).digests().values()) == list(map(expected, tensors))
+    assert sum(downloads) < tensors[1].nbytes
 
 
+@unchecked
 def test_the_kernel_reads_only_whole_words(device, unit, monkeypatch):
     """A GPU faults on any other address. Foreign memory may start at one, with no offset."""
     addresses, shorten = [], triton_kernel.shorten
@@ -128,6 +148,7 @@ def test_the_kernel_reads_only_whole_words(device, unit, monkeypatch):
     assert {address % 4 for address in addresses} == {0}
 
 
+@unchecked
 def test_a_tensor_of_several_launches(device, unit, downloads, monkeypatch):
     monkeypatch.setattr(gpu, "SPAN_BYTES", unit)
     data = noise(2 * unit + 3, device)
@@ -198,7 +219,7 @@ def test_with_no_memory_for_the_kernel_it_stages_for_now(device, unit, downloads
 
 
 def model(seed, device):
-    """Packed and strided tensors of several pieces, and small ones."""
+    """Packed and strided tensors of several chunks, and small ones."""
     generator = torch.Generator().manual_seed(seed)
     values = partial(torch.randn, generator=generator)
     return [
@@ -216,18 +237,26 @@ def assert_equal(ours, theirs):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_transfers_to_from_and_within_the_device(device, way, monkeypatch):
+@pytest.mark.parametrize(
+    ("origin", "destination"),
+    [
+        ("cpu", "cpu"),
+        pytest.param("cuda", "cpu", marks=pytest.mark.gpus(1)),
+        pytest.param("cpu", "cuda", marks=pytest.mark.gpus(1)),
+        pytest.param("cuda", "cuda", marks=pytest.mark.gpus(1)),
+    ],
+)
+def test_transfers_to_from_and_within_the_device(origin, destination, way, monkeypatch):
     def start_late(copy, _):
         """A GPU may make a copy at any time until it is waited for."""
         return cache(lambda: copy(False))
 
-    if device == "cpu":
+    if origin == destination == "cpu":
         monkeypatch.setattr(streams, "start", start_late)
         monkeypatch.setattr(chunks, "_needs_temporaries", lambda *_: True)
-    for origin, destination in {(device, "cpu"), ("cpu", device), (device, device)}:
-        target = model(2, destination)
-        TRANSPORTS[way](model(1, origin), target)
-        assert_equal(target, model(1, "cpu"))
+    target = model(2, destination)
+    TRANSPORTS[way](model(1, origin), target)
+    assert_equal(target, model(1, "cpu"))
 
 
 @pytest.mark.parametrize("way", ["file", "tcp"])

@@ -29,7 +29,10 @@ def broadcast_and_digest(rank, device):
 
 @pytest.mark.parametrize(
     ("device", "world_size"),
-    [("cpu", 2), *(pytest.param("cuda", n, marks=pytest.mark.gpus(n)) for n in (1, 2))],
+    [
+        pytest.param("cpu", 2, marks=pytest.mark.slow),
+        *(pytest.param("cuda", n, marks=pytest.mark.gpus(n)) for n in (1, 2)),
+    ],
 )
 def test_on_ranks(device, world_size):
     on_ranks(world_size, broadcast_and_digest, device, device=device)

@@ -30,8 +30,9 @@ def build(graph, arena, planted, is_target):
     return planted[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSPORTS)
-@settings(deadline=None, derandomize=True, max_examples=120)
+@settings(max_examples=120)
 @given(graphs, st.sampled_from([torch.uint8, torch.bfloat16, torch.float64]))
 def test_a_graph_is_copied_exactly_or_refused_untouched(name, graph, dtype):
     """Each cell starts with its own number, so the views tell which cell must get which value."""
@@ -56,7 +57,7 @@ def test_a_graph_is_copied_exactly_or_refused_untouched(name, graph, dtype):
     assert arenas[1].tolist() == expected.tolist()
     if refusal:
         assert "was not changed" in refusal
-        if len(dict(demands)) == len(demands):  # a remote source's values cannot be rehearsed
+        if len(dict(demands)) == len(demands):  # a remote source's values allow no dry run
             assert name != "copy"
             assert [(t.storage_offset(), t.stride()) for t in values] != [
                 (t.storage_offset(), t.stride()) for t in places

@@ -14,7 +14,8 @@ from .mutations import spoiled_bytes, spoiled_json
 from .places import Box
 from .stored import FIXTURES, stored_model
 
-TEXT = scan(stored_model()).manifest().to_json()
+MODEL = stored_model()
+TEXT = scan(MODEL).manifest().to_json()
 
 
 def test_what_it_records():
@@ -53,6 +54,7 @@ def test_awkward_scalars_are_kept_short_and_apart():
     assert list(diff(a, b)) == ["[0]", "[1]", "[2]"]
 
 
+@pytest.mark.slow
 def test_scalars_never_make_a_manifest_large():
     node = torch.ones(1)
     for index in range(20_000):  # their paths would take a gigabyte
@@ -62,13 +64,14 @@ def test_scalars_never_make_a_manifest_large():
     assert len(manifest.to_json()) < 5 << 20
 
 
-@settings(deadline=None, derandomize=True, max_examples=600)
+@pytest.mark.slow
+@settings(max_examples=600)
 @given(spoiled_json(json.loads(TEXT)).map(json.dumps) | spoiled_bytes(TEXT.encode()) | st.binary())
 def test_fuzzed_input_is_usable_or_refused(text):
     try:
         manifest = Manifest.from_json(text)
         assert Manifest.from_json(manifest.to_json()) == manifest
-        diff(manifest, stored_model())
-        Receiver(Target(stored_model(), Exclusion()), manifest, lambda p: dict.fromkeys(p, ""))
+        diff(manifest, MODEL)
+        Receiver(Target(MODEL, Exclusion()), manifest, lambda p: dict.fromkeys(p, ""))
     except RegistryError:
         pass

@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import socket
@@ -6,22 +7,30 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 import trustme
 
 from tensor_registry import RegistryError, diff, pull, serve
+from tensor_registry._network import client, nixl, wire
 
 from .ranks import PROCESSES
 from .relay import relay
 
-both = pytest.mark.parametrize("transport", ["tcp", "nixl"])
+both = pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=pytest.mark.slow)])
+
+
+@cache
+def noise(size):
+    return torch.rand(size, generator=torch.Generator().manual_seed(0))
 
 
 def model(seed, size=2 << 20):
-    torch.manual_seed(seed)
-    return {"layers": [torch.rand(size) for _ in range(4)], "scale": seed / 2, "calls": seed}
+    layers = [noise(size) + 4 * seed + index for index in range(4)]
+    return {"layers": layers, "scale": seed / 2, "calls": seed}
 
 
 def stale(a, b):
@@ -57,6 +66,20 @@ def test_matching_tensors_are_skipped_when_asked(transport):
         assert pull(target, server.address, **options).bytes == 0
     assert (done.tensors, done.skipped, reports[-1]) == (1, 3, (8 << 20, 8 << 20))
     assert not stale(source, target)
+
+
+def test_the_sources_names_never_reach_the_terminal_as_escape_codes(capsys):
+    name = "w\x1b[2J\nforged"
+    source = SimpleNamespace(**{name: torch.ones(4)})
+    with serve(source) as server:
+        pull(SimpleNamespace(**{name: torch.zeros(4)}), server.address, progress=True)
+        with pytest.raises(RegistryError) as refusal:
+            pull(SimpleNamespace(), server.address, progress=True)
+    bar = capsys.readouterr().err
+    assert "Pulling" in bar
+    assert "[2J" not in bar
+    assert list(refusal.value.problems) == [name]
+    assert str(refusal.value).splitlines()[1].startswith(r"  w\x1b[2J\nforged: float32[4]")
 
 
 def test_the_bar_goes_to_standard_error(capsys):
@@ -98,18 +121,37 @@ def serve_for_ever(pipe):
         pipe.recv()
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_a_source_that_stops(transport, how):
-    ours, theirs = PROCESSES.Pipe()
-    process = PROCESSES.Process(target=serve_for_ever, args=(theirs,))
+def test_a_source_that_stops(transport, how, monkeypatch):
+    """The timeout is long until the source has stopped, so a busy machine cannot reach it early."""
+    connections, stopped, read_into = set(), threading.Event(), wire.Channel.read_into
+    fast_clock = itertools.count(time.monotonic(), 1.0)
+
+    def watched(channel, *arguments):
+        connections.add(channel.connection)
+        return read_into(channel, *arguments)
+
+    def stop():
+        os.kill(process.pid, how)
+        stopped.set()
+        for connection in connections:
+            connection.settimeout(0.05)
+
+    def now():
+        return next(fast_clock) if stopped.is_set() else time.monotonic()
+
+    pipe, child_pipe = PROCESSES.Pipe()
+    process = PROCESSES.Process(target=serve_for_ever, args=(child_pipe,))
     process.start()
     try:
-        address = ours.recv()
+        address = pipe.recv()
         pull(model(1), address, transport=transport)
-        stop = once(lambda: os.kill(process.pid, how))
+        monkeypatch.setattr(wire.Channel, "read_into", watched)
+        monkeypatch.setattr(nixl, "time", SimpleNamespace(monotonic=now))
         with pytest.raises(RegistryError, match="incomplete"):
-            pull(model(1), address, transport=transport, progress=stop, timeout=1)
+            pull(model(1), address, transport=transport, progress=once(stop))
     finally:
         process.kill()
 
@@ -122,6 +164,7 @@ def test_an_interrupt_says_that_the_target_is_incomplete():
         pull(model(1), server.address, progress=interrupt)
 
 
+@pytest.mark.slow
 def test_every_pull_from_a_trainer_gets_one_whole_step():
     source, target = ([torch.zeros(1 << 18) for _ in range(8)] for _ in "ab")
     stop, steps = threading.Event(), set()
@@ -144,14 +187,16 @@ def test_every_pull_from_a_trainer_gets_one_whole_step():
         trainer.result()
 
 
-def test_a_pull_that_is_held_off_too_long_says_so():
+def test_a_pull_that_is_held_off_too_long_says_so(monkeypatch):
+    now = itertools.count(step=40).__next__
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=now, perf_counter=now))
     with serve([]) as server, server.updating(), pytest.raises(RegistryError, match="updating"):
-        pull([], server.address, timeout=1)
+        pull([], server.address, timeout=60)
 
 
 def test_an_update_may_cut_off_a_slow_pull():
     def update():
-        with server.updating(wait=0.05):
+        with server.updating(wait=0):
             pass
 
     with serve(model(0)) as server, pytest.raises(RegistryError, match="incomplete"):

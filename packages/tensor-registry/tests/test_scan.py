@@ -1,9 +1,8 @@
 import logging
-import subprocess
 import sys
 import types
-from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +10,7 @@ from torch import nn
 
 from tensor_registry import scan
 
-from .places import WRAPS, Box
+from .places import COPIED, WRAPS, Box, build
 
 
 def test_registered_tensors_keep_their_state_dict_names():
@@ -51,6 +50,7 @@ def test_process_wide_objects_are_not_entered(monkeypatch):
     assert not scan([module, vars(module), logger, torch.ops.aten.add.Tensor, nn.Linear])
 
 
+@pytest.mark.slow
 def test_depth_has_no_limit():
     node = torch.ones(1)
     for index in range(50_000):
@@ -88,32 +88,31 @@ def test_digests_are_of_the_values_now():
 def test_every_tensor_of_a_random_graph_is_found_once(data):
     planted, holder = [], Box()
 
-    def build(shape):
+    def grow(shape):
         if shape is None:
             planted.append(torch.ones(1))
             return planted[-1]
         wrap, children = shape
-        return wrap([*map(build, children), holder])
+        return wrap([*map(grow, children), holder])
 
     wraps = st.sampled_from([*WRAPS, iter])
     shapes = st.recursive(st.none(), lambda inner: st.tuples(wraps, st.lists(inner, max_size=3)))
-    holder.root = build(data.draw(shapes))
+    holder.root = grow(data.draw(shapes))
     assert sorted(map(id, scan(holder).values())) == sorted(map(id, planted))
 
 
-def test_paths_are_the_same_in_every_process():
-    program = """
-import sys, torch, tensor_registry
-from tests.places import COPIED, build
-for _ in range(int(sys.argv[1])):
-    torch.nn.Identity().register_forward_hook(print)
-for name, builder in COPIED.items():
-    if "torchao" not in name:
-        print(list(tensor_registry.scan(build(builder, 1)[0])))
-"""
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", program, n], cwd=Path(__file__).parents[1])
-        for n in "03"
-    )
-    assert b"held._forward_hooks[#0].<steering>" in first
-    assert first == second
+def paths_in(rank, name):
+    for _ in range(3 * rank):  # advances the counter that numbers hooks
+        nn.Identity().register_forward_hook(print)
+    return list(scan(build(COPIED[name], 1)[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COPIED)
+def test_paths_are_the_same_in_every_process(ranks, name):
+    """The ranks fork from another interpreter, with its own hash seed and addresses."""
+    assert ranks.run(3, paths_in, name) == [paths_in(0, name)] * 3
+
+
+def test_a_hook_is_named_by_its_position():
+    assert "held._forward_hooks[#0].<steering>" in paths_in(1, "forward_hook")

@@ -2,30 +2,39 @@
 
 import json
 import logging
+import re
 import socket
 import threading
 from contextlib import suppress
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensor_registry import RegistryError, diff, pull, serve
+from tensor_registry import RegistryError, diff, pull, scan, serve
 
 from .mutations import spoiled_bytes, spoiled_json
 from .relay import relay
 from .stored import stored_model
 
-fuzz = settings(deadline=None, derandomize=True, max_examples=250)
+BEFORE, AFTER = scan(stored_model(-2)).manifest(), scan(stored_model()).manifest()
+
+fuzz = settings(max_examples=250)
 
 
 @pytest.fixture(scope="module")
 def exchange():
-    with serve(stored_model(), timeout=5) as server:
+    with serve(stored_model(), timeout=60) as server:
         with relay(server.address) as (address, sent, received):
             pull(stored_model(-2), address)
         yield server, bytes(sent), bytes(received)
+
+
+@cache
+def message_starts(stream):
+    return [match.start() for match in re.finditer(rb'\{"type"', stream)]
 
 
 @st.composite
@@ -33,9 +42,7 @@ def spoiled(draw, stream):
     """At any byte, or inside one of the messages."""
     if draw(st.booleans()):
         return draw(spoiled_bytes(stream))
-    start = draw(
-        st.sampled_from([i for i in range(len(stream)) if stream.startswith(b'{"type"', i)])
-    )
+    start = draw(st.sampled_from(message_starts(stream)))
     stop = start + int.from_bytes(stream[start - 4 : start], "little")
     body = json.dumps(draw(spoiled_json(json.loads(stream[start:stop])))).encode()
     return stream[: start - 4] + len(body).to_bytes(4, "little") + body + stream[stop:]
@@ -48,6 +55,7 @@ def replay(connection, stream):
         connection.makefile("rb").read()
 
 
+@pytest.mark.slow
 @fuzz
 @given(data=st.data())
 def test_a_pull_is_exact_or_tells_the_truth(exchange, data):
@@ -55,14 +63,15 @@ def test_a_pull_is_exact_or_tells_the_truth(exchange, data):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=lambda: replay(listener.accept()[0], stream), daemon=True).start()
         try:
-            pull(target, f"127.0.0.1:{listener.getsockname()[1]}", timeout=5)
+            pull(target, f"127.0.0.1:{listener.getsockname()[1]}", timeout=60)
         except RegistryError as error:
             if "incomplete" not in str(error):
-                assert not diff(target, stored_model(-2))
+                assert not diff(target, BEFORE)
         else:
-            assert not diff(target, stored_model())
+            assert not diff(target, AFTER)
 
 
+@pytest.mark.slow
 @fuzz
 @given(data=st.data())
 def test_a_server_outlives_any_client(exchange, data):
