@@ -65,5 +65,4 @@ def test_the_parts_of_a_probe_on_a_class_that_cloudpickle_copied(released):
     assert parts["process"].tracker is None
     assert parts["without_probes"](None) is None
     assert parts["framework"].is_tracing() is False
-    assert callable(parts["begin_forward"])
-    assert callable(parts["begin_mode"])
+    assert all(callable(parts[name]) for name in ("begin_forward", "begin_mode", "roots"))

@@ -66,7 +66,7 @@ def _install_torch(torch: Any) -> None:
         is_tracing=torch.compiler.is_dynamo_compiling,
         has_grad=torch.is_grad_enabled,
     )
-    root_modules = roots.RootModules(framework, modes={"train": None})
+    root_modules = roots.Roots(framework, modes={"train": None})
 
     def find_model() -> None:
         root_modules.search()
@@ -96,7 +96,7 @@ def _install_paddle(paddle: Any) -> None:
         is_tracing=_private.paddle_is_tracing(paddle),
         has_grad=paddle.is_grad_enabled,
     )
-    framework.find_model = roots.RootModules(framework, modes={"train": True, "eval": False}).search
+    framework.find_model = roots.Roots(framework, modes={"train": True, "eval": False}).search
     _replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
     _replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
     _install_common("paddle", framework, ["step", "minimize"])

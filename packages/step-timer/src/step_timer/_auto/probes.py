@@ -1,7 +1,8 @@
 """The wrapper that reports a framework's calls to the process's tracker.
 
 cloudpickle copies a script's model class together with its probe. Such pickles refer by name to
-`Process`, `_without_probes`, `Framework`, `Tracker.begin_forward` and `roots._begin_mode`.
+`Process`, `_without_probes`, `Framework`, `Tracker.begin_forward`, `Roots` and `_begin_mode`, so
+those must keep their names and modules.
 """
 
 from collections.abc import Callable

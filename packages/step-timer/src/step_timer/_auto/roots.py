@@ -20,7 +20,7 @@ _MANY_INSTANCES = 16
 """A class with more instances than this is unwrapped while its outermost instance runs."""
 
 
-class RootModules:
+class Roots:
     """The outermost modules of one framework.
 
     `modes` maps each method that switches between training and evaluation to the mode that it
