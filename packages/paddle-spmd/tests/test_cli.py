@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import paddle_spmd as ps
 from paddle_spmd import _cli
+from paddle_spmd._cli import demo
 from paddle_spmd._cli.units import parse_size
 from tests.marks import cases
 from tests.test_plan_file import FIXTURE
@@ -67,13 +68,15 @@ def run_json(*arguments):
 
 
 @pytest.mark.slow
-def test_the_demo_lists_the_collectives():
+def test_the_demo_lists_the_collectives(monkeypatch):
+    # This makes the search much shorter. The README's test runs the demo at its real size.
+    monkeypatch.setattr(demo, "LAYERS", 1)
     result = run_json("demo")
     plans = result["plans"].values()
     assert result["best"]["seconds"] <= min(plan["seconds"] for plan in plans)
     assert "p_norm" in result["hazards"][0]
     good, flawed = ([row["kind"] for row in plan["collectives"]] for plan in plans)
-    assert good == ["all_reduce"] * 4
+    assert good == ["all_reduce"] * 2
     assert "all_gather" in flawed
 
 

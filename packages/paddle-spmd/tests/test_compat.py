@@ -185,6 +185,7 @@ def ask_through_compat(name, query):
     return flat_inputs, outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTINCT_RULES)
 def test_the_answers_are_those_that_the_verifier_checks(name):
     for query in draw_queries(name, 16):

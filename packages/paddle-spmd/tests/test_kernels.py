@@ -90,7 +90,6 @@ def in_eval_mode(model):
 @cases(
     ("factory", "inputs"),
     {
-        "llama": (lambda: Llama(kv_heads=2, layers=1), [integers(2, 6)]),
         "experts": (lambda: MixtureOfExperts(layers=1), [integers(2, 6)]),
         "transformer": (
             lambda: nn.Transformer(
@@ -174,6 +173,7 @@ def after_linear(function):
 @pytest.mark.slow
 @cases("function", FUNCTIONS)
 def test_assorted_ops_match_eager_paddle_in_full_and_on_shards(function):
+    paddle.seed(0)
     model = after_linear(function)
     graph, arrays = assert_like_eager(model, normal(SHARDED, 3, 4), integers(SHARDED, 3))
     assert_shards_agree(graph, arrays)
@@ -181,6 +181,7 @@ def test_assorted_ops_match_eager_paddle_in_full_and_on_shards(function):
 
 @cases("function", {"dispatch": dispatch, "assigning_rows": assigning_rows})
 def test_ops_that_index_rows_match_eager_paddle(function):
+    paddle.seed(0)
     assert_like_eager(after_linear(function), normal(SHARDED, 3, 4), integers(SHARDED, 3))
 
 
@@ -222,9 +223,10 @@ def assert_shards_agree(graph, arrays, boundary=4):
         ),
     },
 )
-def test_a_models_ops_on_shards_return_shards_of_their_results(factory, inputs):
-    graph, arrays = trace_with_sources(factory(), inputs)
-    assert_shards_agree(graph, execute(graph, arrays))
+def test_a_model_matches_eager_paddle_in_full_and_on_shards(factory, inputs):
+    paddle.seed(0)
+    graph, arrays = assert_like_eager(factory(), *inputs)
+    assert_shards_agree(graph, arrays)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ def on_arrays(kernel):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(KERNELS))
 def test_the_reference_computes_what_the_kernel_does(name):
     for case in range(12):

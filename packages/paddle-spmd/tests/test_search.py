@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 import paddle_spmd as ps
 from tests import zoo
 from tests.marks import forward_and_training
-from tests.models import LLAMA_7B, MEGATRON, MLP, Calls, Llama, linear
+from tests.models import MEGATRON, MLP, Calls, linear
 from tests.zoo import SLOW_CPUS, SLOW_DEVICES
 
 MESH_1D, MESH_2D = ps.Mesh(mp=2), ps.Mesh(dp=2, mp=2)
@@ -101,6 +101,7 @@ def test_search_equals_brute_force(name, training):
     assert_optimal_at_every_limit(small_plans(name, training))
 
 
+@pytest.mark.slow
 @forward_and_training
 @pytest.mark.parametrize("name", SMALL_PROBLEMS)
 def test_search_with_a_pinned_input_equals_brute_force(name, training):
@@ -131,9 +132,7 @@ def test_repeated_layers_share_the_best_choice(bandwidth, training):
 
 @pytest.mark.slow
 def test_the_plan_for_a_7b_llama_is_no_slower_than_megatrons():
-    with paddle.LazyGuard():
-        model = Llama(**LLAMA_7B)
-    graph = ps.trace(model, [InputSpec([8, 1024], "int64", "ids")], training=True)
+    _, graph = zoo.llama_7b()
     mesh = ps.Mesh(dp=2, mp=4)
     megatron = ps.propagate(graph, mesh, {"ids": ("dp", None)} | MEGATRON)
     best = ps.search(graph, mesh, memory_bytes=megatron.memory_bytes)

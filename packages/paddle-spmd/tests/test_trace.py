@@ -16,8 +16,9 @@ from paddle.static import InputSpec
 
 from paddle_spmd import Mesh, _private, propagate, trace
 from paddle_spmd._graph import all_values
+from tests import zoo
 from tests.marks import cases
-from tests.models import LLAMA_7B, Calls, Llama, MixtureOfExperts
+from tests.models import Calls, Llama, MixtureOfExperts
 
 IDS = [InputSpec([2, 6], "int64", "ids")]
 X = [InputSpec([8, 4], name="x")]
@@ -60,9 +61,7 @@ def assert_well_formed(graph):
 
 @pytest.mark.slow
 def test_a_large_model_is_traced_with_no_weights():
-    with paddle.LazyGuard():
-        model = Llama(**LLAMA_7B)
-        graph = trace(model, [InputSpec([8, 1024], "int64", "ids")], training=True)
+    model, graph = zoo.llama_7b()
     assert not any(parameter._is_initialized() for parameter in model.parameters())
     assert sum(prod(value.shape) for value in graph.gradients) == 6_738_415_616
     assert graph.inputs == ("ids",)

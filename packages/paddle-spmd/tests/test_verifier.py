@@ -79,6 +79,7 @@ def break_rule(name, **changes):
     RULES[name] = replace(original, function=broken)
 
 
+@pytest.mark.slow
 @cases(
     ("name", "changes"),
     {

@@ -9,7 +9,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_spmd as ps
-from tests.models import Llama, MixtureOfExperts
+from tests.models import LLAMA_7B, Llama, MixtureOfExperts
 
 # Slow devices on a fast link, so that even small tensors are worth sharding.
 SLOW_DEVICES = ps.Cluster(flops=1e6, memory_bandwidth=1e6, link=ps.Link(4e6, 1e-6))
@@ -72,6 +72,14 @@ def graph_of(name, training):
 def _cached_graph(name, training):
     _, spec = MODELS[name]
     return ps.trace(build(name), [spec], training=training)
+
+
+@cache
+def llama_7b():
+    """Returns a 6.7B Llama with no weights allocated, and its training graph."""
+    with paddle.LazyGuard():
+        model = Llama(**LLAMA_7B)
+        return model, ps.trace(model, [InputSpec([8, 1024], "int64", "ids")], training=True)
 
 
 def random_shardings(graph, mesh, seed):
