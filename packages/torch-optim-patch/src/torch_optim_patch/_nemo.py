@@ -29,8 +29,7 @@ def patch_flashoptim_uneven_shard_support(optimizer: object) -> None:
     """Let a flashoptim optimizer save uneven shards, and load them at any world size.
 
     This replaces NeMo's function of the same name. In new code, prefer `patch`, which also loads
-    the
-    sharded checkpoints that this function saves.
+    the sharded checkpoints that this function saves.
 
     It patches the optimizer's class, so call it once in each process, before saving or loading. A
     second call does nothing. The class's `load_state_dict` then raises `OptimizerStateError` for

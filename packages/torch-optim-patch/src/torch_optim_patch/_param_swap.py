@@ -131,10 +131,11 @@ class _SwappedParam:
     @torch.no_grad()
     def write_back(self) -> None:
         """Copy the stand-in's values into the parameter, unless the two share memory."""
-        values, target = self.stand_in.data, local_tensor(self.param)
-        values = (
-            self._shard.local_view(values) if self._is_gathered else self._placement.trim(values)
-        )
+        if self._is_gathered:
+            values = self._shard.local_view(self.stand_in.data)
+        else:
+            values = self._placement.trim(self.stand_in.data)
+        target = local_tensor(self.param)
         if values.data_ptr() != target.data_ptr():
             target.copy_(values.reshape(target.shape))
         torch.autograd.graph.increment_version(self.param)
@@ -145,11 +146,9 @@ class _SwappedParam:
 
     def shard(self, value: Tensor) -> Tensor:
         """Keep only this rank's shard of a state tensor that has the parameter's shape."""
-        return (
-            self._shard.distribute(self._shard.local_part(value))
-            if self._is_full_sized(value)
-            else value
-        )
+        if not self._is_full_sized(value):
+            return value
+        return self._shard.distribute(self._shard.local_part(value))
 
     def replicate(self, value: Tensor) -> Tensor:
         """Wrap full state as a DTensor, so that other methods can combine it with the parameter."""
@@ -163,11 +162,9 @@ class _SwappedParam:
         return self._shard.mesh is not None and is_plain and value.shape == self.param.shape
 
     def _for_step(self, tensor: Tensor) -> Any:
-        return (
-            full_tensor(tensor)
-            if self._is_gathered
-            else self._placement.pad(self._shard.local_part(tensor))
-        )
+        if self._is_gathered:
+            return full_tensor(tensor)
+        return self._placement.pad(self._shard.local_part(tensor))
 
 
 def _evaluate(closure: Callable[[], Any], optimizer: Any, swaps: list[_SwappedParam]) -> Any:

@@ -27,9 +27,8 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
     """Make an optimizer step, save, resume and reshard correctly under FSDP2.
 
     Call it on every rank, after `fully_shard` and the optimizer's construction. Then use torch's
-    own
-    checkpoint calls as usual. Only this one object changes. A second call does nothing, except that
-    it can still turn on `gather` before the first step.
+    own checkpoint calls as usual. Only this one object changes. A second call does nothing, except
+    that it can still turn on `gather` before the first step.
 
     Args:
         optimizer: Any `torch.optim.Optimizer`, or the wrapper that Accelerate's `prepare` returns.
@@ -183,10 +182,8 @@ class _Patch:
         """
         self._positions = self._positions or param_positions(self.optimizer)
         group_index, index = self._positions[param]
-        schema, group = (
-            self.schemas.of(group_index, index),
-            self.optimizer.param_groups[group_index],
-        )
+        schema = self.schemas.of(group_index, index)
+        group = self.optimizer.param_groups[group_index]
         for key in schema.lazy_options.keys() - group.keys():
             group[key] = BLANK
             self._temporary_options.append((group, key))

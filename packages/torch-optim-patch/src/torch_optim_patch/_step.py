@@ -83,15 +83,11 @@ class Stepper:
     def _create_zero_state(self, params: set[Tensor]) -> None:
         for param, (group_index, index) in param_positions(self.optimizer).items():
             if param in params and not self.optimizer.state.get(param):
-                schema, placement = (
-                    self.schemas.of(group_index, index),
-                    self.schemas.placement(param),
-                )
+                schema = self.schemas.of(group_index, index)
+                placement = self.schemas.placement(param)
                 zeros = {name: field.zeros(placement) for name, field in schema.fields.items()}
-                state, group = (
-                    unflatten_tree(zeros, schema.nesting),
-                    self.optimizer.param_groups[group_index],
-                )
+                state = unflatten_tree(zeros, schema.nesting)
+                group = self.optimizer.param_groups[group_index]
                 self.optimizer.state[param] = self.adapter.restore(state, param, group)
 
 

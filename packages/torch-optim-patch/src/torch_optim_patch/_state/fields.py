@@ -99,11 +99,9 @@ class Replicated(Field):
         return full_tensor(entry[name]).to(self._device(placement), self.example.dtype)
 
     def _device(self, placement: StatePlacement) -> torch.device:
-        return (
-            placement.device
-            if self.example is None or self.example.is_meta
-            else self.example.device
-        )
+        if self.example is None or self.example.is_meta:
+            return placement.device
+        return self.example.device
 
 
 @dataclass(frozen=True)
@@ -140,11 +138,9 @@ class Elementwise(Field):
         ):
             return value  # type: ignore[no-any-return]
         values = placement.shard.local_part(value).to(placement.device, self.dtype)
-        return (
-            placement.shard.distribute(values)
-            if placement.length is None
-            else placement.pad(values)
-        )
+        if placement.length is None:
+            return placement.shard.distribute(values)
+        return placement.pad(values)
 
 
 @dataclass(frozen=True)
