@@ -89,9 +89,8 @@ def _shared_floats(source: State, assigned: Mapping[str, Node]) -> dict[str, str
 
 def _write_and_verify(pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
     # A tied tensor has several paths, and is written once.
-    unique_paths = {
-        (id(destination), id(value)): path for path, (destination, value) in pairs.items()
-    }.values()
+    by_identity = {(id(target), id(source)): path for path, (target, source) in pairs.items()}
+    unique_paths = by_identity.values()
     expected = crc.digests({path: pairs[path][1] for path in unique_paths})
     for path in unique_paths:
         try:

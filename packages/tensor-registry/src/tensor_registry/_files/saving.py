@@ -54,7 +54,9 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
     path = to_path(path)
     snapshot = Snapshot(model, Exclusion(exclude), SCALARS)
     if opaque := snapshot.manifest.opaque:
-        raise RegistryError("the model cannot be saved whole.", dict.fromkeys(opaque, OPAQUE))
+        raise RegistryError(
+            "some of the model's state cannot be saved.", dict.fromkeys(opaque, OPAQUE)
+        )
     with safetensors.as_registry_error("write", path), _atomic_write(path) as file:
         manifest = snapshot.manifest_with_digests()
         slots = safetensors.plan_slots(stored_tensors(manifest))

@@ -113,7 +113,9 @@ class EdgeReader:
         read, write = self.handler
         state = [read(obj)]
         if handler_for(type(state[0])) is self.handler:
-            raise TypeError("it gave another object of the same type, and not that object's state")
+            raise TypeError(
+                "it returned another object of the same type, and not that object's state"
+            )
 
         def commit() -> None:
             if write:

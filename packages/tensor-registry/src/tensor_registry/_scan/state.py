@@ -98,7 +98,7 @@ def find_state(model: object, exclusion: Exclusion) -> State:
 @contextmanager
 def _gc_paused() -> Iterator[None]:
     """Pause garbage collection, which would double the time of a walk and free nothing."""
-    if was_enabled := gc.isenabled():  # otherwise another thread's walk may be about to enable it
+    if was_enabled := gc.isenabled():  # if it is off, another thread's walk may enable it soon
         gc.disable()
     try:
         yield

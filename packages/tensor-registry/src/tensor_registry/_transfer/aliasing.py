@@ -25,9 +25,7 @@ class Assignment(NamedTuple):
 
 def clashes(group: list[Assignment]) -> Iterator[tuple[Assignment, Assignment]]:
     """Yield the pairs in one overlapping group that write different elements to the same place."""
-    if len({_displacement(assignment) for assignment in group}) == 1 and all(
-        map(_keeps_layout, group)
-    ):
+    if _are_translated_together(group):
         return
     for column in _split_by_column(group):
         yield from _pairwise_clashes(column)
@@ -61,24 +59,25 @@ def _split_by_column(group: list[Assignment]) -> Iterable[list[Assignment]]:
 
 
 def _pairwise_clashes(assignments: list[Assignment]) -> Iterator[tuple[Assignment, Assignment]]:
+    """Sweep assignments in order of address, comparing each with those that it may overlap."""
     earlier: list[Assignment] = []
-    for assignment in assignments:
-        if assignment.destination.may_self_overlap() and not _keeps_layout(assignment):
-            yield assignment, assignment
-        earlier = [
-            other for other in earlier if other.destination.end > assignment.destination.start
-        ]
+    for current in assignments:
+        destination = current.destination
+        if destination.may_self_overlap() and not _keeps_layout(current):
+            yield current, current
+        earlier = [other for other in earlier if other.destination.end > destination.start]
         for other in earlier:
-            is_mirrored = _displacement(assignment) == _displacement(other) and all(
-                map(_keeps_layout, (assignment, other))
-            )
-            if (
-                assignment.views != other.views
-                and not is_mirrored
-                and assignment.destination.may_overlap(other.destination)
-            ):
-                yield other, assignment
-        earlier.append(assignment)
+            if current.views == other.views or _are_translated_together([current, other]):
+                continue
+            if destination.may_overlap(other.destination):
+                yield other, current
+        earlier.append(current)
+
+
+def _are_translated_together(assignments: list[Assignment]) -> bool:
+    """Return whether all move by one offset with unchanged layouts, so that overlaps agree."""
+    displacements = {_displacement(assignment) for assignment in assignments}
+    return len(displacements) == 1 and all(map(_keeps_layout, assignments))
 
 
 def _displacement(assignment: Assignment) -> tuple[str, int]:
