@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import traceback
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
@@ -31,7 +32,8 @@ def load(name: str) -> Any:
         if source.endswith(".py"):
             return attrgetter(attribute)(_run_file(source))
         _search_first(Path.cwd())
-        return resolve_name(f"{source}:{attribute}" if source else attribute)
+        # `resolve_name` alone would refuse a module such as `my-model`, which does import.
+        return attrgetter(attribute)(import_module(source)) if source else resolve_name(attribute)
     except SystemExit as stop:
         frame = traceback.extract_tb(stop.__traceback__)[-1]
         raise ValueError(
