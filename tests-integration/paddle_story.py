@@ -2,19 +2,18 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import paddle
 from paddle import nn
+from story_clock import StoryClock
 
 import paddle_comm.nn
 import paddle_spmd
-import step_timer
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 96, 256, 4, 32
-STEPS, SLOW_RANK, DELAY = 20, 1, 0.06
+STEPS, SLOW_RANK, DELAY = 20, 1, 5
 STYLES = {(None, "mp"): "column", ("mp", None): "row"}
 
 
@@ -39,6 +38,9 @@ def styles_of(plan):
 
 @paddle.no_grad()
 def serve(device, folder):
+    clock = StoryClock()
+    import step_timer
+
     if device == "cpu":
         paddle.set_device("cpu")
     paddle.distributed.init_parallel_env()
@@ -62,10 +64,13 @@ def serve(device, folder):
 
     with step_timer.Recorder(folder / "logs") as recorder:
         for batch in batches:
-            time.sleep(DELAY * (rank == SLOW_RANK))
+            if rank == SLOW_RANK:
+                clock.sleep(DELAY)
             ids = paddle.to_tensor(batch)
             recorder.mark("fetch")
             model(ids).numpy()
+            if rank != SLOW_RANK:
+                clock.sleep(DELAY)  # its wait in the first collective
             recorder.mark("forward")
             recorder.step()
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import paddle
 import paddle_story as story
+import pytest
 
 import paddle_spmd
 import step_timer
@@ -23,11 +24,13 @@ def plan_the_decoder():
     with paddle.LazyGuard():
         model = story.Decoder()
     ids = paddle.static.InputSpec([story.BATCH, story.LENGTH], "int64", "ids")
-    # paddle-comm's layers take and give whole activations between the blocks.
-    whole = {"ids": (None, None), "embed.*": (None, None), "head.weight": (None, None)}
-    whole |= dict.fromkeys(["*norm*", "head.bias", "*.out_proj.bias", "*.linear2.bias"], (None,))
+    # paddle-comm's layers take and return replicated activations between the blocks.
+    replicated = {"ids": (None, None), "embed.*": (None, None), "head.weight": (None, None)}
+    replicated |= dict.fromkeys(
+        ["*norm*", "head.bias", "*.out_proj.bias", "*.linear2.bias"], (None,)
+    )
     graph = paddle_spmd.trace(model, [ids])
-    return paddle_spmd.search(graph, paddle_spmd.Mesh(mp=2), pinned=whole, cluster="cpu")
+    return paddle_spmd.search(graph, paddle_spmd.Mesh(mp=2), pinned=replicated, cluster="cpu")
 
 
 def launch(device, folder):
@@ -48,6 +51,7 @@ def launch(device, folder):
         assert [process.wait() for process in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_story(device, tmp_path):
     plan = plan_the_decoder()
     assert paddle_spmd.check(plan) == []

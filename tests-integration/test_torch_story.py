@@ -14,6 +14,8 @@ import pytest
 
 import step_timer
 
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+
 PROGRAM = Path(__file__).with_name("torch_story.py")
 
 

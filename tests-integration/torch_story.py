@@ -7,37 +7,40 @@ import itertools
 import json
 import os
 import sys
-import time
 from pathlib import Path
 
 import bitsandbytes
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from story_clock import StoryClock
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 
-import step_timer
 import tensor_registry
 import torch_optim_patch
 
 STEPS_BEFORE = 2
+STEP_SECONDS, CHECKPOINT_SECONDS = 2, 60
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 def train(device, pretrained, folder):
     """Save after two steps, and go on until killed."""
+    clock = StoryClock()
+    import step_timer
+
     step_timer.auto(folder / "logs")
     model, optimizer = shard(GPT2LMHeadModel.from_pretrained(pretrained), device, folder / "train")
-    started = time.monotonic()
     for step in itertools.count():
         if step == STEPS_BEFORE:
-            disk = SlowDisk(folder / "checkpoint", max(1, (time.monotonic() - started) / 8))
+            disk = SlowDisk(folder / "checkpoint", clock)
             dcp.save(state_of(model, optimizer), storage_writer=disk)
             tell(folder / "saved", digests=digests(model), weights=sample(model))
         take_step(model, optimizer, step)
+        clock.sleep(STEP_SECONDS)
         if step == STEPS_BEFORE:
             tell(folder / "uninterrupted", weights=sample(model))
 
@@ -53,7 +56,7 @@ def resume(device, pretrained, folder):
     loaded = digests(model)
     take_step(model, optimizer, STEPS_BEFORE)
     served = untrained(pretrained).to(device)
-    served.load_state_dict({name: it.full_tensor() for name, it in model.state_dict().items()})
+    served.load_state_dict({name: t.full_tensor() for name, t in model.state_dict().items()})
     with tensor_registry.serve(served) as server:
         seen = {"digests": loaded, "weights": sample(model), "logits": logits(model)}
         tell(folder / "resumed", address=server.address, **seen)
@@ -71,12 +74,12 @@ def replica(device, pretrained, folder):
 class SlowDisk(dcp.FileSystemWriter):
     """Makes the checkpoint worth a finding, however fast this machine's disk is."""
 
-    def __init__(self, path, seconds):
+    def __init__(self, path, clock):
         super().__init__(path, sync_files=False)
-        self._seconds = seconds
+        self._clock = clock
 
     def finish(self, *args, **kwargs):
-        time.sleep(self._seconds)
+        self._clock.sleep(CHECKPOINT_SECONDS)
         super().finish(*args, **kwargs)
 
 
@@ -116,7 +119,7 @@ def take_step(model, optimizer, step):
 
 
 def digests(model):
-    return {name: tensor_registry.digest(it) for name, it in model.named_parameters()}
+    return {name: tensor_registry.digest(tensor) for name, tensor in model.named_parameters()}
 
 
 def sample(model):
