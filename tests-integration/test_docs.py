@@ -19,6 +19,9 @@ CONTEXTS = Path(__file__).with_name("docs_context")
 NOT_RUN = {
     "pip install ": "it needs an index. The `install` session tries both forms",
     "scripts/nox": "these tests run inside it",
+    ".venv/bin/pre-commit install": "it changes the checkout",
+    "cd packages/": "it leads to a package's tests",
+    "../../.venv/bin/pytest ": "the package's own session runs those tests",
     "git tag ": "it publishes a release",
     "hf download ": "it needs huggingface.co",
     "tensor-registry audit HuggingFaceTB/": "it needs huggingface.co",
