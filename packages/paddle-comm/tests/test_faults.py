@@ -134,8 +134,9 @@ from paddle_comm import CommError, Communicator
 from paddle_comm._trial.ranks import _join
 
 class SlowExit:
-    def __del__(self, sleep=time.sleep):
+    def __del__(self, sleep=time.sleep, write=os.write, is_finalizing=sys.is_finalizing):
         sleep(0.3)
+        write(1, b"slow exit\\n" if is_finalizing() else b"")
 
 def leave_a_daemon(rank):
     _join(2, int(sys.argv[1]), rank)
@@ -162,7 +163,7 @@ os._exit(0)
 def test_a_waiting_daemon_thread_lets_the_program_exit():
     command = [sys.executable, "-c", LEAVE_A_DAEMON, str(free_port())]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.stdout.splitlines()[-1:] == ["[0, 0]"], done.stderr
+    assert done.stdout.splitlines()[-3:] == ["slow exit", "slow exit", "[0, 0]"], done.stderr
 
 
 def stall():

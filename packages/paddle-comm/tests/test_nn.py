@@ -250,8 +250,9 @@ def shard_a_traced_model(mode):
 
 
 @pytest.mark.parametrize("mode", ["ast", slow("sot")])
-def test_a_model_that_has_run_under_to_static_is_rejected(shared_ranks, mode):
-    assert all(shared_ranks(2, shard_a_traced_model, mode))
+def test_a_model_that_has_run_under_to_static_is_rejected(new_ranks, mode):
+    # SOT remembers that it fell back to eager code in `Sequential`, so this needs new ranks.
+    assert all(new_ranks(2, shard_a_traced_model, mode))
 
 
 def shard_before_tracing():

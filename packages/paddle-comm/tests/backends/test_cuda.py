@@ -4,6 +4,7 @@ Without a GPU, CPU tensors take the place of GPU tensors. The kernels are then c
 host, and shared memory takes the place of NCCL.
 """
 
+import ctypes
 import os
 import warnings
 from pathlib import Path
@@ -117,7 +118,12 @@ def wrong_epsilon(work):
 
 
 def wrong_input(work):
-    return work._replace(tensor=work.other) if work.kind == Kind.TRANSPOSE else work
+    """Make a transpose of two ranks send zeros, from the memory of its result."""
+    if work.kind != Kind.TRANSPOSE:
+        return work
+    element_bytes = 4 if work.dtype == "float32" else 2
+    ctypes.memset(work.other, 0, 2 * work.rows * work.columns * element_bytes)
+    return work._replace(tensor=work.other)
 
 
 # Each case has what goes wrong on rank 1, and the reason that every rank then reports.
