@@ -321,7 +321,7 @@ def _check_registered(function: str, error_name: str) -> None:
         raise RuntimeError(message) from cause
 
 
-# FastDeploy's callers read these two names. A reload must drop the values of the earlier import.
+# These two names are documented. A reload must drop the values of the earlier import.
 for _name in "_reg_err", "_reg_err2":
     globals().pop(_name, None)
 

@@ -44,7 +44,8 @@ class ProcessGroupBackend(ABC):
 
     def _run_flat(self, call: Call, flat: Tensor) -> Tensor:
         data = flat.view(paddle.uint8)
-        # The backends split and join along the first dimension, so the rank must come before these.
+        # A backend needs each rank's block to be contiguous. For an inner axis, that takes a
+        # transpose of the blocks with the `outer` rows before the axis.
         outer = prod(call.tensor.shape[: call.axis])
         match call.name:
             case "reduce_scatter":
