@@ -136,7 +136,7 @@ def test_the_batch_may_have_another_size(mlp_plan, two_ranks):
 
 @pytest.mark.parametrize(
     ("shape", "message"),
-    [([3, 6, 8], "3 cannot be cut into 2 equal shards"), ([6, 8], "and the plan is for")],
+    [([3, 6, 8], "3 cannot be split into 2 equal shards"), ([6, 8], "and the plan is for")],
     ids=["uneven_batch", "missing_dimension"],
 )
 def test_an_input_that_does_not_fit_is_explained(shape, message, mlp_plan, two_ranks):

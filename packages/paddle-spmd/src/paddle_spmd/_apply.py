@@ -175,13 +175,13 @@ class _Placer:
         for size, planned, axes in zip(shape, traced, dims, strict=False):
             if size not in (planned, -1) and size % (devices := self._grid.devices(axes)):
                 raise ValueError(
-                    f"the input {name!r} has the shape {list(shape)}, and {size} cannot be cut "
+                    f"the input {name!r} has the shape {list(shape)}, and {size} cannot be split "
                     f"into {devices} equal shards, so Paddle may compute a wrong result. Pad it, "
                     "or drop a short last batch. Or trace and check the plan at this size."
                 )
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise ValueError(
-            "a sharded layer cannot be copied: Paddle would take each shard for the whole. Copy "
-            "it first, and apply the plan to both."
+            "a sharded layer cannot be copied: Paddle would take each shard for the full tensor. "
+            "Copy it first, and apply the plan to both."
         )

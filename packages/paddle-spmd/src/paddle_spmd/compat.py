@@ -145,7 +145,7 @@ class TensorDistAttr:
             ValueError: It is read while several mesh dimensions shard one tensor dimension.
         """
         if any(len(dims) > 1 for dims in self.multi_dims_mapping):
-            raise ValueError("a dimension is cut more than once: read multi_dims_mapping")
+            raise ValueError("a dimension is sharded more than once: read multi_dims_mapping")
         return [dims[0] if dims else -1 for dims in self.multi_dims_mapping]
 
     @dims_mapping.setter

@@ -26,7 +26,7 @@ MEGATRON: dict[str, Spec] = {
 }
 PLANS = {
     "Megatron's sharding": MEGATRON,
-    "The same, with linear2 cut by column": MEGATRON | {"*.linear2.weight": (None, "mp")},
+    "The same, with linear2 sharded by column": MEGATRON | {"*.linear2.weight": (None, "mp")},
 }
 
 

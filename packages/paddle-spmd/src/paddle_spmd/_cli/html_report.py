@@ -39,8 +39,8 @@ def _sections(report: Report) -> Iterator[str]:
         )
 
     yield (
-        '<h2>Layers</h2><p class="note">A picture shows how the first and last dimensions are cut. '
-        'A shaded one is a partial value. <span class="key compute"></span> computing, '
+        '<h2>Layers</h2><p class="note">A picture shows how the first and last dimensions are '
+        'sharded. A shaded one is a partial value. <span class="key compute"></span> computing, '
         '<span class="key communication"></span> communicating, in all repeats together.</p>'
     )
     layers = report["layers"]

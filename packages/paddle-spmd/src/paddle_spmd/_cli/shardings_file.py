@@ -15,7 +15,9 @@ from paddle_spmd._sharding import Axes, Mesh, Sharding, Spec
 
 MAX_BYTES = 2**20
 
-_EXAMPLE = 'Each line is like "layers.*.q.weight" = ["-", "mp"], where "-" is a whole dimension.'
+_EXAMPLE = (
+    'Each line is like "layers.*.q.weight" = ["-", "mp"], where "-" is an unsharded dimension.'
+)
 _BARE_KEY = re.compile(r"^([ \t]*)([\w*?][\w*?.\[\]!-]*)(?=[ \t]*=)", re.MULTILINE)
 
 

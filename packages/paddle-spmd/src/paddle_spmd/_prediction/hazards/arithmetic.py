@@ -17,7 +17,7 @@ from paddle_spmd._prediction.hazards.registry import (
 @hazard(
     "transpose softmax log_softmax",
     WRONG,
-    "the shards are uneven, and Paddle labels each rank's piece of the result as the whole",
+    "the shards are uneven, and Paddle labels each rank's shard of the result as the full tensor",
     MAKE_EVEN,
 )
 def _mislabelled(execution: OpExecution) -> object:
@@ -44,7 +44,7 @@ def _uneven_shape(execution: OpExecution) -> object:
     "p_norm",
     WRONG,
     "it reduces a sharded dimension, and Paddle adds up the shards' norms",
-    "Write it as (x * x).sum(axis).sqrt(), or leave that dimension whole.",
+    "Write it as (x * x).sum(axis).sqrt(), or leave that dimension unsharded.",
 )
 def _sum_of_norms(execution: OpExecution) -> object:
     return execution["out"].before.partial and execution.attribute_value("porder") not in (0, 1)
@@ -54,7 +54,7 @@ def _sum_of_norms(execution: OpExecution) -> object:
     "logsumexp",
     WRONG,
     "it reduces a sharded dimension, and Paddle adds up the shards' results",
-    "Write it with max, exp, sum and log, or leave that dimension whole.",
+    "Write it with max, exp, sum and log, or leave that dimension unsharded.",
 )
 def _sum_of_logarithms(execution: OpExecution) -> object:
     return execution["out"].before.partial
@@ -75,7 +75,7 @@ def _negative_axis(execution: OpExecution) -> object:
     "label_smooth",
     WRONG,
     "the classes are sharded, and each rank smooths by its own number of them",
-    "Leave the last dimension whole.",
+    "Leave the last dimension unsharded.",
 )
 def _local_classes(execution: OpExecution) -> object:
     return execution["label"].after.dims[-1] and not execution.all("prior_dist")
@@ -198,8 +198,8 @@ def _always(execution: OpExecution) -> bool:
 @hazard(
     "matmul bmm",
     WRONG,
-    "its operands cut the contracted dimension by different mesh axes, and a static program cuts "
-    "it by one but sums over both",
+    "its operands shard the contracted dimension by different mesh axes, and a static program "
+    "shards it by one but sums over both",
     "Use the same mesh axis for both.",
 )
 def _summed_twice(execution: OpExecution) -> object:
@@ -212,8 +212,8 @@ def _summed_twice(execution: OpExecution) -> object:
 @hazard(
     "one_hot pad expand take_along_axis embedding_grad",
     WRONG,
-    "a dimension is cut by several mesh axes, and its rule sees only one",
-    "Cut each dimension by one mesh axis.",
+    "a dimension is sharded by several mesh axes, and its rule sees only one",
+    "Shard each dimension by one mesh axis.",
 )
 def _stacked(execution: OpExecution) -> bool:
     return execution.dynamic and any(

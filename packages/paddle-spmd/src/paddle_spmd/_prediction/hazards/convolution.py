@@ -60,8 +60,8 @@ def _unlike_channels(execution: OpExecution) -> bool:
 @hazard(
     "batch_norm instance_norm",
     CRASH,
-    "the channels are sharded, and the rule leaves the scale whole",
-    "Leave the channels whole: do not shard the filters before it.",
+    "the channels are sharded, and the rule leaves the scale replicated",
+    "Leave the channels unsharded: do not shard the filters before it.",
 )
 def _whole_scale(execution: OpExecution) -> object:
     is_last = (execution.attribute_value("data_format") or "").endswith("C")

@@ -23,14 +23,14 @@ def _forward(execution: OpExecution) -> OpExecution:
     "depthwise_conv2d_grad",
     WRONG,
     "the batch is sharded, and Paddle takes each rank's part of the filter's gradient for "
-    "the whole",
-    "Leave the batch whole, or use an ordinary convolution.",
+    "the full tensor",
+    "Leave the batch unsharded, or use an ordinary convolution.",
 )
 @hazard(
     "take_along_axis_grad",
     WRONG,
     "the index is sharded along the axis, and Paddle takes each rank's part of the gradient for "
-    "the whole",
+    "the full tensor",
     "Replicate the index.",
 )
 def _unsummed(execution: OpExecution) -> bool:
@@ -61,7 +61,7 @@ def _partial_input(execution: OpExecution) -> object:
 @hazard(
     "embedding_grad",
     WRONG,
-    "its table is a partial sum, and its whole gradient is taken for one too",
+    "its table is a partial sum, and its full gradient is taken for one too",
     REDUCE_FIRST,
 )
 def _partial_table(execution: OpExecution) -> bool:
@@ -92,7 +92,7 @@ def _partial_gradient(execution: OpExecution) -> object:
     "flatten_grad squeeze_grad unsqueeze_grad pad_grad",
     WRONG,
     "its input was gathered, and the gradient is given the shape of the input's shard",
-    "Use reshape, or concat for padding, or leave that dimension whole.",
+    "Use reshape, or concat for padding, or leave that dimension unsharded.",
 )
 def _local_shape(execution: OpExecution) -> bool:
     return execution["x"].before.dims != execution["x"].after.dims
@@ -108,7 +108,7 @@ def _unlike_gradient(execution: OpExecution) -> bool:
     return execution["out_grad"].before.dims != _forward(execution)["out"].before.dims
 
 
-@hazard("matmul_grad bmm_grad", CRASH, "its rows or columns are cut unevenly", MAKE_EVEN)
+@hazard("matmul_grad bmm_grad", CRASH, "its rows or columns are sharded unevenly", MAKE_EVEN)
 def _uneven_product(execution: OpExecution) -> object:
     out = _forward(execution)["out"]
     return uneven_dims(execution, out, out.before)
@@ -136,7 +136,7 @@ def _vector(execution: OpExecution) -> bool:
 @hazard(
     "matmul_grad",
     CRASH,
-    "it has a transposed operand, and the operands cut the batch by different mesh axes",
+    "it has a transposed operand, and the operands shard the batch by different mesh axes",
     "Use the same mesh axis for both.",
 )
 def _transposed_batches(execution: OpExecution) -> object:
@@ -150,7 +150,7 @@ def _transposed_batches(execution: OpExecution) -> object:
 @hazard(
     "conv2d_grad conv3d_grad",
     CRASH,
-    "the batch and the filters are cut by the same mesh axis",
+    "the batch and the filters are sharded by the same mesh axis",
     "Use that mesh axis for only one of them.",
 )
 def _batch_and_filters(execution: OpExecution) -> object:
@@ -159,7 +159,7 @@ def _batch_and_filters(execution: OpExecution) -> object:
     )
 
 
-@hazard("argsort_grad", CRASH, "the sorted dimension is sharded", "Leave that dimension whole.")
+@hazard("argsort_grad", CRASH, "the sorted dimension is sharded", "Leave that dimension unsharded.")
 def _sorted_shards(execution: OpExecution) -> object:
     return execution["x"].before.dims[execution.attribute_value("axis")]
 

@@ -13,7 +13,7 @@ from paddle_spmd._prediction.hazards.registry import (
 @hazard(
     "scatter scatter_nd_add",
     WRONG,
-    "the updates are sharded by row, and Paddle adds up every rank's whole result",
+    "the updates are sharded by row, and Paddle adds up every rank's full result",
     "Replicate the index and the updates.",
 )
 def _scattered_twice(execution: OpExecution) -> object:
@@ -30,7 +30,7 @@ def _sharded_updates(execution: OpExecution) -> object:
 @hazard(
     "embedding gather_nd",
     CRASH,
-    "the index and the rows that it picks are cut by the same mesh axis, and the rule raises",
+    "the index and the rows that it picks are sharded by the same mesh axis, and the rule raises",
     "Use that mesh axis for only one of them.",
 )
 def _shared_axis(execution: OpExecution) -> object:
@@ -89,7 +89,7 @@ def _tensor_argument(execution: OpExecution) -> bool:
     "cross_entropy_with_softmax",
     CRASH,
     "the classes are sharded, which the rule takes only for hard labels on the last axis",
-    "Leave the classes whole.",
+    "Leave the classes unsharded.",
 )
 def _sharded_classes(execution: OpExecution) -> object:
     logits, axis = execution["input"], execution.attribute_value("axis")

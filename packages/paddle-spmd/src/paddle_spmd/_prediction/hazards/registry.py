@@ -11,7 +11,7 @@ WRONG, CRASH = "wrong", "crash"
 Condition = Callable[[OpExecution], object]
 
 REDUCE_FIRST = "Reduce it first: add a bias or a residual to it, or reshard it to replicated."
-MAKE_EVEN = "Pad that dimension to a multiple of the mesh axis, or leave it whole."
+MAKE_EVEN = "Pad that dimension to a multiple of the mesh axis, or leave it unsharded."
 ADDITIVE = {Reduction.SUM, Reduction.AVG}
 
 

@@ -17,8 +17,8 @@ def _ports_resharded_by(execution: OpExecution, kind: str) -> list[Port]:
 @hazard(
     "*",
     CRASH,
-    "a dimension is cut into so many shards that the last is empty, which Paddle cannot reshard",
-    "Leave that dimension whole, or use a smaller mesh axis for it.",
+    "a dimension is split into so many shards that the last is empty, which Paddle cannot reshard",
+    "Leave that dimension unsharded, or use a smaller mesh axis for it.",
 )
 def _empty_shard(execution: OpExecution) -> bool:
     mesh = execution.mesh
@@ -34,7 +34,7 @@ def _empty_shard(execution: OpExecution) -> bool:
 @hazard(
     "*",
     CRASH,
-    "two operands cut one dimension by different mesh axes, and the op's rule raises",
+    "two operands shard one dimension by different mesh axes, and the op's rule raises",
     "Use the same mesh axis for both.",
 )
 def _axis_conflict(execution: OpExecution) -> bool:
