@@ -73,7 +73,7 @@ def try_source(package: str, extra: str, url: str, environment: Path) -> None:
     run(*install, f"{package} @ {url}")
     if extra:
         refusal = run(*demo, status=2).stderr
-        if [refusal.count(f"For {it}: pip install") for it in ("CPU", "GPU")] != [1, 1]:
+        if [refusal.count(f"For {device}: pip install") for device in ("CPU", "GPU")] != [1, 1]:
             sys.exit(f"{refusal}With no framework, it must say once how to install one.")
         run(*install, f"{package}[{extra}] @ {url}")
     if not json.loads(run(*demo).stdout):

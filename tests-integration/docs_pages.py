@@ -32,10 +32,12 @@ class Page:
         self.text = path.read_text()
         self.prose = _FENCED.sub("", self.text)
         self.examples = examples_in(self.text)
-        self.spans = [" ".join(it.split()) for it in re.findall(r"`([^`]+)`", self.prose)]
+        self.spans = [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", self.prose)]
         self.links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]+`", "", self.prose))
         headings = re.findall(r"(?m)^#+ (.*)", self.prose)
-        self.anchors = {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+        self.anchors = {
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        }
 
 
 def examples_in(text):
@@ -73,7 +75,9 @@ def _examples(match):
 def _printed(source):
     """The comments on the last line of each statement that prints, and on the lines below it."""
     tokens = tokenize.generate_tokens(io.StringIO(source).readline)
-    comments = {it.start[0]: it.string[1:] for it in tokens if it.type == tokenize.COMMENT}
+    comments = {
+        token.start[0]: token.string[1:] for token in tokens if token.type == tokenize.COMMENT
+    }
     lines, shown = ["", *source.splitlines(), ""], {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "print":

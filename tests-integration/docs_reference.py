@@ -47,7 +47,7 @@ def page_of(package):
 def row_of(parameter, hint):
     is_option = parameter.param_type_name == "option"
     is_flag = is_option and parameter.is_flag
-    value = parameter.metavar or parameter.name.upper() + "..." * (parameter.nargs == -1)
+    value = parameter.metavar or parameter.name.upper() + ("..." if parameter.nargs == -1 else "")
     name = "`, `".join(parameter.opts + parameter.secondary_opts) if is_option else value
     if is_option and not is_flag:
         name += f" {parameter.metavar or 'VALUE'}"
@@ -61,7 +61,7 @@ def row_of(parameter, hint):
     meaning = " ".join((parameter.help or "").split()).replace("*", r"\*").replace("|", r"\|")
     for kind in get_args(hint):
         if isinstance(kind, EnumType):
-            meaning += f" One of {', '.join(f'`{it.value}`' for it in kind)}."
+            meaning += f" One of {', '.join(f'`{choice.value}`' for choice in kind)}."
     return f"| `{name}` | {meaning} | {default} |"
 
 

@@ -53,14 +53,14 @@ class Runner:
         )
 
     def python(self, folder, page, blocks, ranks):
-        """Run (line, source) pairs in one namespace. For each rank, gives what each printed."""
+        """Run (line, source) pairs in one namespace. Return what each printed, by rank."""
         job = {"page": str(page), "blocks": blocks, "ranks": ranks}
         statuses, _, errors = self._ask(folder, job)
         assert statuses == [0] * ranks, errors
         return [json.loads((folder / f".printed{rank}").read_text()) for rank in range(ranks)]
 
     def command(self, folder, words):
-        """Gives the exit status, standard output and standard error."""
+        """Return the exit status, standard output and standard error."""
         (status,), output, errors = self._ask(folder, {"words": words, "ranks": 1})
         return status, output, errors
 

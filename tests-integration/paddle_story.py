@@ -55,11 +55,11 @@ def serve(device, folder):
 
     paddle_comm.nn.shard(model, styles_of(paddle_spmd.Plan.load(folder / "plan.json")))
     communicator = model.stack.layers[0].linear2.communicator
-    before = {kind: (it.calls, it.bytes) for kind, it in communicator.counts.items()}
+    before = {kind: (count.calls, count.bytes) for kind, count in communicator.counts.items()}
     sharded = model(first)
     counts = {
-        kind: np.subtract((it.calls, it.bytes), before.get(kind, 0)).tolist()
-        for kind, it in communicator.counts.items()
+        kind: np.subtract((count.calls, count.bytes), before.get(kind, 0)).tolist()
+        for kind, count in communicator.counts.items()
     }
 
     with step_timer.Recorder(folder / "logs") as recorder:

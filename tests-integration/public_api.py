@@ -99,17 +99,26 @@ def _constructor(owner):
 
 
 def _signature(parameters):
-    def spelled(kind, stars=""):
+    def of_kind(kind):
         return [
-            stars + it.name + "=..." * (it.default is not None and not stars)
-            for it in parameters
-            if it.kind is griffe.ParameterKind[kind]
+            parameter.name if parameter.default is None else f"{parameter.name}=..."
+            for parameter in parameters
+            if parameter.kind is griffe.ParameterKind[kind]
         ]
 
-    first, named = spelled("positional_only"), spelled("keyword_only")
-    parts = [*first, *["/"] * bool(first), *spelled("positional_or_keyword")]
-    parts += spelled("var_positional", "*") or ["*"] * bool(named)
-    return f"({', '.join([*parts, *named, *spelled('var_keyword', '**')])})"
+    def starred(stars, kind):
+        return [stars + name.removesuffix("=...") for name in of_kind(kind)]
+
+    parts = _positional_only(of_kind("positional_only")) + of_kind("positional_or_keyword")
+    if rest := starred("*", "var_positional"):
+        parts += rest
+    elif of_kind("keyword_only"):
+        parts.append("*")
+    return f"({', '.join([*parts, *of_kind('keyword_only'), *starred('**', 'var_keyword')])})"
+
+
+def _positional_only(names):
+    return [*names, "/"] if names else []
 
 
 def command_lines(name, app):
@@ -117,9 +126,9 @@ def command_lines(name, app):
     root = typer.main.get_command(app)
     commands = {name: root} | {f"{name} {key}": it for key, it in root.commands.items()}
     for path, command in commands.items():
-        arguments = [it for it in command.params if it.param_type_name == "argument"]
-        parts = [it.name + "=..." * (not it.required) for it in arguments]
-        yield f"{path}({', '.join([*parts, *['/'] * bool(parts)])})"
+        arguments = [param for param in command.params if param.param_type_name == "argument"]
+        parts = [param.name if param.required else f"{param.name}=..." for param in arguments]
+        yield f"{path}({', '.join(_positional_only(parts))})"
         for option in command.params:
             if option not in arguments:
                 yield from (f"{path} {flag}" for flag in option.opts + option.secondary_opts)
@@ -143,30 +152,32 @@ def _parse(line):
 
 
 def _changes(old, new):
-    places = [it.arg for it in new.posonlyargs + new.args]
-    keywords = {it.arg for it in new.args + new.kwonlyargs}
-    for it in old.args + old.kwonlyargs:
-        if it.arg not in keywords:
-            yield f"no longer takes {it.arg}"
-    for place, it in enumerate(old.posonlyargs + old.args):
-        if it in old.posonlyargs:  # whose name nobody can use
+    places = [arg.arg for arg in new.posonlyargs + new.args]
+    keywords = {arg.arg for arg in new.args + new.kwonlyargs}
+    for arg in old.args + old.kwonlyargs:
+        if arg.arg not in keywords:
+            yield f"no longer takes {arg.arg}"
+    for place, arg in enumerate(old.posonlyargs + old.args):
+        if arg in old.posonlyargs:  # whose name nobody can use
             if place >= len(places):
-                yield f"no longer takes {it.arg}"
-        elif it.arg in keywords and places[place : place + 1] != [it.arg]:
-            yield f"no longer takes {it.arg} in place {place + 1}"
+                yield f"no longer takes {arg.arg}"
+        elif arg.arg in keywords and places[place : place + 1] != [arg.arg]:
+            yield f"no longer takes {arg.arg} in place {place + 1}"
     for stars, before, after in ("*", old.vararg, new.vararg), ("**", old.kwarg, new.kwarg):
         if before and not after:
             yield f"no longer takes {stars}{before.arg}"
     required = _required(old)
-    yield from (f"now requires {it}" for key, it in _required(new).items() if key not in required)
+    yield from (
+        f"now requires {name}" for key, name in _required(new).items() if key not in required
+    )
 
 
 def _required(arguments):
     """Their names, by place or else by name."""
     places = arguments.posonlyargs + arguments.args
-    found = dict(enumerate(it.arg for it in places[: len(places) - len(arguments.defaults)]))
+    found = dict(enumerate(arg.arg for arg in places[: len(places) - len(arguments.defaults)]))
     named = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-    return found | {it.arg: it.arg for it, default in named if default is None}
+    return found | {arg.arg: arg.arg for arg, default in named if default is None}
 
 
 def record(package):

@@ -54,7 +54,7 @@ def each(pages):
 
 
 def to_run(page):
-    return [it for it in page.examples if not it.text.startswith(tuple(NOT_RUN))]
+    return [example for example in page.examples if not example.text.startswith(tuple(NOT_RUN))]
 
 
 def context_of(page):
@@ -84,7 +84,8 @@ def test_the_examples_run_and_print_what_is_shown(page, runner_for, tmp_path):
             (tmp_path / names[0]).write_text(example.text)
 
     sources = [(block.line, block.text) for block in blocks]
-    for outputs in runner.python(tmp_path, page.path, sources, 1 + (page.name in ON_TWO_RANKS)):
+    ranks = 2 if page.name in ON_TWO_RANKS else 1
+    for outputs in runner.python(tmp_path, page.path, sources, ranks):
         for block, output in zip(blocks, outputs, strict=True):
             assert is_shown_by(block.output, output), f"{page.name}:{block.line} prints\n{output}"
 
@@ -101,7 +102,7 @@ def test_the_examples_run_and_print_what_is_shown(page, runner_for, tmp_path):
 def test_every_exception_and_context_is_in_use():
     texts = [example.text for page in PAGES for example in page.examples]
     starts = *NOT_RUN, *FILES, *EXIT_1
-    assert [start for start in starts if not any(it.startswith(start) for it in texts)] == []
+    assert [start for start in starts if not any(text.startswith(start) for text in texts)] == []
     assert {page.name for page in PAGES} >= ON_TWO_RANKS
     assert set(map(context_of, PAGES)) >= set(CONTEXTS.iterdir())
 
@@ -117,8 +118,8 @@ def mentions(page):
 
 
 def options_of(command):
-    options = (it for it in command.params if it.param_type_name == "option")
-    return {"--help", *(name for it in options for name in it.opts + it.secondary_opts)}
+    options = (option for option in command.params if option.param_type_name == "option")
+    return {"--help", *(name for option in options for name in option.opts + option.secondary_opts)}
 
 
 def unknown_words(words, package):
@@ -137,7 +138,7 @@ def unknown_words(words, package):
         known = set().union(*map(options_of, command_of(package).commands.values()))
     else:
         return set()
-    return {it[1] for word in words if (it := re.match(r"\[?(--?[a-z][\w-]*)", word))} - known
+    return {match[1] for word in words if (match := re.match(r"\[?(--?[a-z][\w-]*)", word))} - known
 
 
 @each(PAGES)
@@ -147,7 +148,9 @@ def test_the_commands_and_options_exist(page):
 
 def test_the_sessions_exist():
     functions = ast.parse((ROOT / "noxfile.py").read_text()).body
-    known = {it.name for it in functions if "nox.session" in ast.unparse(it).partition("def ")[0]}
+    known = {
+        node.name for node in functions if "nox.session" in ast.unparse(node).partition("def ")[0]
+    }
     named = set()
     for words in (words for page in PAGES for words in mentions(page)):
         if words[:2] in (["scripts/nox", "-s"], ["nox", "-s"]):
@@ -163,7 +166,7 @@ def test_the_paths_and_extras_exist(page):
         path = re.match(rf"(?:\./|.*#subdirectory=)?({start}[\w./*-]*)", word)
         if not path or "NAME" in word:
             continue
-        found = [it for folder in folders for it in folder.glob(path[1])]
+        found = [hit for folder in folders for hit in folder.glob(path[1])]
         assert found, word
         if extras := re.search(r"\[([\w,]+)\]", word):
             project = tomllib.loads((found[0] / "pyproject.toml").read_text())["project"]
@@ -180,14 +183,17 @@ def leads_somewhere(folder, link):
 def test_the_links_work_on_a_code_host_and_in_the_site(page):
     for link in page.links:
         if "://" not in link:
-            assert leads_somewhere(page.path.parent, page.path.name * (link[0] == "#") + link), link
+            target = page.path.name + link if link.startswith("#") else link
+            assert leads_somewhere(page.path.parent, target), link
             if page.path.is_relative_to(DOCS):
                 assert (page.path.parent / link).resolve().is_relative_to(DOCS), link
 
 
 def test_the_navigation_has_every_page_and_no_broken_entry():
     entries = re.findall(r'" = "(.*)" }', (ROOT / "zensical.toml").read_text())
-    assert [it for it in entries if not leads_somewhere(DOCS, it.replace(".html", ".md"))] == []
+    assert [
+        entry for entry in entries if not leads_somewhere(DOCS, entry.replace(".html", ".md"))
+    ] == []
     assert {DOCS / entry for entry in entries} >= set(DOCS.rglob("*.md"))
 
 

@@ -44,7 +44,7 @@ def omissions(path, objects):
     elif member.is_function:
         described = names_in(member, SECTIONS.parameters)
         yield from (
-            f"{it.name} under Args" for it in parameters_of(member) if it.name not in described
+            f"{arg.name} under Args" for arg in parameters_of(member) if arg.name not in described
         )
         has_result = sections_of(member, SECTIONS.returns) or sections_of(member, SECTIONS.yields)
         if str(member.returns) not in ("None", "NoReturn") and not has_result:
@@ -56,14 +56,16 @@ def omissions(path, objects):
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda name: name.replace("-", "_"))
 def test_every_public_name_is_documented(package):
     objects = OBJECTS[package]
-    assert [f"{path} lacks {it}" for path in objects for it in omissions(path, objects)] == []
+    assert [f"{path} lacks {part}" for path in objects for part in omissions(path, objects)] == []
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda name: name.replace("-", "_"))
 def test_the_reference_lists_each_exported_name_once(package):
     objects = OBJECTS[package]
     modules = {path: member for path, member in objects.items() if member.is_module}
-    exported = [f"{path}.{name}" for path, it in modules.items() for name in it.exports or ()]
+    exported = [
+        f"{path}.{name}" for path, module in modules.items() for name in module.exports or ()
+    ]
     listed = re.findall(r"(?m)^::: (.*)", (ROOT / f"docs/reference/{package}.md").read_text())
     assert sorted(listed) == sorted(exported)
 

@@ -83,7 +83,7 @@ def tell_the_story(stage, first_device, device):
 
     report = step_timer.report(stage.folder / "logs")
     assert (report["world_size"], report["missing_ranks"], report["finished"]) == (2, [], False)
-    (finding,) = (it for it in report["findings"] if it["kind"] == "checkpoint")
+    (finding,) = (found for found in report["findings"] if found["kind"] == "checkpoint")
     assert finding["details"]["count"] == 1
 
     trainer, (replica,) = stage.start("resume", device), stage.start("replica", device)
