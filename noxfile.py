@@ -17,7 +17,8 @@ nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 # Sessions with `allow_parallel` run side by side, one for each core. The long ones start first.
 nox.options.parallel = "auto"
-nox.options.sessions = ["lint", "integration", "tests", "types", "sanitizers", "docs"]
+nox.options.sessions = ["lint", "integration", "tests", "simulated_gpu"]
+nox.options.sessions += ["types", "sanitizers", "docs"]
 if shutil.which("nvcc"):
     nox.options.sessions.append("cuda_build")
 
@@ -103,11 +104,15 @@ def types(session: nox.Session) -> None:
     session.run("mypy")
 
 
-@nox.session(venv_backend="none")
+@nox.session(venv_backend="none", allow_parallel=True)
 def venv(session: nox.Session) -> None:
     """Install every package and development tool into .venv, for an editor and for `quick`."""
     groups = (f"--group={group}" for group in ("dev", "test", "trainers"))
     sync(session, "--all-packages", *groups, "--inexact", into=VENV)
+
+
+def use_venv(session: nox.Session) -> None:
+    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 @nox.session(venv_backend="none", requires=["venv"], allow_parallel=True)
@@ -116,7 +121,7 @@ def venv(session: nox.Session) -> None:
 )
 def quick(session: nox.Session, part: str) -> None:
     """Run lint, types, and the tests that are fast and offline."""
-    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    use_venv(session)
     if part == "lint":
         run_linters(session)
     elif part == "types":
@@ -151,7 +156,7 @@ def coverage(session: nox.Session, package: str) -> None:
     output = ROOT / "build" / "coverage" / package
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
-    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    use_venv(session)
     session.env["COVERAGE_FILE"] = str(output / "data")
     session.env["COVERAGE_RCFILE"] = str(ROOT / "pyproject.toml")
     session.chdir(ROOT / "packages" / package)
@@ -266,6 +271,19 @@ def cuda_build(session: nox.Session) -> None:
     flags = "-DPADDLE_COMM_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(ARCHITECTURES)}"
     session.run("cmake", "-S", "packages/paddle-comm", "-B", build, "-GNinja", *flags, silent=True)
     session.run("cmake", "--build", build, "--target", "paddle_comm_cuda", silent=True)
+
+
+@nox.session(venv_backend="none", requires=["venv"], allow_parallel=True)
+@nox.parametrize(
+    "folder",
+    [nox.param(folder, id=Path(folder).name) for folder in [*GPU_SUITES["torch"], "tests-support"]],
+)
+def simulated_gpu(session: nox.Session, folder: str) -> None:
+    """Run torch's GPU tests and story on simulated GPUs. Arguments after `--` go to pytest."""
+    use_venv(session)
+    session.chdir(folder)
+    arguments = GPU_SUITES["torch"].get(folder, [])
+    session.run("pytest", "--simulate-gpus", *arguments, *session.posargs)
 
 
 @nox.session

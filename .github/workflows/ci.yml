@@ -21,7 +21,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests, sanitizers, integration, docs, demo, install, workflows]
+        session:
+          [lint, types, tests, simulated_gpu, sanitizers, integration, docs, demo, install, workflows]
         python: ["3.11"]
         include:
           - session: tests
