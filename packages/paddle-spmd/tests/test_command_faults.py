@@ -153,6 +153,17 @@ def test_a_missing_factory_is_told_from_the_models_own_error(source, model, mess
     assert_refused(run("check", model, "--mesh=mp=2"), message)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["my-net:Nets.build", " my-net : Nets.build", "my-net.py:Nets.build"]
+)
+def test_each_released_spelling_of_a_factory_is_found(model, folder):
+    (folder / "my-net.py").write_text("import paddle\nclass Nets:\n    build = paddle.nn.ReLU")
+    result = run("check", model, "--mesh=mp=2", "--input=4x4")
+    sys.modules.pop("my-net", None)
+    assert result.exit_code == 0, result.stderr
+
+
 NAME = "a\x1b[2J\x9b\nerror: b"
 
 
