@@ -445,3 +445,25 @@ def test_clipping_takes_one_parameter_and_rejects_a_sparse_gradient():
     assert linear.weight.grad.tolist() == [[0.5]] * 4
     with pytest.raises(TypeError, match="sparse gradient"):
         clip_grad_norm_(embedding.parameters(), 1)
+
+
+def export(folder, has_run):
+    spec = [paddle.static.InputSpec([1, 4], "float32")]
+    layer = paddle.jit.to_static(RowParallelLinear(4, 2), spec, full_graph=True)
+    if has_run:  # the export then reuses the graph, and records nothing
+        layer.eval()
+        layer(paddle.ones([1, 4]))
+    path = folder / str(paddle.distributed.get_rank())
+    with pytest.raises(NotImplementedError, match="before sharding it"):
+        paddle.jit.save(layer, str(path / "sharded"))
+
+    plain = paddle.nn.Linear(4, 2)
+    paddle.jit.save(plain, str(path / "plain"), spec)
+    loaded = paddle.jit.load(str(path / "plain"))
+    assert paddle.allclose(loaded(paddle.ones([1, 4])), plain(paddle.ones([1, 4])))
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_an_export_that_would_drop_the_all_reduce_raises(shared_ranks, has_run, tmp_path):
+    shared_ranks(2, export, tmp_path, has_run)
+    assert list(tmp_path.glob("*/sharded*")) == []

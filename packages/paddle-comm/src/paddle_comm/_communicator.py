@@ -18,7 +18,7 @@ from paddle.jit.marker import unified
 
 from paddle_comm import _calls, _groups, _static
 from paddle_comm._backends import rendezvous
-from paddle_comm._backends.base import transpose_blocks
+from paddle_comm._backends.base import serves_cpu, transpose_blocks
 from paddle_comm._backends.cuda import selection
 from paddle_comm._backends.cuda.kernels import MAX_BYTES
 from paddle_comm._backends.gloo import GlooBackend
@@ -106,6 +106,7 @@ class Communicator:
         if group is not None and self.size > 1:
             self._gloo = GlooBackend(group, self._topology.hosts, self._local_shm)
             self._nccl = NcclBackend(group)
+        self._has_only_gloo = self._gloo is not None and serves_cpu(self._gloo.group)
         self._slow_path_counts = dict.fromkeys(self._local_shm.counts, Count(0, 0))
         self._busy = threading.Lock()
 
@@ -414,9 +415,10 @@ class Communicator:
         """Validate a call that the fast path did not run, and then record it or run it."""
         try:
             call = validate(self.size, tensor, *arguments)
+            self._check_place(tensor)
         except (TypeError, ValueError) as error:
             # Tell the peers, or one with valid input would pair its call with this rank's next one.
-            if paddle.in_dynamic_mode() and not _is_on_gpu(tensor):
+            if paddle.in_dynamic_mode() and not self._goes_to_nccl(tensor):
                 with self._slow_path():
                     self._check_same_call(f"{validate.__name__} with bad input ({error})")
             raise
@@ -436,9 +438,25 @@ class Communicator:
             bump_inplace_version(call.norm.residual)
         return result
 
+    def _check_place(self, tensor: Tensor) -> None:
+        """Raise unless a backend serves the tensor. gloo would read a GPU's address on the host."""
+        if self._has_only_gloo and _calls.is_eager(tensor) and not _is_on_cpu(tensor):
+            raise ValueError(
+                f"the tensor is on {tensor.place}, but the group uses gloo, which serves only the "
+                "CPU. Use an NCCL group, or pass tensor.cpu()."
+            )
+
+    def _goes_to_nccl(self, tensor: Any) -> bool:
+        """Return whether the peers of this call are likely to be in NCCL, which checks nothing."""
+        if self._has_only_gloo:
+            return False
+        if _calls.is_eager(tensor):
+            return not _is_on_cpu(tensor)
+        return self._nccl is not None
+
     def _run_on_backend(self, call: Call) -> Tensor:
         """Run a call through gloo or NCCL, neither of which fuses the norm."""
-        on_cpu = call.tensor.place.is_cpu_place()
+        on_cpu = _is_on_cpu(call.tensor)
         backend = self._gloo if on_cpu else self._nccl
         result: Tensor = call.tensor
         if backend is not None:
@@ -496,5 +514,5 @@ def _needs_gradient(tensor: object, residual: object) -> bool:
     return not stopped and paddle.is_grad_enabled()
 
 
-def _is_on_gpu(tensor: Any) -> bool:
-    return _calls.is_eager(tensor) and tensor.place.is_gpu_place()
+def _is_on_cpu(tensor: Tensor) -> bool:
+    return bool(tensor.place.is_cpu_place())

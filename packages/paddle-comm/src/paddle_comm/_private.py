@@ -38,6 +38,18 @@ def is_traced(function: object) -> bool:
     return isinstance(function, kind) and function.get_traced_count() > 0
 
 
+def check_before_export(check: Callable[[Any], None]) -> None:
+    """Have `jit.save` and `save_inference_model` call `check(program)` before they prune it."""
+    module = _find(paddle, "static.pir_io")
+    prune = _find(paddle, "static.pir_io.pir_prune_with_input")
+
+    def checked(program: Any, *arguments: Any) -> Any:
+        check(program)
+        return prune(program, *arguments)
+
+    module.pir_prune_with_input = checked
+
+
 def embedding_option(layer: paddle.nn.Embedding, name: str) -> Any:
     """Return the value that the embedding's constructor was given for the argument `name`."""
     return _find(layer, f"_{name}")

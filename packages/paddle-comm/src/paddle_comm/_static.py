@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 
 from paddle_comm._calls import Call
+from paddle_comm._private import check_before_export
 
 _TOKEN = "paddle_comm_token"
 _RESHAPES = {"pd_op.reshape", "pd_op.flatten", "pd_op.squeeze", "pd_op.unsqueeze"}
@@ -149,8 +150,27 @@ def _token() -> Any:
     for op in top.ops:
         if op.has_attr(_TOKEN):
             return op.result(0)
+    _refuse_exports()
     token: Any = paddle.full([1], 0, "int32")
     token_op = token.get_defining_op()
     token_op.set_bool_attr(_TOKEN, True)
     token_op.move_before(top.front())
     return token
+
+
+@cache
+def _refuse_exports() -> None:
+    """Make the export of a graph with a token raise, from the first such graph on.
+
+    Paddle prunes an exported graph to the ops whose results are read. That would silently drop an
+    in-place all-reduce, and it cannot serialize the other collectives.
+    """
+
+    def check(program: Any) -> None:
+        if any(op.has_attr(_TOKEN) for op in program.global_block().ops):
+            raise NotImplementedError(
+                "Paddle cannot export a graph that has paddle-comm's collectives. Export the model "
+                "before sharding it, or save each rank's state_dict with paddle.save."
+            )
+
+    check_before_export(check)

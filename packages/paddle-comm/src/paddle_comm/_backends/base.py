@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -80,6 +81,20 @@ class ProcessGroupBackend(ABC):
 
     @abstractmethod
     def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor: ...
+
+
+def serves_cpu(group: Group) -> bool:
+    """Return whether the group takes CPU tensors. Otherwise it takes only its own device's."""
+    return bool(group.backend.lower() == "gloo")
+
+
+def place_for(group: Group) -> Any:
+    """Return the place of a tensor that this rank may hand to the group. None is the default."""
+    if serves_cpu(group):
+        return paddle.CPUPlace()
+    if paddle.device.get_device() == "cpu" and paddle.is_compiled_with_cuda():
+        return paddle.CUDAPlace(dist.ParallelEnv().device_id)  # The GPU that the launcher assigned.
+    return None
 
 
 def gather_rows(flat: Tensor, group: Group) -> Tensor:

@@ -6,6 +6,8 @@ float16 and its order depends on the tensor's size.
 
 Every rank joins every gloo call. Paddle numbers a group's messages by the calls that each rank has
 made, so a send between only two ranks would put the whole group out of step.
+
+An NCCL group can take gloo's part. It serves only GPU tensors, so the bytes go through the GPU.
 """
 
 from collections.abc import Iterator
@@ -17,7 +19,13 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends.base import ProcessGroupBackend, gather_rows, wrap_paddle_errors
+from paddle_comm._backends.base import (
+    ProcessGroupBackend,
+    gather_rows,
+    place_for,
+    serves_cpu,
+    wrap_paddle_errors,
+)
 from paddle_comm._calls import AVG, SUM, Call
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
@@ -37,7 +45,7 @@ class GlooBackend(ProcessGroupBackend):
     """Runs collectives through shared memory within each host, and through gloo between hosts.
 
     Args:
-        group: A gloo group.
+        group: The ranks.
         hosts: Each host's ranks within the group.
         local_shm: The memory that this rank shares with the other ranks of its host.
     """
@@ -45,6 +53,7 @@ class GlooBackend(ProcessGroupBackend):
     def __init__(self, group: Group, hosts: list[list[int]], local_shm: SharedMemory) -> None:
         super().__init__(group)
         self._local_shm = local_shm
+        self._serves_cpu = serves_cpu(group)
         self._leaders = [ranks[0] for ranks in hosts]
 
     def check_same_call(self, description: str) -> None:
@@ -65,7 +74,7 @@ class GlooBackend(ProcessGroupBackend):
 
         # A medium one is gathered in full.
         if nbytes * (self.size - 2) <= _MAX_EXTRA_GATHER_BYTES:
-            gathered = gather_rows(data, self.group)
+            gathered = self._gather_rows(data)
             if len(self._leaders) < self.size:
                 gathered = paddle.stack([gathered[rank] for rank in self._leaders])
             return self._reduce_rows(call, gathered.view(partial.dtype))
@@ -76,7 +85,7 @@ class GlooBackend(ProcessGroupBackend):
             padding = np.zeros((self.size - remainder) * partial.element_size(), np.uint8)
             partial = paddle.concat([data, _to_tensor(padding)]).view(partial.dtype)
         shard = self._reduce_shards(call, partial).view(paddle.uint8)
-        return gather_rows(shard, self.group).reshape([-1]).view(flat.dtype)[:count]
+        return self._gather_rows(shard).reshape([-1]).view(flat.dtype)[:count]
 
     def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
         partial = self._reduce_locally(call, flat)
@@ -85,7 +94,7 @@ class GlooBackend(ProcessGroupBackend):
 
     def _all_gather(self, call: Call, data: Tensor) -> Tensor:
         self.check_same_call(call.describe())
-        return gather_rows(data, self.group)
+        return self._gather_rows(data)
 
     def _all_to_all(self, call: Call, data: Tensor) -> Tensor:
         self.check_same_call(call.describe())
@@ -93,8 +102,9 @@ class GlooBackend(ProcessGroupBackend):
 
     def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor:
         self.check_same_call(call.describe())
-        dist.stream.broadcast(data, source, self.group)
-        return data
+        staged = self._to_group(data)
+        dist.stream.broadcast(staged, source, self.group)
+        return self._from_group(staged)
 
     def _reduce_locally(self, call: Call, flat: Tensor) -> Tensor:
         """Return this host's partial result. 16-bit floats stay in float32, to round only once."""
@@ -117,11 +127,21 @@ class GlooBackend(ProcessGroupBackend):
 
     def _scatter_from(self, sources: list[int], data: Tensor) -> Tensor:
         """Return a matrix whose rows are this rank's shard of each source's data."""
-        shards = [allocate([data.shape[0] // self.size], data.dtype, _CPU) for _ in sources]
+        data = self._to_group(data)
+        shards = [allocate([data.shape[0] // self.size], data.dtype, data.place) for _ in sources]
         for shard, source in zip(shards, sources, strict=True):
             sent = data if source == self.group.rank else None
             dist.stream.scatter(shard, sent, self.group.ranks[source], self.group)
-        return paddle.stack(shards)
+        return self._from_group(paddle.stack(shards))
+
+    def _gather_rows(self, data: Tensor) -> Tensor:
+        return self._from_group(gather_rows(self._to_group(data), self.group))
+
+    def _to_group(self, data: Tensor) -> Tensor:
+        return data if self._serves_cpu else paddle.to_tensor(data, place=place_for(self.group))
+
+    def _from_group(self, data: Tensor) -> Tensor:
+        return data if self._serves_cpu else data.cpu()  # This waits, which `to_tensor` does not.
 
     @contextmanager
     def _local_phase(self, description: str) -> Iterator[None]:
@@ -144,7 +164,8 @@ class GlooBackend(ProcessGroupBackend):
             end += data.shape[0]
             header[_DESCRIPTION_BYTES:end] = data.numpy()
         with wrap_paddle_errors("process group", self.group):
-            headers = gather_rows(_to_tensor(header), self.group).numpy()
+            sent = paddle.to_tensor(header, place=place_for(self.group))
+            headers = gather_rows(sent, self.group).numpy()
 
         descriptions = [_description_in(row) for row in headers]
         for text in descriptions:

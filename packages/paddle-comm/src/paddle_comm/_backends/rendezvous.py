@@ -17,7 +17,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends.base import gather_rows, wrap_paddle_errors
+from paddle_comm._backends.base import gather_rows, place_for, wrap_paddle_errors
 from paddle_comm._calls import tensor_reader
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
@@ -81,7 +81,7 @@ def connect(group: Group, timeout: float) -> Topology:
 def all_gather_json(group: Group, value: object) -> list[Any]:
     """Return each rank's small JSON value, through Paddle's process group."""
     message = json.dumps(value, ensure_ascii=False).encode(errors="replace").ljust(_MESSAGE_BYTES)
-    place = paddle.CPUPlace() if group.backend.lower() == "gloo" else None
+    place = place_for(group)
     with wrap_paddle_errors("process group", group):
         rows = gather_rows(paddle.to_tensor(np.frombuffer(message, np.uint8), place=place), group)
     try:
