@@ -80,9 +80,24 @@ class _Charge:
 
 
 def pin(tensor):
+    _use_any_context(_runtime())
     tensor.untyped_storage().is_page_locked = True
     return tensor
 
 
 def is_pinned(tensor, device=None):
+    runtime = _runtime()
+    if runtime.is_initialized() or runtime.is_in_bad_fork():  # or else torch asks no driver
+        _use_any_context(runtime)
     return getattr(tensor.untyped_storage(), "is_page_locked", False)
+
+
+def _use_any_context(runtime):
+    """The driver's calls for pinned memory create a context on the current GPU if none has one."""
+    runtime.use(min(runtime.contexts, default=runtime.current_device()))
+
+
+def _runtime():
+    from toolkit_testing.simulated_gpu.torch_api import RUNTIME  # which imports this module
+
+    return RUNTIME

@@ -1,5 +1,10 @@
-"""The "nccl" backend: gloo moves the bytes, and NCCL's rules say which tensors it may be given."""
+"""The "nccl" backend: gloo moves the bytes, and NCCL's rules say which tensors it may be given.
 
+As in the installed torch, a group is bound to one GPU when it is created. With
+TORCH_DIST_USE_NCCL2=0 it is bound only by `device_id=`, as in earlier releases.
+"""
+
+import os
 from functools import partial
 
 import torch
@@ -16,7 +21,7 @@ def install(runtime):
     # It serves only GPUs, so torch itself refuses a CPU tensor, as it does for the real one.
     dist.Backend.register_backend(
         "nccl",
-        _create_backend,
+        partial(_create_backend, runtime),
         extended_api=True,
         devices=["cuda"],
         _backend_type=dist.ProcessGroup.BackendType.NCCL,
@@ -25,7 +30,11 @@ def install(runtime):
         kernels.register(op, partial(_run, runtime, op))
 
 
-def _create_backend(options, _):
+def _create_backend(runtime, options, _):
+    if os.environ.get("TORCH_DIST_USE_NCCL2") != "0":
+        dist.distributed_c10d._nccl2_device(options)  # it binds to the local or the global rank
+    if device := options.process_group.bound_device_id:
+        runtime.contexts.add(device.index)
     return dist.ProcessGroupGloo(
         options.store, options.group_rank, options.group_size, options.timeout
     )
@@ -70,4 +79,8 @@ def _check_tensors(group, tensors):
     if owner != rank:
         raise dist.DistBackendError(
             f"Duplicate GPU detected: ranks {group.rank()} and {owner.decode()} are on {device}"
+        )
+    if group.bound_device_id not in (None, device):
+        raise RuntimeError(
+            f"ProcessGroupNCCL is bound to device {group.bound_device_id}, and was given {device}"
         )
