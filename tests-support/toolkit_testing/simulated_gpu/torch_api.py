@@ -5,6 +5,7 @@ from functools import wraps
 from types import SimpleNamespace
 
 import torch
+from torch.utils._device import _device_constructors
 
 from toolkit_testing.simulated_gpu import DEVICE_COUNT, autograd, kernels, memory, nccl
 from toolkit_testing.simulated_gpu import runtime as cuda
@@ -158,6 +159,7 @@ def _replace_memory():
             }
             _replace(module, **readers)
     _replace(torch.cuda, set_per_process_memory_fraction=set_fraction)
+    _device_constructors()  # it caches the factories that a default device applies to
     _replace(torch, **{name: _pinning(getattr(torch, name)) for name in _PINNING_FACTORIES})
 
     storage = torch.UntypedStorage
