@@ -1,5 +1,7 @@
 """The simulated GPUs' kernels: ATen's, Triton's and bitsandbytes'."""
 
+import copy
+
 import pytest
 import torch
 import triton
@@ -7,6 +9,18 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 pytestmark = pytest.mark.simulated
+
+
+def test_a_tensor_is_deep_copied_saved_and_loaded_on_its_gpu(tmp_path):
+    original = torch.arange(4.0, device="cuda:1")[1:]
+    torch.save(original, tmp_path / "tensor")
+    before = torch.cuda.memory_allocated(1)
+    copies = copy.deepcopy(original), torch.load(tmp_path / "tensor")
+    original.zero_()
+    assert [(str(tensor.device), tensor.tolist()) for tensor in copies] == [
+        ("cuda:1", [1, 2, 3])
+    ] * 2
+    assert torch.cuda.memory_allocated(1) == before + 2 * 16
 
 
 @triton.jit

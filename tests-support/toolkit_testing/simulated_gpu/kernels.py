@@ -2,10 +2,9 @@
 
 import warnings
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from toolkit_testing.simulated_gpu import memory
 
@@ -24,8 +23,13 @@ _libraries = []  # a registration lasts as long as its library
 def register(op, kernel, key="CUDA"):
     library = torch.library.Library(op.namespace, "IMPL")
     _libraries.append(library)
+
+    def run(*args, **kwargs):
+        with torch._C.DisableTorchFunction():  # a default device does not reach into a kernel
+            return kernel(*args, **kwargs)
+
     with warnings.catch_warnings(action="ignore"):  # about replacing a kernel
-        library.impl(op, kernel, key, allow_override=True)
+        library.impl(op, run, key, allow_override=True)
 
 
 def operators(namespace):
@@ -69,7 +73,7 @@ class Kernels:
         return partial(self._run, op, name)
 
     def _run(self, op, name, /, *args, **kwargs):
-        arguments = tree_leaves((args, kwargs))
+        arguments = _leaves([*args, *kwargs.values()])
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         device = self._resolve(kwargs.get("device") or next(t for t in tensors if t.is_cuda).device)
         if name in _INDEXING:
@@ -82,13 +86,15 @@ class Kernels:
         if syncs:
             self._runtime.current_stream(device.index).synchronize()
 
-        host_args, host_kwargs = tree_map(memory.on_host, (args, kwargs))
+        host_args = _map(memory.on_host, args)
+        host_kwargs = {key: _map(memory.on_host, value) for key, value in kwargs.items()}
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         with self._generator_of(device) if is_random else nullcontext():
             result = _overload_for(op, args)(*host_args, **host_kwargs)
 
         originals = {}
-        for original, host in zip(arguments, tree_leaves((host_args, host_kwargs)), strict=True):
+        hosts = _leaves([*host_args, *host_kwargs.values()])
+        for original, host in zip(arguments, hosts, strict=True):
             if isinstance(original, torch.Tensor):
                 originals[id(host)] = original
                 if original.shape != host.shape:  # an `out` that the kernel resized
@@ -101,7 +107,7 @@ class Kernels:
                 originals[id(value)] if id(value) in originals else memory.allocate(value, device)
             )
 
-        return tree_map(on_device, result) if op._schema.returns else None
+        return _map(on_device, result) if op._schema.returns else None
 
     def _resolve(self, device):
         index = self._runtime.current_device() if device.index is None else device.index
@@ -150,6 +156,20 @@ class Kernels:
         return tensor.set_(memory.allocate(grown, tensor.device))
 
 
+def _leaves(value):
+    """An op's arguments nest only in lists, for which torch's pytrees are several times slower."""
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def _map(function, value):
+    if isinstance(value, list | tuple):
+        items = [_map(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
 def _check_devices(op, tensors, device):
     for tensor in tensors:
         is_scalar = tensor.is_cpu and tensor.ndim == 0
@@ -162,7 +182,12 @@ def _check_devices(op, tensors, device):
 
 def _overload_for(op, args):
     """Python passes a wrapped number, as in `x % 2`, as a number, which needs another overload."""
-    for parameter, value in zip(op._schema.arguments, args, strict=False):
-        if str(parameter.type) == "Tensor" and not isinstance(value, torch.Tensor):
+    for is_tensor, value in zip(_tensor_parameters(op), args, strict=False):
+        if is_tensor and not isinstance(value, torch.Tensor):
             return op.overloadpacket
     return op
+
+
+@cache
+def _tensor_parameters(op):
+    return [str(parameter.type) == "Tensor" for parameter in op._schema.arguments]

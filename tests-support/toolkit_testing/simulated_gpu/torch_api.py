@@ -169,8 +169,16 @@ def _replace_memory():
         (memory.resize_storage if hasattr(self, "charge") else resize)(self, size)
         return self
 
+    def new_storage(cls, *args, device=None, **options):
+        """`torch.load` and `deepcopy` allocate this way, and not through an op."""
+        if device is not None and torch.device(device).type == "cuda":
+            return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+        options |= {} if device is None else {"device": device}
+        return torch._C.StorageBase.__new__(cls, *args, **options)
+
     _replace(
         storage,
+        __new__=staticmethod(new_storage),
         resize_=resize_storage,
         size=lambda self: self.charge.size if hasattr(self, "charge") else size(self),
     )
