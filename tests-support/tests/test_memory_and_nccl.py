@@ -94,3 +94,16 @@ def _pin_with(_, name, in_use):
 @pytest.mark.parametrize("name", PINNING)
 def test_pinned_memory_needs_a_context_and_fails_after_a_fork(name, in_use):
     in_processes(1, _pin_with, name, in_use)
+
+
+def test_the_default_device_applies_to_the_factories_that_can_pin():
+    with torch.device("cuda:1"):
+        made = torch.empty(1), torch.zeros(1), torch.tensor(1)
+    assert {str(tensor.device) for tensor in made} == {"cuda:1"}
+
+
+def test_a_storage_that_is_freed_and_refilled_reports_its_size():
+    tensor = torch.ones(4, device="cuda")
+    for size in 0, 16:
+        tensor.untyped_storage().resize_(size)
+        assert (tensor.untyped_storage().nbytes(), tensor.untyped_storage().size()) == (size, size)

@@ -59,9 +59,10 @@ def allocate(tensor, device):
 
 def resize_storage(storage, size):
     """FSDP frees and refills a storage in place. Only the count changes, since the memory stays."""
-    if size > storage.nbytes():
+    if size > torch.UntypedStorage.nbytes(storage):
         raise NotImplementedError("a simulated GPU's storage cannot grow past its first size")
     storage.charge.set(size)
+    storage.nbytes = lambda: size
 
 
 class _Charge:
