@@ -8,6 +8,7 @@ import torch
 # The GPU tests also run where the package is not installed.
 sys.path.append(str(Path(__file__).parents[1] / "src"))
 
+from . import gpus
 from .ranks import SharedRanks, preload_for
 from .transports import TRANSPORTS
 
@@ -35,6 +36,14 @@ def transfer(request):
     return TRANSPORTS[request.param]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))])
-def device(request):
-    return request.param
+@pytest.fixture
+def fast_kernel(monkeypatch):
+    gpus.skip_the_interpreter(monkeypatch)
+
+
+@pytest.fixture
+def gpu_transfer(transfer, fast_kernel, monkeypatch):
+    """Each way to make a target equal to a source, where either may be on a GPU."""
+    if transfer is TRANSPORTS["nixl"]:
+        gpus.let_nixl_read_the_gpus(monkeypatch)
+    return transfer

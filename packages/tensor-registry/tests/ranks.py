@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -10,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from .gpus import IS_SIMULATED
+
 # Processes that fork from one warm parent start in a fraction of the time of spawned ones.
 PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -17,6 +20,7 @@ _ALWAYS_PRELOADED = ["pytest", "tensor_registry._network.server", "tensor_regist
 _PRELOADED_FOR = {
     "test_dtensor": "torch.distributed.fsdp",
     "test_broadcast": "torch.distributed.fsdp",
+    "test_gpu_ranks": "torch.distributed.fsdp",
     "torchao": "torchao.quantization",
     "test_pretrained": "transformers.modeling_utils",
 }
@@ -81,7 +85,7 @@ class SharedRanks:
 
 
 def _serve_tests(rank, world_size, folder, pipe):
-    _join_group(rank, world_size, folder, "cpu")
+    _join_group(rank, world_size, folder, "gloo")
     while True:
         try:
             work, args = pipe.recv()
@@ -90,29 +94,44 @@ def _serve_tests(rank, world_size, folder, pipe):
             pipe.send((None, traceback.format_exc()))
 
 
-def on_ranks(world_size, work, *args, device="cpu"):
+def on_ranks(world_size, work, *args, backend="gloo", environment=()):
     """Call `work(rank, *args)` on new ranks, and raise what any rank raises."""
-    # What the warm parent has imported may have started CUDA, which does not survive a fork.
-    method = "forkserver" if device == "cpu" else "spawn"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _run_once, (world_size, folder, device, work, args), world_size, start_method=method
-        )
+        _start(world_size, _run_once, world_size, folder, backend, environment, work, args)
 
 
-def _run_once(rank, world_size, folder, device, work, args):
-    _join_group(rank, world_size, folder, device)
+def in_a_new_process(work, *args):
+    """Call `work(*args)` in a process that has used no GPU, and raise what it raises."""
+    _start(1, _run_alone, work, args)
+
+
+def _start(count, function, *args):
+    # What the warm parent has imported may have started a real CUDA, which a fork does not keep.
+    method = "spawn" if torch.cuda.device_count() and not IS_SIMULATED else "forkserver"
+    torch.multiprocessing.start_processes(function, args, count, start_method=method)
+
+
+def _run_alone(_, work, args):
+    _settle()
+    work(*args)
+
+
+def _run_once(rank, world_size, folder, backend, environment, work, args):
+    os.environ.update(environment)
+    _join_group(rank, world_size, folder, backend)
     work(rank, *args)
     if dist.is_initialized():
-        dist.barrier()
-        if device == "cuda":  # in torch 2.7, gloo's destructor can deadlock on the GIL
+        if backend == "nccl":  # unlike a barrier, this needs no rank's current GPU
             dist.destroy_process_group()
+        else:  # in torch 2.7, gloo's destructor can deadlock on the GIL
+            dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
-def _join_group(rank, world_size, folder, device):
+def _join_group(rank, world_size, folder, backend):
+    _settle()
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
+
+
+def _settle():
     gc.freeze()  # collecting the parent's objects would copy their pages
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)

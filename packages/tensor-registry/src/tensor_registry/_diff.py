@@ -2,15 +2,16 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tensor_registry import _private
 from tensor_registry._errors import RegistryError
 from tensor_registry._files.checkpoint import Checkpoint, open_checkpoint
 from tensor_registry._introspect import safe_isinstance
@@ -155,8 +156,7 @@ def _make_side(side: object, exclusion: Exclusion) -> _Side:
 
 
 def _live_values(registry: Registry, path: str) -> Iterator[torch.Tensor]:
-    for chunk in iter_chunks(to_strided(registry[path].detach()), _CHUNK_ELEMENTS):
-        yield chunk.resolve_conj().resolve_neg().cpu()
+    return iter_chunks(to_strided(registry[path].detach()), _CHUNK_ELEMENTS)
 
 
 def _stored_values(checkpoint: Checkpoint, path: str) -> Iterator[torch.Tensor]:
@@ -201,36 +201,65 @@ def _measure(found: Difference, path: str, a: _Side, b: _Side) -> Difference:
     """Add the statistics to a difference, if both sides have values."""
     if a.values is None or b.values is None:
         return found
-    changed = elements = 0
-    gap_norm = left_norm = right_norm = 0.0
-    largest, has_figures = torch.zeros((), device="cpu"), True
-    values = a.values(first_path(a.manifest, path)), b.values(first_path(b.manifest, path))
-    for left, right in zip(*values, strict=True):
+    read_a = partial(a.values, first_path(a.manifest, path))
+    read_b = partial(b.values, first_path(b.manifest, path))
+    with suppress(torch.OutOfMemoryError):
+        return _with_statistics(found, _pairs(read_a(), read_b(), may_use_gpu=True))
+    return _with_statistics(found, _pairs(read_a(), read_b(), may_use_gpu=False))
+
+
+def _pairs(
+    a: Iterator[torch.Tensor], b: Iterator[torch.Tensor], *, may_use_gpu: bool
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield the two sides' chunks on one device, which is a GPU only if both are on GPUs."""
+    for left, right in zip(a, b, strict=True):
+        device = left.device if may_use_gpu and left.is_cuda and right.is_cuda else "cpu"
+        x, y = (chunk.resolve_conj().resolve_neg().to(device) for chunk in (left, right))
+        yield x, y
+
+
+def _with_statistics(
+    found: Difference, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]
+) -> Difference:
+    """The totals stay on the chunks' device, so the host waits for it only at the end."""
+    changed: torch.Tensor | int = 0
+    elements, largest, norms = 0, None, None
+    for left, right in pairs:
         elements += left.numel()
-        try:
-            x, y = _widen(left), _widen(right)
-        except (RuntimeError, NotImplementedError):  # a packed dtype, which torch cannot convert
+        if _is_packed(left.dtype) or _is_packed(right.dtype):
             if left.dtype != right.dtype:
                 return found
-            changed += int(_bits_differ(left, right).sum())
-            has_figures = False
+            changed = changed + _bits_differ(left, right).sum()
             continue
+        x, y = _widen(left), _widen(right)
         is_same = (x == y) | (x.isnan() & y.isnan())
         differs = _bits_differ(left, right) if left.dtype == right.dtype else ~is_same
-        changed += int(differs.sum())
+        changed = changed + differs.sum()
         gap = (x - y).abs().masked_fill(is_same, 0)
-        largest = torch.maximum(largest, gap.max())
-        gap_norm = math.hypot(gap_norm, float(gap.norm()))
-        left_norm = math.hypot(left_norm, _finite_norm(x))
-        right_norm = math.hypot(right_norm, _finite_norm(y))
-    if has_figures:
-        relative = gap_norm / (max(left_norm, right_norm) or 1)
-        found = replace(found, largest=float(largest), relative=relative)
-    return replace(found, changed=changed, elements=elements)
+        largest = gap.max() if largest is None else largest.maximum(gap.max())
+        latest = torch.stack([gap.norm(), _finite_norm(x), _finite_norm(y)])
+        norms = latest if norms is None else norms.hypot(latest)
+    if largest is not None and norms is not None:
+        gap_norm, *side_norms = norms.tolist()
+        found = replace(found, largest=float(largest), relative=gap_norm / (max(side_norms) or 1))
+    elif not elements:
+        found = replace(found, largest=0.0, relative=0.0)
+    return replace(found, changed=int(changed), elements=elements)
 
 
-def _finite_norm(chunk: torch.Tensor) -> float:
-    return float(chunk.abs().nan_to_num(nan=0, posinf=0, neginf=0).norm())
+@cache
+def _is_packed(dtype: torch.dtype) -> bool:
+    """Return whether torch cannot convert a dtype. A GPU's kernel would assert, and not raise."""
+    try:
+        _widen(torch.empty(1, dtype=dtype, device="cpu"))
+    except RuntimeError:
+        return True
+    return False
+
+
+def _finite_norm(chunk: torch.Tensor) -> torch.Tensor:
+    norm: torch.Tensor = chunk.abs().nan_to_num(nan=0, posinf=0, neginf=0).norm()
+    return norm
 
 
 def _widen(chunk: torch.Tensor) -> torch.Tensor:
@@ -257,5 +286,7 @@ def _number_differences(a: Manifest, b: Manifest) -> Iterator[tuple[str, Differe
         elif x_text != y_text:
             omitted_from_a = x is None and not a.has_all_scalars
             omitted_from_b = y is None and not b.has_all_scalars
-            if not (omitted_from_a or omitted_from_b):
+            owner, _, name = path.rpartition(".")
+            was_dropped = None in (x, y) and name in _private.BUFFER_FLAGS and owner in a.tensors
+            if not (omitted_from_a or omitted_from_b or was_dropped):
                 yield path, Difference("scalar", x_text, y_text)

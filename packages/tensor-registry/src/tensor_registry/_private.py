@@ -24,6 +24,9 @@ def _torch(name: str) -> Any:
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps its registered parameters, buffers and submodules."""
 
+BUFFER_FLAGS = ("persistent", "_is_buffer")
+"""The attributes that `nn.Buffer` gives a tensor. Moving a module to another device drops them."""
+
 PER_PROCESS_NAME = re.compile(r"^(__composable_api_[a-z]+_key)_.*")
 """The attributes that hold FSDP2's state. A random suffix follows the captured group."""
 
@@ -65,6 +68,11 @@ def gpus_in_use() -> list[torch.device]:
     """Return the GPUs with a context in this process. Waiting for another would use its memory."""
     indices = filter(_torch("_C._cuda_hasPrimaryContext"), range(torch.cuda.device_count()))
     return [torch.device("cuda", index) for index in indices]
+
+
+def is_cuda_lost_to_a_fork() -> bool:
+    """Return whether this process was forked from one that had started CUDA."""
+    return bool(_torch("cuda._is_in_bad_fork")())
 
 
 def scratch_attributes(cls: type) -> tuple[str, ...]:

@@ -35,6 +35,10 @@ class Span(NamedTuple):
     crc: Callable[[], int]
 
 
+Part = tuple[str, int, int]
+"""The name, size and CRC of a span."""
+
+
 def to_hex(value: int) -> str:
     return f"{value:016x}"
 
@@ -86,22 +90,23 @@ def span_digests(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
     """Return each name's digest, computing the CRCs of its spans on several threads."""
     work = list(batches(spans, lambda span: span.size, SPAN_BYTES // 2))
     threads = min(len(work), _MAX_THREADS, _available_cores())
+    empty = dict.fromkeys(names, to_hex(0))
     if threads < 2:
-        return combine(names, spans, crcs(spans))
-    with thread_map(crcs, work, threads) as results:
-        return combine(names, spans, [value for values in results for value in values])
+        return empty | combine(_parts(spans))
+    with thread_map(_parts, work, threads) as results:
+        return empty | combine(part for parts in results for part in parts)
 
 
-def combine(names: Iterable[str], spans: Iterable[Span], values: Iterable[int]) -> dict[str, str]:
-    """Return each name's digest, given the CRC of each of its spans in order."""
-    joined = dict.fromkeys(names, 0)
-    for span, value in zip(spans, values, strict=True):
-        joined[span.name] = combine_crc64nvme(joined[span.name], value, span.size)
+def combine(parts: Iterable[Part]) -> dict[str, str]:
+    """Return each name's digest, given its parts in order."""
+    joined: dict[str, int] = {}
+    for name, size, value in parts:
+        joined[name] = combine_crc64nvme(joined.get(name, 0), value, size)
     return {name: to_hex(value) for name, value in joined.items()}
 
 
-def crcs(spans: Sequence[Span]) -> list[int]:
-    return [span.crc() for span in spans]
+def _parts(spans: Sequence[Span]) -> list[Part]:
+    return [(span.name, span.size, span.crc()) for span in spans]
 
 
 def batches(

@@ -6,7 +6,8 @@ shard, skipping the zeros in logarithmic time, and the ranks' results are XORed.
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ import torch
 import torch.distributed as dist
 
 from tensor_registry import _private
+from tensor_registry._checksum import gpu
 from tensor_registry._checksum.crc import tensor_crc
 from tensor_registry._checksum.raw_crc import START, extend, skip
 from tensor_registry._errors import RegistryError
-from tensor_registry._tensors import streams
-from tensor_registry._tensors.chunks import read_chunks
+from tensor_registry._tensors import groups, streams
+from tensor_registry._tensors.chunks import copy_bits, read_chunks
+from tensor_registry._tensors.parts import as_bits
 
 _OK, _REPLICAS_DIFFER, _UNREADABLE = range(3)
 _ERRORS = {
@@ -58,10 +61,11 @@ def _combine(value: int, status: int, tensor: Any) -> tuple[int, int]:
     """XOR the shards' CRCs over the mesh, and return the total with the worst rank's status."""
     mesh = tensor.device_mesh
     for axis, placement in enumerate(tensor.placements):
+        group = mesh.get_group(axis)
         contribution = torch.from_numpy(np.array([value, status], np.uint64).view(np.int64))
-        contribution = contribution.to(mesh.device_type)
+        contribution = contribution.to(groups.message_device(group, [tensor.device]))
         gathered = [torch.empty_like(contribution) for _ in range(mesh.size(axis))]
-        dist.all_gather(gathered, contribution, mesh.get_group(axis))
+        dist.all_gather(gathered, contribution, group)
         values, statuses = torch.stack(gathered).cpu().numpy().view(np.uint64).T
         status = int(statuses.max())
         if not placement.is_replicate():
@@ -112,6 +116,55 @@ def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> 
     if not others:  # one run, such as FSDP's rows, which a GPU can digest in place
         return skip(tensor_crc(shard, START) ^ START, (math.prod(shape) - stop) * width)
     streams.wait_for([shard])
+    with suppress(torch.OutOfMemoryError):
+        if gpu.handles(shard) and (shorten := gpu.kernel_if_worthwhile(shard)):
+            rows = range(local[0][0].start, local[0][-1].stop)
+            boxes = _boxes([rows, *map(range, shape[1:])], gpu.SCRATCH_BYTES // width)
+            short = gpu.shorten_chunks((_padded(shard, local, box) for box in boxes), shorten)
+            later_bytes = (shape[0] - rows.stop) * math.prod(shape[1:]) * width
+            return skip(tensor_crc(short, START) ^ START, later_bytes)
+    return _host_crc(shard, shape, local)
+
+
+def _boxes(whole: list[range], limit: int) -> Iterator[list[range]]:
+    """Split a box of indices into consecutive ones of at most `limit` elements."""
+    rows, *others = whole
+    if count := limit // math.prod(map(len, others)):
+        for start in range(0, len(rows), count):
+            yield [rows[start : start + count], *others]
+    else:
+        for row in rows:
+            for box in _boxes(others, limit):
+                yield [range(row, row + 1), *box]
+
+
+def _padded(shard: torch.Tensor, local: list[Indices], box: list[range]) -> torch.Tensor:
+    """Return one box of the tensor that is zero outside this rank's shard."""
+    padded = shard.new_empty(list(map(len, box)))
+    as_bits(padded).zero_()
+    for slices in product(*map(_overlaps, box, local)):
+        in_box, in_shard = zip(*slices, strict=True)
+        copy_bits(padded[in_box], shard[in_shard])
+    return padded
+
+
+def _overlaps(window: range, indices: Indices) -> Iterator[tuple[slice, slice]]:
+    """Yield where each run of a dimension's indices lies in `window`, and in the shard."""
+    position = 0
+    for run in indices:
+        start, stop = max(run.start, window.start), min(run.stop, window.stop)
+        if start < stop:
+            shift = position - run.start
+            yield (
+                slice(start - window.start, stop - window.start),
+                slice(start + shift, stop + shift),
+            )
+        position += len(run)
+
+
+def _host_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> int:
+    """Return `_local_crc` of a shard of several runs, skipping the zeros between them."""
+    width = shard.element_size()
     buffers, buffer = read_chunks(shard), memoryview(b"")
     value = position = 0
     for start, stop in _runs(shape, local):

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
@@ -13,11 +13,12 @@ from tensor_registry._checksum import raw_crc
 from tensor_registry._tensors.chunks import (
     CHUNK_BYTES,
     as_bytes,
+    copy_bits,
     copy_to_host,
     is_row_major,
     iter_chunks,
-    to_row_major,
 )
+from tensor_registry._tensors.memory import ALIGNMENT
 
 Shorten = Callable[[torch.Tensor], torch.Tensor]
 
@@ -79,22 +80,49 @@ def _staged(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
 
 
 def _messages(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    shorten = kernel_for(tensor.device) if tensor.nbytes > CHUNK_BYTES else None
+    shorten = kernel_if_worthwhile(tensor)
     if shorten is None:
         yield from _staged(tensor)
     elif is_row_major(tensor) and _is_aligned(tensor):
         for span in iter_chunks(as_bytes(tensor), SPAN_BYTES):
             yield len(span), shorten(span)
     else:
-        for chunk in iter_chunks(tensor.detach(), SCRATCH_BYTES // tensor.element_size()):
-            data = as_bytes(to_row_major(chunk))
-            data = shorten(data if _is_aligned(data) else data.clone())
-            yield chunk.nbytes, data
+        chunks = iter_chunks(tensor.detach(), SCRATCH_BYTES // tensor.element_size())
+        yield tensor.nbytes, shorten_chunks(chunks, shorten)
+
+
+def shorten_chunks(chunks: Iterable[torch.Tensor], shorten: Shorten) -> torch.Tensor:
+    """Shorten the values of one or more chunks of any strides, without waiting for the device.
+
+    The result so far has the CRC of the chunks so far, so it stands in for them before the next.
+    """
+    short = None
+    for chunk in chunks:
+        short = shorten(_joined(short, chunk))
+    assert short is not None
+    return short
+
+
+def _joined(head: torch.Tensor | None, chunk: torch.Tensor) -> torch.Tensor:
+    """Return `head` and then the chunk's bytes. Leading zeros align them, and change no raw CRC."""
+    size = 0 if head is None else len(head)
+    start = size + -size % ALIGNMENT
+    data = torch.empty(start + chunk.nbytes, dtype=torch.uint8, device=chunk.device)
+    if head is not None:
+        data[: start - size].zero_()
+        data[start - size : start].copy_(head)
+    copy_bits(data[start:].view(chunk.dtype).view(chunk.shape), chunk)
+    return data
 
 
 def _is_aligned(tensor: torch.Tensor) -> bool:
     offset = int(tensor.storage_offset()) * tensor.element_size()
     return tensor.data_ptr() % _WORD_BYTES == 0 and offset % _WORD_BYTES == 0
+
+
+def kernel_if_worthwhile(tensor: torch.Tensor) -> Shorten | None:
+    """Return the kernel for a CUDA tensor, or None if the tensor should go through the host."""
+    return kernel_for(tensor.device) if tensor.nbytes > CHUNK_BYTES else None
 
 
 def kernel_for(device: torch.device) -> Shorten | None:

@@ -22,7 +22,7 @@ from tensor_registry._files.checkpoint import (
 from tensor_registry._metadata.manifest import stored_digests
 from tensor_registry._metadata.snapshot import SCALARS, Snapshot
 from tensor_registry._scan.exclusion import Exclusion, Patterns
-from tensor_registry._tensors.chunks import fill_chunks, read_chunks
+from tensor_registry._tensors.chunks import fill_chunks, is_cpu_row_major, read_chunks
 from tensor_registry._transfer.receiver import Receiver
 from tensor_registry._transfer.target import OPAQUE, Target, incomplete_on_error
 
@@ -114,14 +114,14 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
         receiver = Receiver(target, checkpoint.manifest, lambda _: digests)
         checkpoint.verified()
         with incomplete_on_error("Load it again."):
-            arrived = {
-                name: crc.to_hex(
-                    crc.transfer_with_crc(
-                        fill_chunks(destination), checkpoint.cursor(name).read_into
-                    )
-                )
-                for name, destination in receiver.destinations.items()
-            }
+            arrived = {}
+            for name, destination in receiver.destinations.items():
+                buffers, read_into = fill_chunks(destination), checkpoint.cursor(name).read_into
+                if is_cpu_row_major(destination):
+                    arrived[name] = crc.to_hex(crc.transfer_with_crc(buffers, read_into))
+                else:  # it is staged, so `finish` digests the tensor itself
+                    for buffer in buffers:
+                        read_into(buffer)
             receiver.finish(digests, arrived)
 
 

@@ -1,7 +1,8 @@
 """`broadcast`: copies one rank's model to the others, over `torch.distributed`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import msgspec
 import torch
@@ -12,6 +13,7 @@ from tensor_registry._metadata.manifest import Manifest, stored_digests, unique_
 from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
 from tensor_registry._network.wire import Refusal
 from tensor_registry._scan.exclusion import Exclusion, Patterns
+from tensor_registry._tensors import groups
 from tensor_registry._tensors.chunks import (
     as_bytes,
     as_memoryview,
@@ -75,12 +77,14 @@ def broadcast(
 def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
     with collectives.sharing_errors():
         snapshot = Snapshot(model, Exclusion(exclude), INTEGERS)
+        collectives.locate(snapshot.tensors.values())
         manifest = snapshot.manifest_with_digests()
     collectives.broadcast_bytes(manifest.to_json().encode())
-    with collectives.sharing_errors():
-        pass  # the other ranks check the manifest here, and may raise
+    device = collectives.agree_on_bucket_device()
+    with collectives.sharing_errors():  # the other ranks check the manifest here, and may raise
+        staging = _new_staging(manifest, device)
     with incomplete_on_error("Broadcast again to repair it."):
-        collectives.broadcast_buckets(_buckets(manifest, snapshot.tensors), is_source=True)
+        collectives.broadcast_buckets(_buckets(manifest, snapshot.tensors), staging, is_source=True)
         with collectives.sharing_errors():
             later = snapshot.rescan()
             changes = snapshot.changes(later) or {
@@ -95,7 +99,9 @@ def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None
 def _receive(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
     with collectives.sharing_errors():
         target = Target(model, Exclusion(exclude))
+        collectives.locate(entry.tensor for entry in target.state.entries.values())
     text, edits = collectives.broadcast_bytes(b""), ExitStack()
+    device = collectives.agree_on_bucket_device()
     with collectives.sharing_errors():
         manifest = Manifest.from_json(text)
         digests = stored_digests(manifest)
@@ -104,11 +110,18 @@ def _receive(model: object, exclude: Patterns, collectives: "_Collectives") -> N
             path: edits.enter_context(writable_view(tensor))
             for path, tensor in receiver.destinations.items()
         }
+        staging = _new_staging(manifest, device)
     with incomplete_on_error("Broadcast again to repair it."):
-        collectives.broadcast_buckets(_buckets(manifest, destinations), is_source=False)
+        collectives.broadcast_buckets(_buckets(manifest, destinations), staging, is_source=False)
         with collectives.sharing_errors():
             edits.close()
             receiver.finish(digests, {})
+
+
+def _new_staging(manifest: Manifest, device: torch.device) -> torch.Tensor:
+    """Allocate the buffer for buckets. A rank that failed to later would leave the rest waiting."""
+    size = sum(info.nbytes + ALIGNMENT for info in unique_tensors(manifest).values())
+    return torch.empty(min(size, _BUCKET_BYTES), dtype=torch.uint8, device=device)
 
 
 def _buckets(manifest: Manifest, tensors: Mapping[str, torch.Tensor]) -> Iterator[_Bucket]:
@@ -149,11 +162,31 @@ class _Collectives:
         if src not in self._members:
             raise RegistryError(f"src is a global rank of the group, {self._members}, not {src!r}.")
         self._src, self._group = int(src), group
-        backends = dict(item.split(":") for item in dist.get_backend_config(group).split(","))
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self._device = torch.device("cpu")
-        if accelerator and backends.get(accelerator.type, "gloo") != "gloo":
-            self._device = torch.device(accelerator.type, torch.accelerator.current_device_index())
+        self._model_devices: Collection[torch.device] = ()
+
+    def locate(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Record where this rank's model is. Call it before the first collective, if at all."""
+        self._model_devices = dict.fromkeys(tensor.device for tensor in tensors)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        """The device for everything but the buckets."""
+        return groups.message_device(self._group, self._model_devices)
+
+    def agree_on_bucket_device(self) -> torch.device:
+        """Where the group has a choice, use the accelerators only if every rank's model does."""
+        kind = groups.accelerator_type(self._group)
+        if kind is None or kind == self._device.type:
+            return self._device
+        if self._minimum(any(device.type == kind for device in self._model_devices)):
+            return groups.device_of_type(kind, self._group, self._model_devices)
+        return self._device
+
+    def _minimum(self, value: int) -> int:
+        values = torch.tensor([value], dtype=torch.int64, device=self._device)
+        with _failures():
+            dist.all_reduce(values, dist.ReduceOp.MIN, self._group)
+            return int(values)
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -165,10 +198,7 @@ class _Collectives:
             failure = error
             known = error if isinstance(error, RegistryError) else RegistryError(f"{error!r}.")
             report = msgspec.json.encode(Refusal(known.summary, known.problems))
-        first = torch.tensor([dist.get_rank() if report else _NO_RANK], device=self._device)
-        with _failures():
-            dist.all_reduce(first, dist.ReduceOp.MIN, self._group)
-        if (rank := int(first)) in self._members:
+        if (rank := self._minimum(dist.get_rank() if report else _NO_RANK)) in self._members:
             refusal = msgspec.json.decode(self.broadcast_bytes(report, rank), type=Refusal)
             raise RegistryError(f"rank {rank}: {refusal.summary}", refusal.problems) from failure
 
@@ -177,20 +207,22 @@ class _Collectives:
         size = torch.tensor([len(data)], device=self._device)
         with _failures():
             dist.broadcast(size, src, self._group)
-            padded = bytearray(data[: int(size)].ljust(int(size)))
+            length = int(size)
+            padded = bytearray(data[:length].ljust(length))
             buffer = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
             dist.broadcast(buffer, src, self._group)
         return bytes(as_memoryview(buffer.cpu()))
 
-    def broadcast_buckets(self, buckets: Iterator[_Bucket], *, is_source: bool) -> None:
-        staging = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device=self._device)
+    def broadcast_buckets(
+        self, buckets: Iterator[_Bucket], staging: torch.Tensor, *, is_source: bool
+    ) -> None:
         for bucket in buckets:
             offset, size, last = bucket[-1]
-            is_alone = offset == 0
-            if is_alone and last is not None and last.device == self._device and is_row_major(last):
-                buffer, slots = as_bytes(last), []
+            alone = last if offset == 0 else None
+            if alone is not None and alone.device == staging.device and is_row_major(alone):
+                buffer, slots = as_bytes(alone), []
                 if not is_source:
-                    bump_version(last)
+                    bump_version(alone)
             else:
                 buffer = staging[: offset + size]
                 slots = [

@@ -116,11 +116,12 @@ def pull(
                 "Pull again to repair it. A source that trains should use server.updating()."
             ),
         ):
+            filled: Collection[str] = ()
             arrived: dict[str, str] = {}
             if agent and regions:
-                arrived = read_directly(agent, channel, regions, destinations, advance)
+                filled, arrived = read_directly(agent, channel, regions, destinations, advance)
             arrived |= source.stream(
-                {p: t for p, t in destinations.items() if p not in arrived}, advance
+                {p: t for p, t in destinations.items() if p not in filled}, advance
             )
             # Equal digests from a second reading show that the source did not change.
             channel.send(wire.Rescan())

@@ -1,9 +1,8 @@
 """The part of a pull that goes over NIXL."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,14 +11,20 @@ import torch
 from tensor_registry._checksum import crc
 from tensor_registry._checksum.threads import thread_map
 from tensor_registry._network import nixl, wire
-from tensor_registry._tensors.chunks import as_bytes, bump_version
+from tensor_registry._tensors.chunks import as_bytes, as_memoryview, bump_version
 
-_READ_BYTES = 4 << 20
+_HOST_READ_BYTES = 4 << 20
+"""Small enough that what a read brings is still in the CPU's cache when its CRC is computed."""
+
+_GPU_READ_BYTES = 64 << 20
+"""Nothing looks at these bytes until all have arrived, so only progress and pings limit a read."""
+
 _PING_SECONDS = 0.1
 
 
 class _Move(NamedTuple):
-    span: crc.Span
+    path: str
+    chunk: torch.Tensor
     to: wire.Region
     origin: wire.Region
 
@@ -30,48 +35,61 @@ def read_directly(
     offer: tuple[bytes, Mapping[str, wire.Region | None]],
     destinations: Mapping[str, torch.Tensor],
     advance: Callable[[int], None],
-) -> dict[str, str]:
-    """Fill the tensors that are row-major on both sides, and return the digests of what arrived."""
+) -> tuple[Collection[str], dict[str, str]]:
+    """Fill the tensors that are row-major on both sides.
+
+    Return their paths, and the digests of those on the host. A GPU's tensors are digested later
+    and together, since each digest there makes the host wait.
+    """
     metadata, regions = offer
     moves = [
         move
         for path, destination in destinations.items()
         for move in _moves(path, destination, regions[path])
     ]
-    filled = {move.span.name: destinations[move.span.name] for move in moves}
+    filled = {move.path: destinations[move.path] for move in moves}
     for destination in filled.values():
         bump_version(destination)
     batches = [
         batch
-        for _, same_devices in groupby(moves, lambda move: (move.to[1], move.origin[1]))
-        for batch in crc.batches(list(same_devices), lambda move: move.span.size, _READ_BYTES)
+        for (gpu, _), same_devices in groupby(moves, lambda move: (move.to[1], move.origin[1]))
+        for batch in crc.batches(
+            list(same_devices), lambda move: move.chunk.nbytes, _read_bytes(gpu)
+        )
     ]
 
-    def fetch(batch: Sequence[_Move]) -> list[int]:
-        read([(move.to, move.origin, move.span.size) for move in batch])
-        return [move.span.crc() for move in batch]
+    def fetch(batch: Sequence[_Move]) -> list[crc.Part]:
+        read([(move.to, move.origin, move.chunk.nbytes) for move in batch])
+        return [
+            (path, chunk.nbytes, crc.buffers_crc([as_memoryview(chunk)]))
+            for path, chunk, _, _ in batch
+            if chunk.is_cpu
+        ]
 
-    values, last_ping = [], time.monotonic()
+    parts, last_ping = [], time.monotonic()
     with ExitStack() as stack:
         stack.enter_context(agent.registering(filled.values()))
         read = stack.enter_context(agent.reading_from(metadata, channel.timeout))
         fetched = stack.enter_context(thread_map(fetch, batches, nixl.READERS))
         for batch, crcs in zip(batches, fetched, strict=True):
-            values += crcs
-            advance(sum(move.span.size for move in batch))
+            parts += crcs
+            advance(sum(move.chunk.nbytes for move in batch))
             if time.monotonic() - last_ping > _PING_SECONDS:  # the server cannot see the reads
                 channel.send(wire.Alive())
                 channel.expect(wire.Alive)
                 last_ping = time.monotonic()
-    return crc.combine(filled, [move.span for move in moves], values)
+    return filled, crc.combine(parts)
+
+
+def _read_bytes(gpu: int | None) -> int:
+    return _HOST_READ_BYTES if gpu is None else _GPU_READ_BYTES
 
 
 def _moves(path: str, destination: torch.Tensor, origin: wire.Region | None) -> Iterator[_Move]:
     to = nixl.region(destination)
     if to is None or origin is None:
         return
-    data = as_bytes(destination)
-    for start in range(0, len(data), _READ_BYTES):
-        chunk = data[start : start + _READ_BYTES]
-        span = crc.Span(path, len(chunk), partial(crc.tensor_crc, chunk))
-        yield _Move(span, (to[0] + start, to[1]), (origin[0] + start, origin[1]))
+    data, size = as_bytes(destination), _read_bytes(to[1])
+    for start in range(0, len(data), size):
+        chunk = data[start : start + size]
+        yield _Move(path, chunk, (to[0] + start, to[1]), (origin[0] + start, origin[1]))

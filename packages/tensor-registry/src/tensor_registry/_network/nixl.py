@@ -14,7 +14,7 @@ import torch
 
 from tensor_registry._errors import RegistryError
 from tensor_registry._network.wire import Region
-from tensor_registry._tensors import streams
+from tensor_registry._tensors import forks, streams
 from tensor_registry._tensors.chunks import is_row_major
 
 READERS = 2
@@ -63,6 +63,7 @@ class Agent:
         with _failures():
             self._agent = nixl.nixl_agent(f"{role}-{secrets.token_hex(8)}", config)
             self._agent.create_backend("UCX", settings)
+        forks.keep_in_children(self)
         self._reading = threading.Lock()
         self._lock = threading.Lock()
         self._registered: dict[tuple[Region, int], tuple[Any, int]] = {}
@@ -77,9 +78,14 @@ class Agent:
 
     @contextmanager
     def registering(self, tensors: Collection[torch.Tensor]) -> Iterator[None]:
-        """Register the tensors that have a region. Several pulls may register the same tensor."""
+        """Register the tensors that have a region. Several pulls may register the same tensor.
+
+        One of their GPUs is current in the block. UCX cannot use GPU memory in a thread with none.
+        """
         streams.wait_for(tensors)  # NIXL knows nothing of streams
         with ExitStack() as stack:
+            gpus = (tensor.device.index for tensor in tensors if tensor.is_cuda)
+            stack.enter_context(streams.using_gpu(next(gpus, None)))
             for tensor in tensors:
                 if where := region(tensor):
                     self._change_refcount((where, tensor.nbytes), 1)
@@ -87,8 +93,8 @@ class Agent:
             yield
 
     def _change_refcount(self, key: tuple[Region, int], change: int) -> None:
-        with self._lock, _failures():
-            (address, device), size = key
+        (address, device), size = key
+        with self._lock, streams.using_gpu(device), _failures():
             if key not in self._registered:
                 block = address, size, device or 0, ""
                 self._registered[key] = (
@@ -111,7 +117,8 @@ class Agent:
             deadline = time.monotonic() + timeout
             local = self._descriptors([(to, size) for to, _, size in moves])
             remote = self._descriptors([(origin, size) for _, origin, size in moves])
-            with _failures():
+            (_, device), _, _ = moves[0]
+            with streams.using_gpu(device), _failures():
                 handle = self._agent.initialize_xfer("READ", local, remote, peer)
                 try:
                     status = self._agent.transfer(handle)

@@ -116,8 +116,8 @@ def _quantized_parts(tensor: torch.Tensor) -> Parts:
     streams.wait_for([tensor])  # the parts are copied below, so pending writes must finish
     form = f"quantized {describe_tensor(tensor)}"
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-        scales = torch.tensor(tensor.q_scale(), dtype=torch.float64)
-        zero_points = torch.tensor(tensor.q_zero_point())
+        scales = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
+        zero_points = torch.tensor(tensor.q_zero_point(), device="cpu")
     else:
         scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         form += f" along {tensor.q_per_channel_axis()}"
@@ -133,6 +133,6 @@ def _array_parts(array: np.ndarray[Any, Any]) -> Parts:
             return Parts({"": torch.from_numpy(array)})
         except (TypeError, ValueError):
             pass
-    data = torch.tensor(np.frombuffer(array.tobytes(), np.uint8))
+    data = torch.tensor(np.frombuffer(array.tobytes(), np.uint8), device="cpu")
     reason = "the array is read-only, or torch cannot view its dtype or strides"
     return Parts({"": data}, f"array of {array.dtype}{list(array.shape)}", reason)

@@ -1,12 +1,13 @@
 """Double buffering on the host: a GPU copies one buffer while the host uses the other."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Self
 
 import torch
 
-from tensor_registry._tensors import streams
+from tensor_registry._tensors import forks, streams
 
 
 class _Buffer:
@@ -20,19 +21,23 @@ class Staging:
 
     def __init__(self) -> None:
         self._current, self._other = _Buffer(), _Buffer()
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._other.wait()
-        self._current.wait()
+        if os.getpid() == self._process:  # a child may close a generator that it has inherited
+            self._other.wait()
+            self._current.wait()
 
     def take(self, like: torch.Tensor) -> torch.Tensor:
         """Switch buffers, wait for the new one to be free, and return it shaped as `like`."""
         self._current, self._other = self._other, self._current
         self._current.wait()
         if len(self._current.data) < like.nbytes:
+            if like.is_cuda:
+                forks.keep_in_children(self)
             self._current.data = torch.empty(
                 like.nbytes, dtype=torch.uint8, device="cpu", pin_memory=like.is_cuda
             )

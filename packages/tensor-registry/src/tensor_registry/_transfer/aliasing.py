@@ -109,7 +109,7 @@ def _dry_run_succeeds(writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
         return len({tensor_crc(value) for _, value in writes}) == 1
     base = writes[0][0].data_ptr() // ALIGNMENT * ALIGNMENT
     size = max(View.of(destination).end for destination, _ in writes) - base
-    scratch = torch.empty(size + -size % ALIGNMENT, dtype=torch.uint8)
+    scratch = torch.empty(size + -size % ALIGNMENT, dtype=torch.uint8, device="cpu")
     trials = []
     for destination, value in writes:
         offset = (destination.data_ptr() - base) // destination.element_size()
