@@ -128,6 +128,7 @@ class Stream:
         self.deferred.append((self.busy_until, effect))
 
     def query(self):
+        self._runtime.use(self.device_index)
         self._runtime.poll()
         return self.busy_until <= self._runtime.now
 
@@ -141,10 +142,11 @@ class Stream:
         return event
 
     def wait_event(self, event):
+        self._runtime.use(self.device_index)
         self.busy_until = max(self.busy_until, event.time)
 
     def wait_stream(self, stream):
-        self.busy_until = max(self.busy_until, stream.busy_until)
+        self.wait_event(stream.record_event())
 
     def is_capturing(self):
         return False
