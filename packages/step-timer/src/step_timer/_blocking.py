@@ -4,6 +4,7 @@ import sys
 import time
 from itertools import pairwise
 
+from step_timer import _devices, _private
 from step_timer._errors import MissingMarkError
 
 _MARKS = ("start", "fetch", "fwd", "bwd", "opt")
@@ -123,14 +124,22 @@ class StepTimer:
 
 
 def _synchronize() -> None:
-    """Wait for each loaded framework's accelerator. An unloaded framework has queued no work."""
+    """Wait for the devices that each loaded framework uses, or else for its current one."""
     if (torch := sys.modules.get("torch")) is not None:
         # Call before checking: users' tests patch this function on machines with no accelerator.
         try:
-            torch.accelerator.synchronize()
+            used = _private.cuda_contexts()
+            if used is None or used == [torch.cuda.current_device()]:
+                torch.accelerator.synchronize()
+            else:
+                for index in used:
+                    torch.accelerator.synchronize(index)
         except Exception:
             if torch.accelerator.is_available():
                 raise
-    paddle = sys.modules.get("paddle")
-    if paddle is not None and paddle.device.get_device() != "cpu":
-        paddle.device.synchronize()
+    if clock := _devices.paddle_clock():
+        if memory := _devices.allocated_bytes(clock):
+            for index in (index for index, size in enumerate(memory) if size):
+                clock.module.synchronize(str(clock.on(index)))
+        else:
+            clock.module.synchronize()

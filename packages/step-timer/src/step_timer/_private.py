@@ -1,7 +1,7 @@
 """Every use of a private name of another library."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -79,6 +79,23 @@ def on_hard_exit(action: Callable[[], None]) -> None:
 def is_pickling_a_tensor(depth: int) -> bool:
     """Whether the caller `depth` frames up is torch itself, which pickles by `torch.save`."""
     return sys._getframe(depth + 1).f_globals.get("__name__") == "torch.storage"
+
+
+def cuda_contexts() -> list[int] | None:
+    """Return the GPUs on which torch has a context, or None if it cannot tell. It creates none."""
+    torch: Any = sys.modules.get("torch")
+    try:
+        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        return list(filter(torch._C._cuda_hasPrimaryContext, range(count))) if count else None
+    except AttributeError:
+        return None
+
+
+def parameters_of(optimizer: Any) -> Iterator[Any]:
+    """Yield the parameters of torch's or Paddle's optimizer, whose list may hold groups."""
+    items = getattr(optimizer, "param_groups", None) or getattr(optimizer, "_parameter_list", None)
+    for item in items or ():
+        yield from item.get("params", ()) if isinstance(item, dict) else [item]
 
 
 def paddle_is_tracing(paddle: Any) -> Callable[[], bool]:

@@ -3,15 +3,16 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from math import inf
 from time import perf_counter
 from typing import Any, Self
 
+from step_timer import _devices
 from step_timer._errors import print_warning
-from step_timer._events.buffer import PENDING, STEP, EventBuffer, InSection, Staged
+from step_timer._events.buffer import PENDING, STEP, EventBuffer, InSection
 from step_timer._events.clocks import Clock, is_on_device
 from step_timer._events.flops import Flops
 from step_timer._events.names import GC, OTHER
@@ -22,6 +23,8 @@ _FIRST_WRITE_SECONDS, _WRITE_SECONDS = 0.01, 1.0
 """The interval between writes starts at the first value, and doubles up to the second."""
 _WRITE_EVENTS = 4096
 _COUNTS_PER_STEP = 3
+_SEARCH_SECONDS = 1.0
+"""The interval between searches for the model's device, since a model can move."""
 
 
 class Recorder:
@@ -40,8 +43,9 @@ class Recorder:
         flops_per_token: The model's FLOPs for each token, padding included. It is an alternative
             to `flops_per_step`.
         peak_flops: The peak FLOP/s of one device, for MFU.
-        clock: The source of device time. By default it is the accelerator that the program has
-            initialized, if any.
+        clock: The source of device time. By default it is the accelerator that holds the
+            process's tensors. If several do and the program has chosen none with `set_device`,
+            only the host is timed, and the report says so.
 
     Raises:
         ValueError: A FLOP count is not positive, both `flops_per_step` and `flops_per_token` are
@@ -62,6 +66,9 @@ class Recorder:
         print(step_timer.report("logs")["steps"])  # 10
         ```
     """
+
+    _search_at = -inf
+    _has_warned = False
 
     def __init__(
         self,
@@ -239,9 +246,36 @@ class Recorder:
         return buffer
 
     def _start(self) -> None:
-        self._buffer.find_device()
-        if self._buffer.device:
-            self.mark(OTHER)  # the first phase needs an event to start from
+        self._find_device()
+
+    def _parameters(self) -> Iterable[Any]:
+        """Return the parameters that are being trained, as far as they are known."""
+        return ()
+
+    def _find_device(self) -> None:
+        """Time the model's device. The program may start to use one, or another, at any time."""
+        buffer = self._buffer
+        if not buffer.seeks_device:
+            if not buffer.device:
+                buffer.use_clock(buffer.clock)
+            return
+        now = self._times[-1] if self._times else buffer.written_time
+        if buffer.device and now < self._search_at:
+            return
+        clocks, is_guess = _devices.choose(self._parameters())
+        if not clocks:
+            return
+        if buffer.clock not in clocks:
+            buffer.use_clock(clocks[0])
+            buffer.is_model_timed = None
+        if not is_guess:  # with several devices, the events still tell when a count has arrived
+            buffer.is_model_timed = len(clocks) == 1
+        if self.steps:
+            self._search_at = now + _SEARCH_SECONDS
+            if len(clocks) > 1 and not self._has_warned:
+                self._has_warned = True
+                names = " and ".join(map(str, clocks))
+                print_warning(f"only the host is timed while this process uses {names}.")
 
     def _enter(self, name: str, interrupted: Any = PENDING) -> None:
         """Open a section. `interrupted` is the label of the time before it."""
@@ -260,9 +294,9 @@ class Recorder:
         try:
             if not is_on_device(count):
                 return float(count)
-            self._buffer.find_device()
-            self._due, clock = -inf, self._buffer.clock
-            return Staged(clock.stage(count)) if self._buffer.device and clock.is_usable() else None
+            self._find_device()
+            self._due = -inf
+            return self._buffer.stage(count)
         except Exception as error:
             self._fail(ValueError(f"a count is one number, and this one is not: {error}"))
             return None
@@ -309,8 +343,8 @@ class Recorder:
         return is_step or self.steps > 0 or len(self._times) > _WRITE_EVENTS
 
     def _write(self) -> None:
+        self._find_device()
         self._buffer.write()
-        self._buffer.find_device()
 
     def _written_metrics(self, last: int) -> dict[str, float]:
         from step_timer._analysis.metrics import recent_metrics  # loads NumPy

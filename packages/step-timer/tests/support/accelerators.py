@@ -1,108 +1,236 @@
-"""The tests of timing on a GPU, for either framework. On CPU the GPU is simulated."""
+"""The tests of timing on GPUs, for either framework. A subclass sets `gpus` to a class of them."""
 
-import time
+import gc
+import os
 
 import pytest
+from pytest import approx  # noqa: PT013
 
-from step_timer import Recorder, StepTimer, report
+import step_timer
+from step_timer import Recorder, StepTimer
+from step_timer._auto.probes import Process
 
-LOADS = {"fetch": 1, "fwd": 2, "bwd": 4, "opt": 1}
+from . import clock
+from .gpus import run
 
-
-class SimulatedGpu:
-    """A queue that makes no progress until the host waits for it, and the host's clock."""
-
-    def __init__(self, monkeypatch):
-        self._now = self._queued = 0.0
-        monkeypatch.setattr(time, "perf_counter", lambda: self._now)
-
-    def work(self, units):
-        self._queued += units / 100
-
-    def synchronize(self):
-        self._now = self._queued
-
-    def event(self, enable_timing=False):
-        gpu = self
-
-        class Event:
-            def record(self):
-                self.time = gpu._queued
-
-            def query(self):
-                return self.time <= gpu._now
-
-            def synchronize(self):
-                gpu._now = max(gpu._now, self.time)
-
-            def elapsed_time(self, end):
-                assert enable_timing
-                end.synchronize()  # as Paddle's does
-                return 1e3 * (end.time - self.time)
-
-        return Event()
+LOADS = {"fetch": 0.01, "fwd": 0.02, "bwd": 0.04, "opt": 0.01}
+STEPS = 30
+PAUSE = clock.FULL_COLLECTION_SECONDS
+WORK = {"forward": 0.1, "backward": 0.2, "optimizer": 0.02}
 
 
-class RealGpu:
-    """`module` is `torch.cuda` or `paddle.device`. A unit of work is a product of matrices."""
-
-    def __init__(self, module, matrix):
-        self.event, self.synchronize, self._matrix = module.Event, module.synchronize, matrix
-        self.work(20)  # until its clocks have risen
-        self.synchronize()
-
-    def work(self, units):
-        for _ in range(units):
-            self._matrix @ self._matrix
-
-
-def record(recorder, gpu, steps, count=None):
+def record(recorder, gpus, steps, count=None):
     for _ in range(steps):
-        for name, units in LOADS.items():
-            gpu.work(units)
+        for name, seconds in LOADS.items():
+            gpus.work(seconds, 0)
             recorder.mark(name)
         recorder.step(tokens=count)
 
 
-def waits(gpu, work):
+def waits(gpus, work, index=0):
     """Whether `work` returns only once the GPU has done what was queued before it."""
     for _ in range(2):  # loading a kernel and pinning memory may wait, the first time
-        gpu.work(200)
-        (queued := gpu.event()).record()
+        gpus.work(3, index)
+        queued = gpus.queued_event(index)
         work()
         has_waited = queued.query()
-        gpu.synchronize()
+        gpus.wait(index)
     return has_waited
 
 
-class Timing:
-    """Needs the fixtures `gpu`, and `seven`, a tensor on it."""
+def which_timers_wait(gpus, out):
+    seven, (model, optimizer, batch) = gpus.tensor(7, 0), gpus.training(0)
 
-    def test_the_recorder_never_synchronizes(self, gpu, seven, tmp_path, capsys):
-        def train():
-            with Recorder(tmp_path, callback=lambda *_: None, every=2) as recorder:
-                record(recorder, gpu, 3, seven)
-                with recorder.section("checkpoint"):
-                    gpu.work(1)
-                recorder.metrics()
+    def by_hand():
+        with Recorder(out, callback=lambda *_: None, every=2) as recorder:
+            record(recorder, gpus, 3, seven)
+            with recorder.section("checkpoint"):
+                gc.collect()
+            recorder.metrics()
 
-        assert not waits(gpu, train)
-        assert waits(gpu, StepTimer(enabled=True).now)
-        assert "step-timer:" not in capsys.readouterr().err
+    def automatically():
+        step_timer.auto(out, callback=lambda *_: None, every=2)
+        for _ in range(5):
+            model(batch).sum().backward()
+            gc.collect()
+            optimizer.step()
 
-    def test_the_recorder_agrees_with_the_blocking_timer(self, gpu, seven, tmp_path):
-        timer, profiles = StepTimer(enabled=True), []
-        for _ in range(12):
-            timer.mark("start")
-            for name, units in LOADS.items():
-                gpu.work(units)
-                timer.mark(name)
-            profiles.append(timer.profile(7))
-        with Recorder(tmp_path) as recorder:
-            record(recorder, gpu, 12, seven)
-            gpu.synchronize()
-            metrics = recorder.metrics()
+    return [waits(gpus, work) for work in (by_hand, automatically, StepTimer(enabled=True).now)]
+
+
+def time_both_ways(gpus, out):
+    timer, profiles, seven = StepTimer(enabled=True), [], gpus.tensor(7, 0)
+    gpus.work(0.5, 0)  # until its clocks have risen
+    for _ in range(12):
+        timer.mark("start")
+        for name, seconds in LOADS.items():
+            gpus.work(seconds, 0)
+            timer.mark(name)
+        profiles.append(timer.profile(7))
+    with Recorder(out) as recorder:
+        record(recorder, gpus, 12, seven)
+        gpus.wait(0)
+        return profiles, recorder.metrics()
+
+
+class OnOneGpu:
+    def test_only_the_blocking_timer_waits_for_the_device(self, tmp_path):
+        assert run(self.gpus, which_timers_wait, tmp_path)[1] == [False, False, True]
+
+    def test_the_recorder_agrees_with_the_blocking_timer(self, tmp_path):
+        report, (profiles, metrics), _ = run(self.gpus, time_both_ways, tmp_path)
         for name in LOADS:
             median = sorted(profile[f"{name}_ms"] for profile in profiles)[6]
-            assert metrics[f"{name}_device_ms"] == pytest.approx(median, rel=0.15)
-        assert report(tmp_path)["rates"]["tokens"]["total"] == 12 * 7
+            assert metrics[f"{name}_device_ms"] == approx(median, rel=0.15)
+        assert report["rates"]["tokens"]["total"] == 12 * 7
+
+
+def train(gpus, out, timer, *, on=(1,), others=(), current=None, count_on=None):
+    """Train on each GPU of `on` in turn, beside `others`: pairs of a GPU and a tensor's size."""
+    recorder = Recorder(out) if timer == "recorder" else step_timer.auto(out)
+    mark = recorder.mark if recorder else len
+    if current is not None:
+        gpus.set_device(current)
+    _kept = [gpus.tensor(0.0, *other) for other in others]
+    for index in on:
+        model, optimizer, batch = gpus.training(index)
+        count = gpus.tensor(7, index if count_on is None else count_on)
+        for _ in range(STEPS):
+            loss = model(batch).sum()
+            gpus.work(WORK["forward"], index)
+            mark("forward")
+            loss.register_hook(lambda _, index=index: gpus.work(WORK["backward"], index))
+            loss.backward()
+            mark("backward")
+            optimizer.step()
+            if recorder:
+                recorder.step(tokens=count)
+            gpus.wait(index)
+    return gpus.contexts()
+
+
+def wait_on_gpu_1(gpus, out):
+    Recorder(out).step()
+    _kept = gpus.tensor(0.0, 1)
+    return waits(gpus, StepTimer(enabled=True).now, 1), gpus.contexts()
+
+
+def shares(report):
+    """Return the forward and the backward pass's shares of a step on the device."""
+    step = report["device_step_ms"]["p50"]
+    return [report["phases"][n]["device_step_ms"]["p50"] / step for n in ("forward", "backward")]
+
+
+RIGHT_SHARES = approx([1 / 3, 2 / 3], abs=0.05)
+LARGE = 100_000
+
+
+class OnTwoGpus:
+    @pytest.mark.parametrize("timer", ["recorder", "auto"])
+    def test_the_models_gpu_is_timed_and_no_other_is_touched(self, tmp_path, timer):
+        report, contexts, errors = run(self.gpus, train, tmp_path, timer)
+        assert shares(report) == RIGHT_SHARES
+        assert (report["findings"], report["warnings"], contexts, errors) == ([], [], {1}, "")
+
+    @pytest.mark.parametrize(
+        ("timer", "options"),
+        [
+            pytest.param("recorder", {"others": [(0, 1)]}, id="a stray tensor"),
+            pytest.param("recorder", {"others": [(0, LARGE // 10)], "current": 1}, id="chosen"),
+            pytest.param("auto", {"others": [(0, LARGE)]}, id="a larger teacher"),
+        ],
+    )
+    def test_tensors_on_another_gpu_mislead_nothing(self, tmp_path, timer, options):
+        report, _, errors = run(self.gpus, train, tmp_path, timer, **options)
+        assert (shares(report), report["warnings"], errors) == (RIGHT_SHARES, [], "")
+
+    def test_a_recorder_that_cannot_tell_the_gpu_says_so(self, tmp_path):
+        report, _, errors = run(self.gpus, train, tmp_path, "recorder", others=[(0, LARGE // 10)])
+        assert errors.count("only the host is timed") == 1
+        assert "no device time" in report["warnings"][0]
+        assert (report["phases"]["forward"]["device_seconds"], report["findings"]) == (None, [])
+        assert report["rates"]["tokens"]["total"] == 7 * STEPS
+
+    def test_a_count_may_be_on_another_gpu(self, tmp_path):
+        report, _, _ = run(self.gpus, train, tmp_path, "recorder", count_on=0)
+        assert (shares(report), report["rates"]["tokens"]["total"]) == (RIGHT_SHARES, 7 * STEPS)
+
+    def test_automatic_timing_follows_training_to_another_gpu(self, tmp_path):
+        report, _, _ = run(self.gpus, train, tmp_path, "auto", on=(0, 1))
+        forward, backward, other = (
+            report["phases"][name]["device_seconds"] for name in ("forward", "backward", "other")
+        )
+        assert backward / forward == approx(2, rel=0.1)
+        assert other < forward  # the move is seen within a few seconds
+
+    def test_the_blocking_timer_waits_for_the_gpu_in_use_and_touches_no_other(self, tmp_path):
+        assert run(self.gpus, wait_on_gpu_1, tmp_path)[1] == (True, {1})
+
+
+def pause_between_kernels(gpus, out, timer, pause, queued):
+    """Each forward pass queues some work, pauses for `PAUSE`, and queues 0.1 s more."""
+    model, optimizer, batch = gpus.training(0)
+    recorder = Recorder(out) if timer == "recorder" else step_timer.auto(out)
+    for _ in range(STEPS):
+        loss = model(batch).sum()
+        gpus.work(queued, 0)
+        if pause == "gc":
+            gc.collect()
+        else:  # neither framework's compiler runs on simulated GPUs
+            end = Process.tracker.begin_compilation()
+            clock.sleep(PAUSE)
+            end(None)
+        gpus.work(0.1, 0)
+        loss.backward()
+        optimizer.step()
+        if recorder:
+            recorder.mark("forward")
+            recorder.step()
+        gpus.wait(0)
+
+
+def time_a_forked_child(gpus, out):
+    recorder, count = Recorder(out / "parent"), gpus.tensor(7, 0)
+    record(recorder, gpus, 3, count)
+    if not (child := os.fork()):
+        try:
+            with Recorder(out) as own:
+                for _ in range(5):
+                    own.step()
+                    recorder.step()
+            recorder.close()
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1]
+
+
+def lose_the_statistics(gpus, out, index):
+    gpus.hide_memory()
+    return train(gpus, out, "recorder", on=[index])
+
+
+class OnSimulatedGpus:
+    @pytest.mark.parametrize(
+        ("timer", "pause"), [("recorder", "gc"), ("auto", "gc"), ("auto", "compile")]
+    )
+    @pytest.mark.parametrize("queued", [0, 0.06, 0.15])
+    def test_a_pause_costs_the_time_that_the_gpu_idles(self, tmp_path, timer, pause, queued):
+        report, _, _ = run(self.gpus, pause_between_kernels, tmp_path, timer, pause, queued)
+        idle, row = max(PAUSE - queued, 0), report["phases"][pause]
+        # Automatic timing sees the first step on the host alone, and partly as start-up.
+        expected = STEPS * PAUSE, STEPS * idle
+        assert (row["seconds"], row["device_seconds"]) == approx(expected, abs=1.1 * PAUSE)
+        assert [finding["kind"] for finding in report["findings"]] == ([pause] if idle else [])
+
+    def test_a_forked_child_times_its_host(self, tmp_path):
+        report, status, _ = run(self.gpus, time_a_forked_child, tmp_path)
+        assert (status, report["steps"], report["device_step_ms"]) == (0, 5, None)
+
+    @pytest.mark.parametrize("index", [0, 1])
+    def test_with_no_memory_statistics_the_split_is_right_or_disowned(self, tmp_path, index):
+        report, _, _ = run(self.gpus, lose_the_statistics, tmp_path, index)
+        assert not report["findings"]
+        if index == 0 or self.gpus.knows_contexts:
+            assert (shares(report), report["warnings"]) == (RIGHT_SHARES, [])
+        else:
+            assert (report["device_step_ms"], len(report["warnings"])) == (None, 1)

@@ -19,26 +19,30 @@ TICK = 5e-5
 FULL_COLLECTION_SECONDS = 0.1
 
 _START = 1000.0
-_now = _START
+_time = SimpleNamespace(now=_START)
 _background_sleeps = defaultdict(deque)
 
 
 def read():
-    return _now
+    return _time.now
 
 
 def tick():
-    global _now
-    _now += TICK
-    return _now
+    _time.now += TICK
+    return _time.now
+
+
+def share_with(runtime):
+    """Let simulated GPUs keep the time, so that it also passes while the host waits for them."""
+    global _time
+    runtime.now, _time = _time.now, runtime
 
 
 def sleep(seconds):
     """Pass time on the main thread. Another thread's sleep waits for `_charge_paddles_loader`."""
-    global _now
     thread = threading.current_thread()
     if thread is threading.main_thread():
-        _now += seconds
+        _time.now += seconds
     else:
         _background_sleeps[thread].append(seconds)
 
@@ -48,7 +52,7 @@ def install(launched=1.7e9, *, has_ranks=False):
     time = SimpleNamespace(
         perf_counter=read,
         sleep=lambda seconds: sleep(seconds),  # Paddle's `to_static` rewrites all but a lambda
-        time=lambda: launched + 1 + (_now - _START),
+        time=lambda: launched + 1 + (read() - _START),
         strftime=lambda _: "simulated",
     )
     _auto.time = log_writer.time = time
@@ -97,9 +101,9 @@ def _meet_after_backward(torch):
 
     def backward(*args, **kwargs):
         original(*args, **kwargs)
-        latest = torch.tensor([_now], dtype=torch.float64)
+        latest = torch.tensor([read()], dtype=torch.float64)
         torch.distributed.all_reduce(latest, torch.distributed.ReduceOp.MAX)
-        sleep(latest.item() - _now)
+        sleep(latest.item() - read())
 
     torch.autograd.backward = backward
 
@@ -110,8 +114,8 @@ def _meet_in_all_reduce(paddle):
 
     def all_reduce(tensor):
         original(tensor)
-        latest = paddle.to_tensor([_now], "float64")
+        latest = paddle.to_tensor([read()], "float64")
         original(latest, dist.ReduceOp.MAX)
-        sleep(latest.item() - _now)
+        sleep(latest.item() - read())
 
     dist.all_reduce = all_reduce

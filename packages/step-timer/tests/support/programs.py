@@ -42,17 +42,22 @@ def preload(frameworks):
 @cache
 def _start_warm_parent():
     _PROCESSES.set_forkserver_preload([f"{__package__}.warm_parent"])
-    settings = {"WARM_MODULES": " ".join(_warm_modules), "PYTHONPATH": os.pathsep.join(sys.path)}
+    paths = filter(None, [os.environ.get("PYTHONPATH"), *sys.path])
+    settings = {"WARM_MODULES": " ".join(_warm_modules), "PYTHONPATH": os.pathsep.join(paths)}
     with patch.dict(os.environ, settings):  # the server does not inherit `sys.path`
         forkserver.ensure_running()
 
 
+def in_new_process(function, *args):
+    _start_warm_parent()
+    with ProcessPoolExecutor(1, _PROCESSES) as pool:
+        return pool.submit(function, *args).result()
+
+
 def timed(out, program, *args, framework="torch", has_ranks=False, **environment):
     """Return the report, and what the program returned or else printed."""
-    _start_warm_parent()
     environment["FRAMEWORK"] = framework
-    with ProcessPoolExecutor(1, _PROCESSES) as pool:
-        output = pool.submit(_main, out, program, args, has_ranks, environment).result()
+    output = in_new_process(_main, out, program, args, has_ranks, environment)
     return step_timer.report(out), output
 
 

@@ -17,7 +17,8 @@ _BATCH_SIZE_TOLERANCE = 0.05
 
 def compare(before: Job, after: Job, limit: float | None) -> dict[str, Any]:
     """Compare the mean steps after warm-up, with evaluation and checkpoints included."""
-    old, new = _steps(before), _steps(after)
+    on_device = all(len(job.steady_on_device) >= _BLOCKS for job in (before, after))
+    old, new = _steps(before, on_device=on_device), _steps(after, on_device=on_device)
     old_mean, old_error = _estimate(sum(old.values()))
     new_mean, new_error = _estimate(sum(new.values()))
     ratio = new_mean / old_mean
@@ -44,9 +45,9 @@ def _verdict(low: float, high: float, limit: float) -> str:
     return "pass" if high <= limit else "inconclusive"
 
 
-def _steps(job: Job) -> dict[str, Array]:
-    steady = job.steady
-    columns = {name: column[steady] for name, column in job.training().items()}
+def _steps(job: Job, *, on_device: bool) -> dict[str, Array]:
+    steady = job.steady_on_device if on_device else job.steady
+    columns = {name: column[steady] for name, column in job.training(on_device=on_device).items()}
     if len(steady) < _BLOCKS or not any(column.any() for column in columns.values()):
         raise LogError(
             f"{job.run.folder} has {len(steady)} steps after warm-up, and it takes {_BLOCKS} to "

@@ -252,6 +252,8 @@ class _Analysis:
         """Find much time before the model's call, where a hand-written loader would run."""
         if phase.OTHER not in parts or not self._job.profiles:
             return
+        if any(rank.misses_device for rank in self._job.ranks):
+            return  # that is also where a healthy host waits for its device
         between = min(
             sum(p.seconds.get((name, True), 0) for name in (phase.OTHER, phase.FETCH)) / p.steps
             for p in self._job.profiles

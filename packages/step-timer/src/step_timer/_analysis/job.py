@@ -11,6 +11,7 @@ from step_timer._analysis.metrics import rate
 from step_timer._events import names as phase
 
 MAX_BINS = 240
+_MAX_UNMEASURED_SHARE = 0.5
 
 PHASES_WITH_FINDINGS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
 """The phases that have findings of their own."""
@@ -29,10 +30,12 @@ class Rank:
     effective_seconds: dict[str, float]
     """The device's seconds by phase where they are known, and otherwise the host's."""
     has_device: bool
+    misses_device: bool
+    """Whether the rank used a device, but most of its intervals have no device time."""
     counts: dict[str, float]
     steady_rates: dict[str, float | None]
     bins: dict[str, Array]
-    """By phase, the mean seconds of a step in each bin of steps."""
+    """By phase, the mean effective seconds of a step in each bin of steps."""
     profile: stragglers.Profile | None
 
 
@@ -48,6 +51,9 @@ class Job:
         self.reporting = np.zeros(length + 1)
         """For each step, the number of ranks that recorded it."""
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
+        self._device_sums: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
+        self._measuring = np.zeros(length + 1)
+        """For each step, the number of ranks that have its device time."""
         self.worst: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
         """For `PHASES_WITH_FINDINGS`, the slowest rank's time, for which the other ranks wait."""
         self.work = np.full(length, np.inf)
@@ -55,8 +61,10 @@ class Job:
         self.work_by_phase: dict[str, Array] = defaultdict(lambda: np.zeros(length))
         self.batch_sizes = np.zeros(length)
 
-    def mean(self, name: str) -> Array:
-        """Return a phase's host seconds in each step, averaged over the ranks."""
+    def mean(self, name: str, *, on_device: bool = False) -> Array:
+        """Return a phase's seconds in each step, averaged over the ranks that measured them."""
+        if on_device:
+            return self._device_sums.get(name, 0) / np.maximum(self._measuring, 1)
         return self._sums.get(name, 0) / np.maximum(self.reporting, 1)
 
     @property
@@ -70,12 +78,19 @@ class Job:
         return np.flatnonzero(self.reporting[first : self.length]) + first
 
     @property
+    def steady_on_device(self) -> Array:
+        """The indices of the steps after warm-up that have a device time."""
+        steady = self.steady
+        return np.asarray(steady[self._measuring[steady] > 0])
+
+    @property
     def profiles(self) -> list[stragglers.Profile]:
         return [rank.profile for rank in self.ranks if rank.profile]
 
-    def training(self) -> dict[str, Array]:
+    def training(self, *, on_device: bool = False) -> dict[str, Array]:
         """Return the `mean` of every phase except start-up, warm-up and shutdown."""
-        return {name: self.mean(name) for name in self.names if name not in warmup.OUTSIDE_TRAINING}
+        names = (name for name in self.names if name not in warmup.OUTSIDE_TRAINING)
+        return {name: self.mean(name, on_device=on_device) for name in names}
 
     def add(self, log: Log) -> None:
         """Read one rank's log, and add it to the series."""
@@ -83,10 +98,15 @@ class Job:
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
         warmup_steps = warmup.split_off(host, line.steps)
-        effective = host
+        effective, unmeasured = host, 0.0
         if line.device is not None:
             effective = line.by_step(line.effective_seconds())
+            unmeasured = float(np.isnan(line.device).mean())
             warmup.split_off(effective, line.steps)
+            is_measured = line.measured_steps()[:steps]
+            self._measuring[:steps] += is_measured
+            for name, column in effective.items():
+                self._device_sums[name][:steps] += np.where(is_measured, column[:steps], 0.0)
         is_kept = ~line.is_lost[:steps]
         self.reporting[:steps] += is_kept
         self.reporting[-1] += 1
@@ -110,10 +130,11 @@ class Job:
             warmup_steps=warmup_steps,
             host=_totals(host),
             effective_seconds=_totals(effective),
-            has_device=line.device is not None and not np.isnan(line.device).all(),
+            has_device=line.device is not None and unmeasured < 1,
+            misses_device=unmeasured > _MAX_UNMEASURED_SHARE,
             counts={n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
             steady_rates={name: rate(c[is_steady], seconds) for name, c in counts.items()},
-            bins={name: self._binned(column[:steps]) for name, column in host.items()},
+            bins={name: self._binned(column[:steps]) for name, column in effective.items()},
             profile=stragglers.profile(line, log, self.common_steps) if is_comparable else None,
         )
         self.ranks.append(rank)

@@ -74,6 +74,9 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
     phases, lengths = line.phases[window], rest[window]
     previous_phases = line.phases[window.start - 1 : window.stop - 1]
     slots = np.where(phases == OTHER, previous_phases + width, phases)
+    if line.device is not None:
+        wholes = np.flatnonzero(~line.continuations()[window])
+        slots, lengths = slots[wholes], np.add.reduceat(lengths, wholes)
     keys = [(name, follows) for follows in (False, True) for name in line.names]
     counts = np.bincount(slots, minlength=len(keys))
 

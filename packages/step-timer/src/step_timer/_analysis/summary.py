@@ -8,7 +8,7 @@ import numpy as np
 
 from step_timer._analysis import findings, warmup
 from step_timer._analysis.job import Job
-from step_timer._analysis.logs import Array
+from step_timer._analysis.logs import Array, Log
 from step_timer._analysis.metrics import PERCENTILES
 from step_timer._events import log_format
 from step_timer._events import names as phase
@@ -25,6 +25,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
     rates = {name: _rates(job, name, wall) for name in ("steps", *log_format.COUNTS)}
     usage = _usage(job, (flops or Flops()).with_defaults(first.flops))
     steps = warmup.step_seconds(job.training(), job.length)
+    device_steps = warmup.step_seconds(job.training(on_device=True), job.length)
     return {
         "version": VERSION,
         "steps": min(rank.steps for rank in ranks),
@@ -37,6 +38,7 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
         "findings": findings.find(job, wall),
         "phases": dict(_phases(job, wall)),
         "step_ms": _distribution(steps[steady]),
+        "device_step_ms": _distribution(device_steps[job.steady_on_device]),
         "rates": rates,
         **usage,
         "warnings": [*job.warnings, *_warnings(job, missing, usage["mfu"])],
@@ -50,13 +52,15 @@ def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]
     own = [name for name in occurring if name not in phase.STANDARD]
     split = phase.STANDARD.index(phase.EVALUATION)
     devices, steady = [rank.effective_seconds for rank in job.ranks if rank.has_device], job.steady
+    steady_on_device = job.steady_on_device
     for name in dict.fromkeys([*phase.STANDARD[:split], *own, *phase.STANDARD[split:]]):
         if name not in measured and name not in occurring:
             yield name, None
             continue
         seconds = fmean(rank.host.get(name, 0.0) for rank in job.ranks)
         is_in_steps = warmup.is_steady(name) and name in job.names
-        has_device = devices and name not in warmup.OUTSIDE_STEPS
+        has_device = devices and name not in (phase.STARTUP, phase.UNRECORDED)
+        device_steps = job.mean(name, on_device=True)[steady_on_device]
         yield (
             name,
             {
@@ -64,6 +68,7 @@ def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]
                 "share": seconds / wall if wall else None,
                 "device_seconds": fmean(d.get(name, 0.0) for d in devices) if has_device else None,
                 "step_ms": _distribution(job.mean(name)[steady]) if is_in_steps else None,
+                "device_step_ms": _distribution(device_steps) if is_in_steps else None,
             },
         )
 
@@ -100,9 +105,16 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
     if missing:
         yield f"There is no log of rank {_listed(missing)}, so the figures are the other ranks'."
     if unfinished := [rank.log for rank in job.ranks if not rank.log.is_closed]:
-        numbers = [log.rank for log in unfinished if log.rank is not None]
-        who = f"rank {_listed(numbers)}" if numbers else "the process"
-        yield f"The log of {who} has no end: it is still running, was killed, or could not write."
+        yield (
+            f"The log of {_who(unfinished)} has no end: it is still running, was killed, or could "
+            "not write."
+        )
+    if untimed := [rank.log for rank in job.ranks if rank.misses_device]:
+        yield (
+            f"Most of the log of {_who(untimed)} has no device time, as when a process uses "
+            "several GPUs. The host's time stands in: a phase includes its waits for the device, "
+            "and a finding may be hidden behind the device's work."
+        )
     least = min(job.ranks, key=lambda rank: rank.steps)
     most = max(job.ranks, key=lambda rank: rank.steps)
     if least.steps != most.steps:
@@ -113,6 +125,11 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
             f"An MFU of {mfu:.0%} is impossible. Give the FLOPs of one rank, and the peak of one "
             "device at the precision in use."
         )
+
+
+def _who(logs: list[Log]) -> str:
+    numbers = [log.rank for log in logs if log.rank is not None]
+    return f"rank {_listed(numbers)}" if numbers else "the process"
 
 
 def _listed(numbers: list[int]) -> str:

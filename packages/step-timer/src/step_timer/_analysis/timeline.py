@@ -51,7 +51,31 @@ class Timeline:
         """Return the device's time where known: a host that runs ahead of it loses nothing."""
         if self.device is None:
             return self.host
-        return np.where(np.isnan(self.device), self.host, self.device)
+        is_known = ~np.isnan(self.device)
+        seconds = np.where(is_known, self.device, self.host)
+        if is_known.any():
+            # The last events have no device time. The host ran ahead in them by the device's lag.
+            tail = len(seconds) - int(np.argmax(is_known[::-1]))
+            lags = np.cumsum(seconds[:tail] - self.host[:tail])
+            lag = lags[-1] - min(lags.min(), 0)
+            seconds[tail:] = np.diff(np.maximum(np.cumsum(self.host[tail:]) - lag, 0), prepend=0)
+        return seconds
+
+    def measured_steps(self) -> Array:
+        """Return for each step whether all of its intervals have a device time."""
+        if self.device is None:
+            return np.zeros(self.steps, bool)
+        gaps = np.bincount(self.step_of, np.isnan(self.device), self.steps + 1)
+        return np.asarray((gaps[: self.steps] == 0) & ~self.is_lost)
+
+    def continuations(self) -> Array:
+        """Return for each interval whether only a pause's event divides it from the one before."""
+        found = np.zeros(len(self.host) + 1, bool)
+        for _, seconds, where in self.pauses.values():
+            isolated = where[self.host[where] == seconds]
+            found[isolated] = found[isolated + 1] = True
+        is_alike = (np.diff(self.phases) == 0) & (np.diff(self.step_of) == 0)
+        return np.asarray(found[:-1] & np.append(False, is_alike))
 
     def without_pauses(self, lengths: Array) -> tuple[Array, dict[str, tuple[Array, Array]]]:
         """Subtract the pauses. Also return, by name, the intervals and the amounts taken."""

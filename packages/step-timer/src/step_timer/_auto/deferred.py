@@ -81,7 +81,7 @@ class DeferredRecorder(Recorder):
         self._candidate.has_batch = True
 
     def _start(self) -> None:
-        """Leave the device until the first step, since a forked loader worker must not use it."""
+        """Leave the device until the first step, since only a process that trains is timed."""
 
     def _may_write(self, is_step: bool) -> bool:
         """Only a process that trains has a log. Before its first step, just bound the memory."""
@@ -100,8 +100,8 @@ class DeferredRecorder(Recorder):
         limit = len(self._labels)
         if (first := self._first_deferred_event()) is not None:
             limit = max(first - self._buffer.written_events, limit - MAX_DEFERRED_EVENTS, 0)
+        self._find_device()
         self._buffer.write(limit)
-        self._buffer.find_device()
 
     def _first_deferred_event(self) -> int | None:
         if self._candidate:

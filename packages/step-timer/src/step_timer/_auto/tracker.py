@@ -5,7 +5,8 @@ the call untimed. These methods run on every step with cold caches, where a Pyth
 third of a microsecond, so they make few calls.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -14,6 +15,7 @@ from step_timer import _private
 from step_timer._auto.batches import Counts, count, count_call, total
 from step_timer._auto.deferred import DeferredRecorder
 from step_timer._auto.framework import Framework
+from step_timer._events.device_times import kept_alive
 from step_timer._events.flops import Flops
 from step_timer._events.names import (
     BACKWARD,
@@ -45,8 +47,10 @@ class Tracker(DeferredRecorder):
         "_has_gradients",
         "_has_worked",
         "_idle_thread",
+        "_known_optimizers",
         "_makes_iterator",
         "_optimizer",
+        "_recent_optimizers",
         "_stepped_in_backward",
         "_stepped_optimizers",
         "_switched_modules",
@@ -63,6 +67,9 @@ class Tracker(DeferredRecorder):
         """The phase of the time between timed calls."""
         self._optimizer = 0
         """The id of the optimizer whose update is running, or 0."""
+        self._recent_optimizers: dict[int, weakref.ref[Any]] = {}
+        """By id, the optimizers that have stepped since the last search for the device."""
+        self._known_optimizers = self._recent_optimizers
         self._training_iterator = 0
         """The id of the last iterator that was used before the latest backward pass."""
         self._trained_modules: set[int] = set()
@@ -229,7 +236,17 @@ class Tracker(DeferredRecorder):
         self._has_started, self._optimizer, self._gap_phase = True, id(args[0]), OPTIMIZER
         self._candidate = self._fetch_start = self._pass_start = None
         self._framework = framework
+        if self._optimizer not in self._recent_optimizers and isinstance(
+            args[0], framework.optimizer
+        ):
+            self._recent_optimizers[self._optimizer] = weakref.ref(args[0])
         return self._end_optimizer
+
+    def _parameters(self) -> Iterator[Any]:
+        if self._recent_optimizers:
+            self._known_optimizers, self._recent_optimizers = self._recent_optimizers, {}
+        for reference in self._known_optimizers.values():
+            yield from _private.parameters_of(reference())
 
     def _end_optimizer(self, _: object) -> None:
         """Several optimizers make one step, which ends with the first of them."""
@@ -283,8 +300,12 @@ class Tracker(DeferredRecorder):
 
     def begin_compilation(self, *_: object) -> End:
         """Record a pause, since compilation may happen on any thread and inside any phase."""
-        start = perf_counter()
-        return lambda _: self._buffer.pauses[COMPILE].append((start, perf_counter()))
+        start, buffer = perf_counter(), self._buffer
+        device = buffer.device
+        event = device and device.pause_event()
+        return lambda _: buffer.end_pause(
+            COMPILE, start, perf_counter(), event if buffer.device is device else None
+        )
 
     def fail(self, error: Exception) -> None:
         """Stop timing for good, after an exception in the timer."""
@@ -297,5 +318,7 @@ class Tracker(DeferredRecorder):
         child = Tracker(self._buffer.out, started)
         flops = Flops(**self._buffer.settings["flops"])
         child.configure(self._buffer.out, flops, self._callback, self._every)
+        if self._batches:  # their counts may be the parent's device tensors
+            kept_alive().append(self._batches)
         self._stop()
         return child

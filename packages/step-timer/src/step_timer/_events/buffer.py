@@ -3,16 +3,17 @@
 import gc
 import os
 from array import array
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from math import nan
+from math import inf, isnan, nan
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from step_timer._errors import print_warning
 from step_timer._events import log_format
-from step_timer._events.clocks import Clock, HostClock, current_clock
+from step_timer._events.clocks import Clock, HostClock
 from step_timer._events.device_times import DeviceTimes
 from step_timer._events.log_writer import LogWriter
 from step_timer._events.names import GC
@@ -21,6 +22,8 @@ STEP, PENDING = object(), object()
 """An event's label is one of these two markers, a phase's name, or an `InSection`."""
 
 _MIN_GC_SECONDS = 1e-4
+_MIN_LAG_SECONDS = 1e-3
+"""A device is at work if an interval takes this much longer on it than on the host."""
 _RECENT_BYTES = 1 << 20
 _MAX_PAUSES = 10_000
 _MAX_NAME_LENGTH = 200
@@ -67,6 +70,9 @@ class EventBuffer:
     Pickles of a `Recorder` hold this class's attribute names.
     """
 
+    is_model_timed: bool | None = True
+    """Whether `device` is the model's only one. With None, it is once it is seen at work."""
+
     def __init__(
         self, out: str | None, clock: Clock | None, started: float, settings: Mapping[str, Any]
     ) -> None:
@@ -86,6 +92,7 @@ class EventBuffer:
         self.out, self.process = out, os.getpid()
         self._log: LogWriter | None = None
         self._recent_bytes, self._collection_started = 0, started
+        self._collection_event: Any = None
         gc.callbacks.append(self.on_collection)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,24 +105,64 @@ class EventBuffer:
 
     def on_collection(self, stage: str, _: object) -> None:
         """Record a garbage collection as a pause. This is one of `gc.callbacks`."""
-        now = perf_counter()
         if stage == "start":
-            self._collection_started = now
-        elif now - self._collection_started > _MIN_GC_SECONDS:
-            self.pauses[GC].append((self._collection_started, now))
+            self._collection_started = perf_counter()
+            self._collection_event = self.device and self.device.pause_event()
+        else:
+            event, self._collection_event = self._collection_event, None
+            self.end_pause(GC, self._collection_started, perf_counter(), event)
 
-    def find_device(self) -> None:
-        """Start timing the device if there is one. The program may initialize it at any time."""
-        if self.device is None:
-            self.clock = current_clock() if self._seeks_device else self.clock
-            if self.clock.event() is not None:
-                self.device = DeviceTimes(self.clock, len(self.times))
+    def end_pause(self, name: str, start: float, end: float, event: Any) -> None:
+        """Keep a pause. `event` is the device's `pause_event` from its start, if there was one."""
+        if is_kept := name != GC or end - start > _MIN_GC_SECONDS:
+            self.pauses[name].append((start, end))
+        if self.device and event is not None:
+            self.device.end_pause(start, event, is_kept=is_kept)
+
+    @property
+    def seeks_device(self) -> bool:
+        """Whether the clock is to be found, since the user gave none."""
+        return self._seeks_device
+
+    def use_clock(self, clock: Clock) -> None:
+        """Time a clock's device from now on, if it has one. Forget the times of an earlier one."""
+        earlier, self.clock = self.device, clock
+        if earlier is None and clock.event() is None:
+            return
+        self.device = device = DeviceTimes(clock, len(self.times))
+        if earlier:
+            earlier.poll()
+            earlier.abandon_pending()
+            self._settle_counts(earlier.was_reached)
+            earlier.close()
+        device.start()
+
+    def stage(self, count: Any) -> Staged | None:
+        copy = self.device.stage(count) if self.device else None
+        return None if copy is None else Staged(copy)
+
+    def _settle_counts(self, was_reached: list[bool]) -> None:
+        """Replace each staged count by its value, or by None if the device has not got to it."""
+        ends = [index for index, label in enumerate(self.labels) if label is STEP]
+        for index, count in enumerate(self.counts):
+            if isinstance(count, Staged):
+                end = ends[index // len(log_format.COUNTS)] if was_reached else 0
+                is_known = end < len(was_reached) and was_reached[end]
+                self.counts[index] = float(count.tensor) if is_known else None
+
+    def _drop_device(self) -> None:
+        """Go on with the host's time alone, for good."""
+        if device := self.device:
+            self.device, self.clock, self._seeks_device = None, HostClock(), False
+            self._settle_counts([])
+            device.close()
 
     def write(self, limit: int | None = None, *, is_last: bool = False) -> None:
         """Write up to `limit` events whose device time is known, or with `is_last` all events."""
         size = len(self.times) if limit is None else limit
-        device = self.device
-        if device:
+        if self.device and self.device.is_inherited:
+            self._drop_device()
+        if device := self.device:
             device.poll()
             if is_last:
                 device.abandon_pending()
@@ -125,12 +172,16 @@ class EventBuffer:
         labels = self.labels if size == len(self.labels) else self.labels[:size]
         kinds = bytearray(map(self.kinds.__getitem__, labels))
         steps = kinds.count(log_format.STEP)
-        columns = self._count_columns(kinds, steps) | self._pause_columns(self.times[size - 1])
+        times, pauses = self.times[:size], self._pause_columns(self.times[size - 1])
+        columns = self._count_columns(kinds, steps) | pauses
         if device:
-            columns[log_format.DEVICE] = array("d", device.seconds[:size])
+            seconds = self._trusted(device.seconds[:size], times)
             del device.seconds[:size], device.was_reached[:size]
+            if device.pauses:
+                self._isolate_pauses(pauses, device.pauses, kinds, times, seconds)
+            columns[log_format.DEVICE] = array("d", seconds)
         values = array("d", (self.written_steps, self.written_time))
-        values.fromlist(self.times[:size])
+        values.fromlist(times)
         kinds[:0] = log_format.STEPS_BEFORE, log_format.TIME_BEFORE
         for kind, column in columns.items():
             kinds += bytes([kind]) * len(column)
@@ -139,6 +190,45 @@ class EventBuffer:
         self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
         self.written_events += size
         del self.labels[:size], self.times[:size], self.counts[: len(log_format.COUNTS) * steps]
+
+    def _trusted(self, seconds: list[float], times: list[float]) -> list[float]:
+        """Return the device's seconds, or NaN for each unless they are known to be the model's."""
+        if self.is_model_timed is None:
+            intervals = zip(seconds, [self.written_time, *times], times, strict=False)
+            if any(device - (end - start) > _MIN_LAG_SECONDS for device, start, end in intervals):
+                self.is_model_timed = True
+        return seconds if self.is_model_timed else [nan] * len(seconds)
+
+    def _isolate_pauses(
+        self,
+        pauses: "dict[int, array[float]]",
+        measured: dict[float, tuple[float, float]],
+        kinds: bytearray,
+        times: list[float],
+        seconds: list[float],
+    ) -> None:
+        """Insert an event at each end of a pause, so that its interval has the device's idle time.
+
+        A reader charges a pause at most the time of its interval, on the device as on the host.
+        """
+        spans = (span for c in pauses.values() for span in zip(c[::2], c[1::2], strict=True))
+        reach, spent = -inf, 0.0
+        for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+            before, idle = measured.pop(start, (nan, nan))
+            index = bisect_left(times, end)
+            begins = times[index - 1] if index else self.written_time
+            if start >= max(begins, reach) and not isnan(idle + seconds[index]):
+                if begins != reach:  # it is the first pause in its interval
+                    spent = 0.0
+                total = seconds[index]
+                idle = max(min(idle, total), 0.0)
+                before = max(min(before - spent, total - idle), 0.0)
+                spent += before + idle
+                kind = log_format.PENDING if kinds[index] == log_format.STEP else kinds[index]
+                kinds[index:index] = kind, kind
+                times[index:index] = start, end
+                seconds[index : index + 1] = before, idle, total - idle - before
+            reach = max(reach, end)
 
     def _count_columns(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
         columns, width = {}, len(log_format.COUNTS)
@@ -155,7 +245,9 @@ class EventBuffer:
 
     def _read_count(self, count: Any, event: int) -> float:
         if isinstance(count, Staged):
-            return float(count.tensor) if self.device and self.device.was_reached[event] else nan
+            assert self.device
+            self.device.release(count.tensor)
+            return float(count.tensor) if self.device.was_reached[event] else nan
         return nan if count is None else float(count)
 
     def _pause_columns(self, until: float) -> "dict[int, array[float]]":
@@ -186,6 +278,7 @@ class EventBuffer:
     def close(self, *, is_complete: bool = True) -> None:
         with suppress(ValueError):
             gc.callbacks.remove(self.on_collection)
+        self._drop_device()
         self._close_log(is_complete=is_complete and self.process == os.getpid())
 
     def _close_log(self, *, is_complete: bool) -> None:

@@ -4,14 +4,16 @@ This module imports no framework, and uses a device only after the program has i
 """
 
 import sys
-from typing import Any, Protocol
+from math import nan
+from typing import Any, Protocol, Self
 
 
 class Clock(Protocol):
     """A source of timing events, which a device timestamps when its queue reaches them.
 
     `Recorder` finds torch's or Paddle's accelerator by itself. Implement this protocol to time
-    another device, and pass an instance as `clock`. No method may wait for the device.
+    another device, and pass an instance as `clock`. No method may wait for the device. `is_usable`
+    and `record` are also called around a garbage collection, on the recorder's thread.
 
     Example:
         ```python
@@ -125,17 +127,39 @@ class HostClock:
         return None
 
 
-class _FrameworkClock:
-    """The part of the event API that torch's and Paddle's device modules share."""
+class FrameworkClock:
+    """One device's clock, in the part of the API that torch's and Paddle's device modules share.
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    With no index, it is the clock of whichever device is current.
+    """
+
+    def __init__(self, module: Any, kind: str, index: int | None = None) -> None:
+        self.module, self.kind, self.index = module, kind, index
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(self.index)
+
+    def __str__(self) -> str:
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
+
+    def on(self, index: int) -> Self:
+        return type(self)(self.module, self.kind, index)
+
+    def on_device_of(self, tensor: Any) -> Self | None:
+        """Return the clock of a tensor's device, or None if that is of another kind."""
+        raise NotImplementedError
+
+    def current_index(self) -> int:
+        return int(self.module.current_device()) if self.index is None else self.index
 
     def event(self) -> Any:
-        return self._module.Event(enable_timing=True)
+        return self.module.Event(enable_timing=True)
 
     def is_usable(self) -> bool:
-        is_capturing = getattr(self._module, "is_current_stream_capturing", None)
+        is_capturing = getattr(self.module, "is_current_stream_capturing", None)
         return not (is_capturing and is_capturing())
 
     def record(self, event: Any) -> None:
@@ -147,28 +171,60 @@ class _FrameworkClock:
     def seconds(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end)) / 1000
 
-
-class TorchClock(_FrameworkClock):
     def stage(self, count: Any) -> Any:
+        copy, source = self._copy_to_host(count), self.on_device_of(count)
+        if source is None or source == self:
+            return copy
+        source.record(event := source.event())
+        return CopyFromElsewhere(copy, event)
+
+    def _copy_to_host(self, count: Any) -> Any:
+        raise NotImplementedError
+
+
+class CopyFromElsewhere:
+    """A count from another device, about which the timed device's events say nothing."""
+
+    def __init__(self, copy: Any, event: Any) -> None:
+        self._copy, self.event = copy, event
+
+    def __float__(self) -> float:
+        return float(self._copy) if self.event.query() else nan
+
+
+class TorchClock(FrameworkClock):
+    any_thread = True
+    """torch sets the device around each call, so a pause on another thread can be timed too."""
+
+    def on_device_of(self, tensor: Any) -> Self | None:
+        device = getattr(tensor, "device", None)
+        return (
+            self.on(device.index) if device and getattr(device, "type", "") == self.kind else None
+        )
+
+    def record(self, event: Any) -> None:
+        event.record(None if self.index is None else self.module.current_stream(self.index))
+
+    def _copy_to_host(self, count: Any) -> Any:
         return count.detach().to("cpu", non_blocking=True)
 
 
-class PaddleClock(_FrameworkClock):
-    def stage(self, count: Any) -> Any:
+class PaddleClock(FrameworkClock):
+    def on_device_of(self, tensor: Any) -> Self | None:
+        place = str(getattr(tensor, "place", ""))  # such as "Place(gpu:1)"
+        kind, _, index = place.removeprefix("Place(").removesuffix(")").partition(":")
+        return self.on(int(index)) if kind == self.kind else None
+
+    def event(self) -> Any:
+        """An event is always recorded on the device that was current when it was created."""
+        paddle = sys.modules["paddle"]
+        with self.module.device_guard(str(self)):
+            if paddle.in_dynamic_mode():
+                paddle.empty([0])  # only an op makes Paddle's current device CUDA's too
+            return super().event()
+
+    def _copy_to_host(self, count: Any) -> Any:
         return count.detach().pin_memory(blocking=False)
-
-
-def current_clock() -> Clock:
-    """Return the clock of the accelerator that the program has initialized, if any."""
-    for name in "cuda", "xpu":
-        module = sys.modules.get(f"torch.{name}")
-        is_initialized = getattr(module, "is_initialized", None)  # the module may be mid-import
-        if is_initialized and is_initialized():
-            return TorchClock(module)
-    paddle = sys.modules.get("paddle")
-    if hasattr(paddle, "get_device") and paddle.get_device() != "cpu":  # type: ignore[union-attr]
-        return PaddleClock(sys.modules["paddle.device"])
-    return HostClock()
 
 
 def is_on_device(count: Any) -> bool:

@@ -23,6 +23,7 @@ def render(job: Job, report: text.Report) -> str:
     return Template(assets.joinpath("page.html").read_text("utf-8")).substitute(
         name=_text(job.run.folder.resolve().name),
         headline=_text(text.headline(report)),
+        where=" on the device" if text.has_device(report) else "",
         findings="".join(_findings(report)),
         warnings=_each("li", report["warnings"]),
         rates=_each("li", text.rates(report)),
@@ -52,7 +53,7 @@ def _findings(report: text.Report) -> Iterator[str]:
 def _charts(job: Job, report: text.Report) -> dict[str, Any]:
     """Return the charts' data: microseconds per step, by phase, row of ranks and bin of steps."""
     hidden = warmup.OUTSIDE_TRAINING
-    totals = {n: row["seconds"] for n, row in report["phases"].items() if row and n not in hidden}
+    totals = {name: seconds for name, seconds in text.seconds(report).items() if name not in hidden}
     occurring = [name for name, seconds in totals.items() if seconds]
     kept = sorted(occurring, key=lambda name: -totals[name])[:_MAX_PHASES]
     groups = {name: [name] for name in totals if name in kept}

@@ -23,20 +23,34 @@ def cost(finding: dict[str, Any]) -> str:
     return f"{finding['kind']}{where}: {lost}"
 
 
+def has_device(report: Report) -> bool:
+    return any(row and row["device_seconds"] is not None for row in report["phases"].values())
+
+
+def seconds(report: Report) -> dict[str, float]:
+    """Return each phase's time: on the device where there is any, and otherwise on the host."""
+    return {
+        name: row["seconds"] if row["device_seconds"] is None else row["device_seconds"]
+        for name, row in report["phases"].items()
+        if row
+    }
+
+
 def table(report: Report) -> tuple[list[str], list[list[str]]]:
     """Return the headers and rows of the phases. A header that starts with `>` is of numbers."""
-    phases = {name: row for name, row in report["phases"].items() if row and row["share"]}
-    totals = {">seconds": "seconds"}
-    if any(row["device_seconds"] is not None for row in phases.values()):
-        totals[">on device"] = "device_seconds"
+    shown, on_device = seconds(report), has_device(report)
+    total, steps = sum(shown.values()), "device_step_ms" if on_device else "step_ms"
     rows = []
-    for name, row in phases.items():
-        seconds = [_number(row[key]) for key in totals.values()]
-        share = f"{row['share']:.0%}"
-        rows.append([printable(name), *seconds, share, *_percentiles(row["step_ms"])])
-    blanks = [""] * (len(totals) + 1)
-    rows.append(["whole step", *blanks, *_percentiles(report["step_ms"])])
-    return ["phase", *totals, ">share", ">p50 ms", ">p90 ms", ">p99 ms"], rows
+    for name, value in shown.items():
+        row = report["phases"][name]
+        if total and (value or row["seconds"]):
+            figures = _number(value), f"{value / total:.0%}", *_percentiles(row[steps])
+            rows.append([printable(name), *figures, _number(row["seconds"])])
+    rows.append(["whole step", "", "", *_percentiles(report[steps]), ""])
+    common = ">share", ">p50 ms", ">p90 ms", ">p99 ms"
+    if on_device:
+        return ["phase", ">device s", *common, ">host s"], rows
+    return ["phase", ">seconds", *common], [row[:-1] for row in rows]
 
 
 def rates(report: Report) -> Iterator[str]:
