@@ -70,6 +70,12 @@ def test_two_events_around_the_hosts_pause_measure_the_idle_time(queued, idle):
     assert start.elapsed_time(end) == 1e3 * idle
 
 
+def test_only_a_default_stream_has_a_null_handle():
+    runtime = Runtime(2)
+    assert runtime.default_stream(0).cuda_stream == runtime.default_stream(1).cuda_stream == 0
+    assert len({0, Stream(runtime, 0).cuda_stream, Stream(runtime, 0).cuda_stream}) == 3
+
+
 def test_a_stream_waits_only_for_what_the_other_had_queued():
     runtime = Runtime(1)
     first, second, start = Stream(runtime, 0), Stream(runtime, 0), runtime.now

@@ -113,6 +113,8 @@ class Stream:
         self._runtime = runtime
         self.device_index = device
         self.stream_id = len(runtime._streams)
+        # The handle is a pointer, which is null for each device's default stream.
+        self.cuda_stream = 0 if self.stream_id < runtime.device_count else self.stream_id << 8
         self.busy_until = 0.0
         self.deferred = deque()
         runtime._streams.append(self)
