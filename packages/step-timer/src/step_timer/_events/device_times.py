@@ -38,7 +38,7 @@ class _Pause(NamedTuple):
     event: Any
 
 
-_BETWEEN_MARKS = _Pause, CopyFromElsewhere
+_BETWEEN_MARKS = {_Pause, CopyFromElsewhere}
 """The queue also holds these, which have an `event` but end no interval."""
 
 
@@ -71,14 +71,20 @@ class DeviceTimes:
 
     def start(self) -> None:
         """Give the first interval an event to start from."""
-        self._previous = self._new_event()
+        self.record()
+        self._previous = self._in_flight.pop()
 
     def record(self) -> None:
-        self._in_flight.append(self._new_event())
-        if len(self._in_flight) > MAX_IN_FLIGHT:
+        clock, free, queue, event = self._clock, self._free, self._in_flight, None
+        if self._process == getpid() and clock.is_usable():
+            while len(free) <= _SPARE_EVENTS:
+                free.append(self._own(clock.event()))
+            clock.record(event := free.pop())
+        queue.append(event)
+        if len(queue) > MAX_IN_FLIGHT:
             self.poll()
-        while len(self._in_flight) > MAX_IN_FLIGHT:
-            self._advance(is_ready=False)
+            while len(queue) > MAX_IN_FLIGHT:
+                self._advance(is_ready=False)
 
     def stage(self, count: Any) -> Any:
         """Start to copy a count to the host, if that is possible now. `release` frees the copy."""
@@ -114,7 +120,8 @@ class DeviceTimes:
         if not self._is_usable() or (self._previous is not None and not is_ready(self._previous)):
             return
         while queue:
-            event = queue[0].event if type(queue[0]) in _BETWEEN_MARKS else queue[0]
+            if type(event := queue[0]) in _BETWEEN_MARKS:
+                event = event.event
             if event is not None and not is_ready(event):
                 return
             self._advance(is_ready=event is not None)
@@ -135,25 +142,18 @@ class DeviceTimes:
         self._owned[id(value)] = value
         return value
 
-    def _new_event(self) -> Any:
-        if not self._is_usable():
-            return None
-        while len(self._free) <= _SPARE_EVENTS:
-            self._free.append(self._own(self._clock.event()))
-        self._clock.record(event := self._free.pop())
-        return event
-
     def _advance(self, *, is_ready: bool) -> None:
-        event, previous, seconds = self._in_flight.popleft(), self._previous, self._clock.seconds
+        event, previous = self._in_flight.popleft(), self._previous
         is_known = is_ready and previous is not None
-        if type(event) is _Pause:
-            start, first, last = event
-            if is_known and self._clock.is_ready(first):
-                self.pauses[start] = seconds(previous, first), seconds(first, last)
-            self._free += first, last
         if type(event) in _BETWEEN_MARKS:
+            if type(event) is _Pause:
+                start, first, last = event
+                if is_known and self._clock.is_ready(first):
+                    seconds = self._clock.seconds
+                    self.pauses[start] = seconds(previous, first), seconds(first, last)
+                self._free += first, last
             return
-        self.seconds.append(seconds(previous, event) if is_known else nan)
+        self.seconds.append(self._clock.seconds(previous, event) if is_known else nan)
         self.was_reached.append(is_ready)
         self._previous = event if is_ready else None
         if previous is not None:
