@@ -11,9 +11,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 # The core knows nothing of Python, so that a plain C++ program can drive it.
-add_library(core STATIC csrc/call.cpp csrc/collectives.cpp csrc/exchange.cpp csrc/kernels.cpp
-                        csrc/segment.cpp csrc/tensor.cpp)
+find_package(Threads REQUIRED)
+add_library(core STATIC csrc/call.cpp csrc/channels.cpp csrc/collectives.cpp csrc/exchange.cpp
+                        csrc/kernels.cpp csrc/lane.cpp csrc/network.cpp csrc/network_transport.cpp
+                        csrc/peers.cpp csrc/scheduler.cpp csrc/segment.cpp csrc/tensor.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads)
 
 # Compiled once for each instruction set. kernels.cpp picks one at run time. Fused multiply-adds
 # would make their bits differ.
@@ -54,13 +57,12 @@ endif()
 
 # Without Python's build backend, build the stress test instead of the module.
 if(NOT SKBUILD)
-  find_package(Threads REQUIRED)
   add_executable(stress tests/native/stress.cpp tests/native/stress_gpu.cpp)
   target_include_directories(stress PRIVATE csrc tests/native/host_cuda)
   target_compile_options(stress PRIVATE -Wall -Wextra -Wno-unknown-pragmas -ffp-contract=off)
   # Optimizing it under a sanitizer takes longer than running it.
   set_source_files_properties(tests/native/stress_gpu.cpp PROPERTIES COMPILE_OPTIONS -O0)
-  target_link_libraries(stress PRIVATE core Threads::Threads)
+  target_link_libraries(stress PRIVATE core)
   return()
 endif()
 
@@ -69,3 +71,37 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION paddle_comm)
+
+# The bridge is compiled against the Paddle that is a build requirement. Where there is none, as on
+# Arm, the package works without it.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "from importlib.metadata import distribution as d; print(d('paddlepaddle').locate_file('paddle'))"
+  OUTPUT_VARIABLE PADDLE OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT PADDLE)
+  return()
+endif()
+Python_add_library(_bridge MODULE WITH_SOABI csrc/bridge/gloo_link.cpp csrc/bridge/group.cpp
+                   csrc/bridge/module.cpp csrc/bridge/ops.cpp csrc/bridge/redirect.cpp)
+target_include_directories(_bridge PRIVATE csrc)
+target_include_directories(_bridge SYSTEM PRIVATE ${PADDLE}/include ${PADDLE}/include/third_party)
+# These are the settings of Paddle's own build. pybind11 shares its types only under one ABI tag.
+target_compile_definitions(_bridge PRIVATE PADDLE_WITH_CUSTOM_DEVICE PADDLE_WITH_GLOO
+                                           PYBIND11_BUILD_ABI="_cxxabi1016")
+# Paddle's headers define its singletons. Hiding those would give the module copies of its own.
+set_target_properties(_bridge PROPERTIES CXX_VISIBILITY_PRESET default)
+target_compile_options(_bridge PRIVATE -O2 -Wall -Wextra)
+# `import paddle` has loaded these, so the module finds them by name and needs no path.
+target_link_directories(_bridge PRIVATE ${PADDLE}/base ${PADDLE}/libs)
+target_link_libraries(_bridge PRIVATE core -l:libpaddle.so -l:libphi_core.so -l:libcommon.so
+                                      ${CMAKE_DL_LIBS})
+target_link_options(_bridge PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _bridge LIBRARY DESTINATION paddle_comm)
+
+# Python compares this with the installed Paddle before it loads the module.
+file(READ ${PADDLE}/version/__init__.py version_file)
+string(REGEX MATCH "\nfull_version *= '([^']*)'" _ "${version_file}")
+set(paddle_version ${CMAKE_MATCH_1})
+string(REGEX MATCH "\ncommit *= '([^']*)'" _ "${version_file}")
+file(WRITE ${CMAKE_BINARY_DIR}/_bridge_abi.txt "${paddle_version} ${CMAKE_MATCH_1}\n")
+install(FILES ${CMAKE_BINARY_DIR}/_bridge_abi.txt DESTINATION paddle_comm)

@@ -6,9 +6,12 @@
 namespace paddle_comm {
 
 const char* name_of(Collective collective) {
-  static const char* const names[] = {"all_reduce", "all_reduce_rms_norm", "reduce_scatter",
-                                      "all_gather", "all_to_all",          "broadcast",
-                                      "barrier"};
+  static const char* const names[] = {"all_reduce",     "all_reduce_rms_norm",
+                                      "reduce_scatter", "all_gather",
+                                      "all_to_all",     "broadcast",
+                                      "barrier",        "reduce",
+                                      "gather",         "scatter",
+                                      "send",           "recv"};
   return names[static_cast<int>(collective)];
 }
 
@@ -37,22 +40,40 @@ bool Call::matches(const Call& other) const {
 }
 
 std::string Call::describe() const {
-  static const char* const ops[] = {"", "(op=avg)", "(op=max)", "(op=min)"};
+  static const char* const ops[] = {"", "(op=avg)", "(op=max)", "(op=min)", "(op=prod)"};
   if (head_.collective == Collective::kExternal) return reinterpret_cast<const char*>(words_);
   std::string text = name_of(head_.collective);
   if (head_.collective == Collective::kBarrier) return text;
 
   text += ops[static_cast<int>(head_.op)];
-  if (head_.collective == Collective::kBroadcast) {
+  if (head_.collective == Collective::kBroadcast || head_.collective == Collective::kScatter) {
     text += "(src=" + std::to_string(head_.index) + ")";
+  } else if (head_.collective == Collective::kReduce || head_.collective == Collective::kGather) {
+    text += "(dst=" + std::to_string(head_.index) + ")";
   } else if (head_.index != 0) {
     text += "(axis=" + std::to_string(head_.index) + ")";
   }
-  text += " on " + head_.dtype.name() + "[";
+  return text + " on " + tensor();
+}
+
+std::string Call::tensor() const {
+  std::string text = head_.dtype.name() + "[";
   for (int dim = 0; dim < head_.word_count; ++dim) {
-    text += (dim ? ", " : "") + std::to_string(words_[dim]);
+    text += (dim ? ", " : "") + (words_[dim] < 0 ? "*" : std::to_string(words_[dim]));
   }
   return text + "]";
+}
+
+std::string call_mismatch(const std::string& first_rank, const Call& first,
+                          const std::string& other_rank, const Call& other) {
+  return "the ranks disagree: " + first_rank + " called " + first.describe() + ", and " +
+         other_rank + " called " + other.describe();
+}
+
+std::string message_mismatch(const std::string& sender, const std::string& sent,
+                             const std::string& receiver, const std::string& expected) {
+  return "the ranks disagree: " + sender + " sent " + sent + ", and " + receiver + " expected " +
+         expected;
 }
 
 }  // namespace paddle_comm

@@ -10,7 +10,7 @@
 
 namespace paddle_comm {
 
-enum class Op : uint8_t { kSum, kAverage, kMax, kMin };
+enum class Op : uint8_t { kSum, kAverage, kMax, kMin, kProduct };
 
 enum class Collective : uint8_t {
   kAllReduce,
@@ -20,6 +20,11 @@ enum class Collective : uint8_t {
   kAllToAll,
   kBroadcast,
   kBarrier,
+  kReduce,
+  kGather,
+  kScatter,
+  kSend,
+  kRecv,
   kExternal,  // runs on another backend, and is identified only by a description
 };
 
@@ -27,7 +32,7 @@ const char* name_of(Collective collective);
 
 class Call {
  public:
-  // `index` is the axis, or the source of a broadcast.
+  // `index` is the axis, or the rank that is the source or the destination.
   explicit Call(Collective collective, const Tensor* tensor = nullptr, Op op = Op::kSum,
                 int index = 0);
   explicit Call(std::string_view text);
@@ -36,6 +41,8 @@ class Call {
   void copy_to(Call& other) const;
   bool matches(const Call& other) const;
   std::string describe() const;
+  // Returns the dtype and the shape, such as `float32[2, 3]`.
+  std::string tensor() const;
 
  private:
   static constexpr int kMaxWords = 29;
@@ -49,5 +56,11 @@ class Call {
   } head_;
   int64_t words_[kMaxWords];  // the shape, or the text
 };
+
+// These return the cause of a fault, from the names of two ranks and what each of them passed.
+std::string call_mismatch(const std::string& first_rank, const Call& first,
+                          const std::string& other_rank, const Call& other);
+std::string message_mismatch(const std::string& sender, const std::string& sent,
+                             const std::string& receiver, const std::string& expected);
 
 }  // namespace paddle_comm

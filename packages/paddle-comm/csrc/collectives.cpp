@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace paddle_comm {
 namespace {
@@ -151,6 +152,96 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
     });
   }
   if (!sending) flat.write_back();
+}
+
+void Collectives::reduce(const Tensor& tensor, Op op, int destination) {
+  const Call call(Collective::kReduce, &tensor, op, destination);
+  const Reduce reduce = kernels_.reduce(tensor.dtype, op);
+  const bool receiving = rank() == destination;
+  const Contiguous flat(tensor);
+  const size_t total = tensor.bytes();
+  for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    if (!receiving) copy(flat.data() + at, bytes, exchange_.slot(destination));
+    exchange_.round(first);
+    if (receiving) reduce_slots(reduce, flat.data() + at, flat.data() + at, bytes, false);
+  });
+  if (receiving) flat.write_back();
+}
+
+void Collectives::gather(const Tensor& input, std::byte* joined, int root) {
+  const Call call(Collective::kGather, &input, Op::kSum, root);
+  const Contiguous mine(input);
+  const size_t block = input.bytes();
+  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    if (rank() != root) copy(mine.data() + at, bytes, exchange_.slot(root));
+    exchange_.round(first);
+    if (rank() != root) return;
+    copy(mine.data() + at, bytes, joined + root * block + at);
+    for_each_peer([&](int peer, auto* slot) { copy(slot, bytes, joined + peer * block + at); });
+  });
+}
+
+void Collectives::scatter(const std::byte* joined, const Tensor& output, int root) {
+  const Call call(Collective::kScatter, &output, Op::kSum, root);
+  const size_t block = output.bytes();
+  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
+    if (rank() == root) {
+      for_each_peer([&](int peer, auto* slot) { copy(joined + peer * block + at, bytes, slot); });
+    }
+    exchange_.round(first);
+    const std::byte* mine = rank() == root ? joined + root * block + at : exchange_.slot(root);
+    copy(mine, bytes, output.data + at);
+  });
+}
+
+void Collectives::all_to_all(const Tensor& row, const std::vector<Span>& inputs,
+                             const std::vector<Span>& outputs) {
+  const size_t largest =
+      agree_on_sizes(Call(Collective::kAllToAll, &row), row.dtype, inputs, outputs);
+  const auto part = [&](Span block, size_t at) {
+    at = std::min(at, block.bytes);
+    return Span{block.data + at, std::min(block.bytes - at, exchange_.slot_bytes())};
+  };
+  // A rank whose sizes are wrong never joins the first of these rounds, so no tensor changes.
+  for_each_chunk(nullptr, largest, exchange_.slot_bytes(), [&](auto*, size_t at, size_t) {
+    for_each_peer([&](int peer, std::byte* slot) {
+      const Span sent = part(inputs[peer], at);
+      copy(sent.data, sent.bytes, slot);
+    });
+    exchange_.round();
+    for_each_peer([&](int peer, std::byte* slot) {
+      const Span received = part(outputs[peer], at);
+      copy(slot, received.bytes, received.data);
+    });
+  });
+  copy(inputs[rank()].data, inputs[rank()].bytes, outputs[rank()].data);
+}
+
+// Checks that each rank sends this one what it expects. Returns the largest block of any rank.
+size_t Collectives::agree_on_sizes(const Call& call, DType dtype, const std::vector<Span>& inputs,
+                                   const std::vector<Span>& outputs) {
+  struct Sizes {
+    size_t sent, largest;
+  };
+  size_t largest = 0;
+  for_each_peer([&](int peer, std::byte*) { largest = std::max(largest, inputs[peer].bytes); });
+  for_each_peer([&](int peer, std::byte* slot) {
+    const Sizes mine{inputs[peer].bytes, largest};
+    std::memcpy(slot, &mine, sizeof mine);
+  });
+  exchange_.round(&call);
+
+  Peers& peers = *exchange_.peers();
+  for (int peer = 0; peer < size(); ++peer) {
+    Sizes theirs{inputs[peer].bytes, 0};
+    if (peer != rank()) std::memcpy(&theirs, exchange_.slot(peer), sizeof theirs);
+    if (theirs.sent != outputs[peer].bytes) {
+      peers.fail(message_mismatch(peers.member().name(peer), dtype.count(theirs.sent),
+                                  peers.member().own_name(), dtype.count(outputs[peer].bytes)));
+    }
+    largest = std::max(largest, theirs.largest);
+  }
+  return largest;
 }
 
 void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t total) {

@@ -26,6 +26,16 @@ class Collectives {
   void all_gather(const Tensor& input, const Tensor& output, int axis);
   void all_to_all(const Tensor& input, const Tensor& output);
   void broadcast(const Tensor& tensor, int source);
+  // Only the destination's tensor changes.
+  void reduce(const Tensor& tensor, Op op, int destination);
+  // The joined tensor is the ranks' own, one after another. It is used only on `root`, and it and
+  // `output` are contiguous.
+  void gather(const Tensor& input, std::byte* joined, int root);
+  void scatter(const std::byte* joined, const Tensor& output, int root);
+  // An all-to-all of blocks of any sizes, which are indexed by peer and do not overlap. `row` has
+  // what all blocks share: the dtype, and each size but the first, which is negative.
+  void all_to_all(const Tensor& row, const std::vector<Span>& inputs,
+                  const std::vector<Span>& outputs);
   // A round with no data: a barrier, or a check of a call that runs on another backend.
   void check_same_call(const Call& call) { exchange_.round(&call); }
 
@@ -45,6 +55,8 @@ class Collectives {
   void receive_shards(const Shards& shards);
   void reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
                     bool write_slots);
+  size_t agree_on_sizes(const Call& call, DType dtype, const std::vector<Span>& inputs,
+                        const std::vector<Span>& outputs);
   void all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t bytes);
 
   Exchange exchange_;

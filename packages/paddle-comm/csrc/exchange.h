@@ -9,25 +9,11 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "call.h"
-#include "segment.h"
+#include "peers.h"
 
 namespace paddle_comm {
-
-// Lets the embedding program release its locks during a wait, and interrupt the wait.
-struct WaitHooks {
-  virtual ~WaitHooks() = default;
-  virtual void before_long_wait() {}
-  virtual bool is_interrupted() { return false; }
-};
-
-struct Membership {
-  int rank;                // within the group
-  std::vector<int> ranks;  // each member's global rank, for messages
-  double timeout_seconds;
-};
 
 class Exchange {
  public:
@@ -35,9 +21,9 @@ class Exchange {
 
   Exchange(std::shared_ptr<Segment> segment, Membership membership, WaitHooks& hooks);
 
-  int rank() const { return member_.rank; }
-  int size() const { return static_cast<int>(member_.ranks.size()); }
-  const Segment& segment() const { return *segment_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  const std::shared_ptr<Peers>& peers() const { return peers_; }
 
   // Returns the size of a slot, which is a multiple of a cache line.
   size_t slot_bytes() const { return slot_bytes_; }
@@ -48,20 +34,14 @@ class Exchange {
     return slots_ + (static_cast<size_t>(from) * (size() - 1) + to - (to > from)) * slot_bytes_;
   }
 
-  // Trades slots with every peer. A collective's first round passes its call.
+  // Trades slots with every peer. A collective's first round passes its call. After a failure on
+  // any rank, it always throws the first cause.
   void round(const Call* call = nullptr);
-
-  // After a failure on any rank, this method and `round` always throw the first cause.
-  void throw_if_failed() const;
-  void record_fault(const std::string& cause);
-  std::string rank_name(int peer) const;
 
  private:
   struct Post;
   struct Mailbox;
-  struct Fault;
 
-  Fault& fault() const;
   Mailbox& mailbox(int peer) const;
   Post& post(int peer) const;
   bool has_posted(int peer) const;
@@ -69,15 +49,13 @@ class Exchange {
   bool spin_for(int peer, int cpu) const;
   void sleep_for(int peer);
   void fail_on_mismatch();
-  [[noreturn]] void fail(const std::string& cause);
 
-  std::shared_ptr<Segment> segment_;
-  Membership member_;
+  std::shared_ptr<Peers> peers_;
+  int rank_, size_;
   WaitHooks& hooks_;
   size_t slot_bytes_;
-  std::byte* slots_;
+  std::byte *mailboxes_, *slots_;
   uint32_t round_ = 0;
-  std::string failure_;
 };
 
 }  // namespace paddle_comm

@@ -5,7 +5,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +14,7 @@
 #include <utility>
 
 #include "collectives.h"
+#include "lane.h"
 #include "paddle_tensor.h"
 
 namespace paddle_comm {
@@ -46,13 +46,6 @@ class GilHooks : public WaitHooks {
   PyThreadState* released_ = nullptr;
 };
 
-// Returns a number that is one higher in a forked child than in its parent.
-unsigned fork_generation() {
-  static unsigned forks = 0;
-  [[maybe_unused]] static const int hooked = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks;
-}
-
 bool same_dtype_and_shape(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
 }
@@ -76,7 +69,7 @@ class SharedMemory {
     core_.emplace(Exchange(std::move(segment), std::move(membership), gil_), kernels_);
   }
 
-  int fd() { return idle_core().exchange().segment().fd(); }
+  int fd() { return idle_core().exchange().peers()->segment().fd(); }
   const char* isa() const { return kernels_.name; }
 
   std::map<std::string, std::pair<uint64_t, uint64_t>> counts() const {
@@ -179,10 +172,10 @@ class SharedMemory {
     return result;
   }
 
-  void check() { idle_core().exchange().throw_if_failed(); }
+  void check() { idle_core().exchange().peers()->throw_if_failed(); }
 
   void record_fault(const std::string& cause) {
-    if (core_) idle_core().exchange().record_fault(cause);
+    if (core_) idle_core().exchange().peers()->record_fault(cause);
   }
 
   void close() {
@@ -204,8 +197,8 @@ class SharedMemory {
 
   // The peers must learn of the failure, or they would pair their call with this rank's next one.
   void record_out_of_memory(Exchange& exchange) {
-    exchange.record_fault(exchange.rank_name(exchange.rank()) +
-                          " ran out of memory in a collective");
+    Peers& peers = *exchange.peers();
+    peers.record_fault(peers.member().own_name() + " ran out of memory in a collective");
   }
 
   nb::object make_result(nb::handle like, Tensor& output) {

@@ -6,6 +6,8 @@
 
 namespace paddle_comm {
 
+constexpr size_t kPageBytes = 4096;
+
 class Segment {
  public:
   // Creates zeroed memory for this process alone.
@@ -19,6 +21,7 @@ class Segment {
   ~Segment();
 
   std::byte* data() const { return data_; }
+  size_t bytes() const { return bytes_; }
   int fd() const { return fd_; }
 
   // Marks `rank` as alive with a file lock. The kernel releases the lock however this process ends.

@@ -21,20 +21,20 @@ void for_each_run(const Tensor& tensor, int dim, std::byte* at, Visit& visit) {
   }
 }
 
-using Span = std::pair<const std::byte*, const std::byte*>;
+using Extent = std::pair<const std::byte*, const std::byte*>;
 
 // Returns the addresses from a non-empty tensor's lowest element to just past its highest.
-Span span_of(const Tensor& tensor) {
+Extent extent_of(const Tensor& tensor) {
   const auto width = static_cast<int64_t>(tensor.dtype.bytes());
-  Span span{tensor.data, tensor.data + width};
+  Extent extent{tensor.data, tensor.data + width};
   for (int dim = 0; dim < tensor.ndim; ++dim) {
     const int64_t reach = (tensor.shape[dim] - 1) * tensor.strides[dim] * width;
-    (reach < 0 ? span.first : span.second) += reach;
+    (reach < 0 ? extent.first : extent.second) += reach;
   }
-  return span;
+  return extent;
 }
 
-bool intersect(Span a, Span b) { return a.first < b.second && b.first < a.second; }
+bool intersect(Extent a, Extent b) { return a.first < b.second && b.first < a.second; }
 
 }  // namespace
 
@@ -43,6 +43,14 @@ std::string DType::name() const {
   if (code == kBool) return "bool";
   if (code > kBool) return "float" + std::to_string(bits) + " (kind " + std::to_string(code) + ")";
   return names[code] + std::to_string(bits);
+}
+
+std::string DType::count(size_t total_bytes) const {
+  return std::to_string(total_bytes / bytes()) + " " + name() + " elements";
+}
+
+Tensor Tensor::vector(Span span, DType dtype) {
+  return {span.data, dtype, 1, {static_cast<int64_t>(span.bytes / dtype.bytes())}, {1}};
 }
 
 size_t Tensor::bytes() const {
@@ -74,9 +82,9 @@ bool Tensor::overlaps_itself() const {
 }
 
 bool Tensor::overlaps(const Tensor& other) const {
-  if (!bytes() || !other.bytes() || !intersect(span_of(*this), span_of(other))) return false;
+  if (!bytes() || !other.bytes() || !intersect(extent_of(*this), extent_of(other))) return false;
   // Views of one tensor may interleave, as the left and right halves of a matrix do.
-  std::vector<Span> runs;
+  std::vector<Extent> runs;
   auto add = [&](std::byte* run, size_t bytes) { runs.emplace_back(run, run + bytes); };
   for (const Tensor* tensor : {this, &other}) for_each_run(*tensor, 0, tensor->data, add);
   std::sort(runs.begin(), runs.end());

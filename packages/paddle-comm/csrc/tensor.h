@@ -18,7 +18,14 @@ struct DType {
 
   size_t bytes() const { return bits / 8; }
   std::string name() const;
+  // Returns text such as `3 float32 elements`.
+  std::string count(size_t total_bytes) const;
   bool operator==(DType other) const { return code == other.code && bits == other.bits; }
+};
+
+struct Span {
+  std::byte* data;
+  size_t bytes;
 };
 
 struct Tensor {
@@ -27,6 +34,9 @@ struct Tensor {
   int ndim;
   int64_t shape[kMaxDims];
   int64_t strides[kMaxDims];  // in elements
+
+  // Returns a vector of the elements in `span`.
+  static Tensor vector(Span span, DType dtype);
 
   size_t bytes() const;
   bool is_contiguous() const;

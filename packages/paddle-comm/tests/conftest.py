@@ -55,6 +55,36 @@ def new_ranks(warm_parent):
 
 
 @pytest.fixture(scope="session")
+def backend_ranks(warm_parent):
+    """Like `shared_ranks`, under `paddle_comm.enable`, as `backend_ranks(hosts, function, *args)`.
+
+    `hosts` has a letter for each rank: "aa" is two ranks on one host, and "ab" is two hosts.
+    """
+    jobs = {}
+
+    def run(hosts, function, *args):
+        return jobs.setdefault(hosts, Ranks(len(hosts), hosts)).run(function, *args)
+
+    yield run
+    for job in jobs.values():
+        job.kill()
+
+
+@pytest.fixture
+def new_backend_ranks(warm_parent):
+    """Like `backend_ranks`, on ranks that are killed afterwards."""
+
+    def run(hosts, function, *args, **options):
+        job = Ranks(len(hosts), hosts, **options)
+        try:
+            return job.run(function, *args)
+        finally:
+            job.kill()
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def host_library(tmp_path_factory):
     """The CUDA library, compiled for the CPU against the emulation of CUDA."""
     emulation = f"-I{PACKAGE / 'tests/native/host_cuda'}"

@@ -1,4 +1,4 @@
-"""Real gloo ranks that fork from one warm parent, and can run one test case after another.
+"""Real ranks that fork from one warm parent, and can run one test case after another.
 
 Importing this module does not import Paddle, which the tests of the CUDA kernels do without.
 """
@@ -17,6 +17,7 @@ from unittest import mock
 
 import pytest
 
+import paddle_comm
 from paddle_comm._trial.ranks import _join
 
 # Every rank would otherwise import these for itself.
@@ -43,10 +44,14 @@ def die_after_reply():
 
 
 class Ranks:
-    """A job of `size` ranks. It starts on first use, and again after a case has failed."""
+    """A job of `size` ranks. It starts on first use, and again after a case has failed.
 
-    def __init__(self, size):
-        self.size = size
+    Its groups are gloo's, or with `hosts` those of `paddle_comm.enable(timeout)`. Rank r is then on
+    the host `hosts[r]`.
+    """
+
+    def __init__(self, size, hosts=None, timeout=120):
+        self.size, self._hosts, self._timeout = size, hosts, timeout
         self._processes, self._pipes = [], []
 
     def run(self, function, *args):
@@ -74,7 +79,8 @@ class Ranks:
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self.size, port, rank))
+            settings = self.size, port, rank, self._hosts, self._timeout
+            process = context.Process(target=_serve, args=(theirs, *settings))
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -100,9 +106,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(pipe, size, port, rank):
+def _serve(pipe, size, port, rank, hosts, timeout):
     gc.freeze()  # A collection would copy every page that this rank shares with its parent.
     os.environ["MIN_GRAPH_SIZE"] = "0"  # `to_static` would otherwise run small functions eagerly.
+    if hosts:
+        os.environ["PADDLE_COMM_HOST"] = hosts[rank]
+        paddle_comm.enable(timeout)
     _join(size, port, rank)
     while True:
         function, args = pipe.recv()

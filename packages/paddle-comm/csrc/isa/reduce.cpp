@@ -10,6 +10,7 @@ template <Op kOp, class Wide>
 INLINE Wide combine(Wide total, Wide next) {
   if constexpr (kOp == Op::kMax) return (next > total) | (next != next) ? next : total;
   if constexpr (kOp == Op::kMin) return (next < total) | (next != next) ? next : total;
+  if constexpr (kOp == Op::kProduct) return total * next;
   return total + next;
 }
 
@@ -72,7 +73,8 @@ Reduce for_integer_width(int bits) {
 template <Op kOp>
 Reduce for_dtype(DType dtype) {
   if constexpr (kOp != Op::kAverage) {
-    if constexpr (kOp != Op::kSum) {  // a signed sum is the unsigned one, which may wrap
+    // A signed sum or product is the unsigned one, which may wrap.
+    if constexpr (kOp == Op::kMax || kOp == Op::kMin) {
       if (dtype.code == DType::kInt) {
         return for_integer_width<kOp, int8_t, int16_t, int32_t, int64_t>(dtype.bits);
       }
@@ -117,6 +119,7 @@ Reduce reduce(DType dtype, Op op) {
     case Op::kAverage: return for_dtype<Op::kAverage>(dtype);
     case Op::kMax: return for_dtype<Op::kMax>(dtype);
     case Op::kMin: return for_dtype<Op::kMin>(dtype);
+    case Op::kProduct: return for_dtype<Op::kProduct>(dtype);
   }
   return nullptr;
 }

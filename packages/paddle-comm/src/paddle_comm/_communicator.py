@@ -104,7 +104,7 @@ class Communicator:
         self._gloo: GlooBackend | None = None
         self._nccl: NcclBackend | None = None
         if group is not None and self.size > 1:
-            self._gloo = GlooBackend(group, self._topology.hosts, self._local_shm)
+            self._gloo = GlooBackend(group, self._topology)
             self._nccl = NcclBackend(group)
         self._has_only_gloo = self._gloo is not None and serves_cpu(self._gloo.group)
         self._slow_path_counts = dict.fromkeys(self._local_shm.counts, Count(0, 0))
@@ -389,6 +389,8 @@ class Communicator:
             CommError: Another thread is in a shared-memory collective of this communicator.
         """
         self._local_shm.close()
+        if self._gloo is not None:
+            self._gloo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -482,6 +484,11 @@ class Communicator:
         else:
             self._local_shm.check_same_call(description)
 
+    def _record_fault(self, cause: str) -> None:
+        self._local_shm.record_fault(cause)
+        if self._gloo is not None:
+            self._gloo.record_fault(cause)
+
     @contextmanager
     def _slow_path(self, name: str | None = None, nbytes: int = 0) -> Iterator[None]:
         """Guard a call as the C++ core guards its own.
@@ -496,11 +503,11 @@ class Communicator:
             try:
                 yield
             except CommError as error:
-                self._local_shm.record_fault(str(error))
+                self._record_fault(str(error))
                 raise
             except BaseException as error:
                 cause = f"rank {dist.get_rank()} was stopped in a collective by {error!r}"
-                self._local_shm.record_fault(cause)
+                self._record_fault(cause)
                 raise
         finally:
             self._busy.release()

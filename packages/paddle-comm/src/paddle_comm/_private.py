@@ -26,6 +26,9 @@ is_initialized: Callable[[Tensor], bool] = _find(paddle, "Tensor._is_initialized
 allocate: Callable[[list[int], Any, Any], Tensor] = _find(paddle, "_C_ops.empty")
 """Call `paddle.empty(shape, dtype, place)`, without the 6 µs that it spends on its arguments."""
 
+global_store: Callable[[], Any] = _find(paddle, "base.core.create_or_get_global_tcp_store")
+"""Return the key-value store that rank 0 holds for the whole job."""
+
 
 def is_lazy() -> bool:
     """Return whether a `LazyGuard` is active."""

@@ -12,6 +12,7 @@ An NCCL group can take gloo's part. It serves only GPU tensors, so the bytes go 
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import paddle
@@ -26,9 +27,9 @@ from paddle_comm._backends.base import (
     serves_cpu,
     wrap_paddle_errors,
 )
+from paddle_comm._backends.rendezvous import Topology
 from paddle_comm._calls import AVG, SUM, Call
 from paddle_comm._errors import CommError
-from paddle_comm._native import SharedMemory
 from paddle_comm._private import allocate
 
 # A collective starts with a header of fixed size: the call's description, then any small tensor.
@@ -46,15 +47,25 @@ class GlooBackend(ProcessGroupBackend):
 
     Args:
         group: The ranks.
-        hosts: Each host's ranks within the group.
-        local_shm: The memory that this rank shares with the other ranks of its host.
+        topology: Their hosts. Its `network`, if it has one, takes the place of `group`. That one
+            has the communicator's timeout, and names the rank that died or stalled.
     """
 
-    def __init__(self, group: Group, hosts: list[list[int]], local_shm: SharedMemory) -> None:
-        super().__init__(group)
-        self._local_shm = local_shm
+    def __init__(self, group: Group, topology: Topology) -> None:
+        super().__init__(topology.network or group)
+        self._network: Any = topology.network.process_group if topology.network else None
+        self._local_shm = topology.local_shm
         self._serves_cpu = serves_cpu(group)
-        self._leaders = [ranks[0] for ranks in hosts]
+        self._leaders = [ranks[0] for ranks in topology.hosts]
+
+    def record_fault(self, cause: str) -> None:
+        """Tell the other hosts at once, if that is possible."""
+        if self._network is not None:
+            self._network.record_fault(cause.encode(errors="replace"))
+
+    def close(self) -> None:
+        if self._network is not None:
+            self._network.close()
 
     def check_same_call(self, description: str) -> None:
         with self._local_phase(description):
@@ -150,6 +161,7 @@ class GlooBackend(ProcessGroupBackend):
             self._local_shm.check_same_call(description)
             yield
         except CommError as error:
+            self.record_fault(str(error))
             with suppress(CommError):
                 self._exchange_header(f"{_FAULT_PREFIX}{error}")
             raise

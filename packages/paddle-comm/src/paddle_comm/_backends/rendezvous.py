@@ -1,7 +1,7 @@
-"""Finds which ranks of a group share a host, and opens each host's shared memory.
+"""Finds which ranks of a group share a host, and connects them.
 
 A "host" here is a set of ranks that can share memory. Ranks of one machine that cannot do so count
-as separate hosts.
+as separate hosts. CPU ranks meet through Paddle's store, and GPU ranks through their own group.
 """
 
 import json
@@ -9,15 +9,19 @@ import os
 import secrets
 import socket
 import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends.base import gather_rows, place_for, wrap_paddle_errors
+from paddle_comm._backends import bridge
+from paddle_comm._backends.base import gather_rows, place_for, serves_cpu, wrap_paddle_errors
+from paddle_comm._backends.meeting import Meeting
 from paddle_comm._calls import tensor_reader
 from paddle_comm._errors import CommError
 from paddle_comm._native import SharedMemory
@@ -25,6 +29,15 @@ from paddle_comm._native import SharedMemory
 _MESSAGE_BYTES = 2048
 # Settings are sent to the other ranks, so they must fit in a message.
 _MAX_SETTING_LENGTH = 100
+
+
+class _HasDescriptor(Protocol):
+    @property
+    def fd(self) -> int: ...
+
+
+Memory = TypeVar("Memory", bound=_HasDescriptor)
+AllGather = Callable[[object], list[Any]]
 
 
 class Topology(NamedTuple):
@@ -36,6 +49,8 @@ class Topology(NamedTuple):
     """This rank's handle on its host's shared memory."""
     fallback_reasons: list[str]
     """The reasons why some ranks of one machine do not share memory."""
+    network: Group | None = None
+    """The bridge's own group between the hosts. Without one, Paddle's group carries the bytes."""
 
 
 def single_rank_shm(timeout: float = 1.0) -> SharedMemory:
@@ -49,33 +64,38 @@ def unshared(size: int) -> Topology:
 
 
 def connect(group: Group, timeout: float) -> Topology:
-    """Find the group's topology. This is a collective, and after a fallback every rank warns."""
-    try:
-        private_shm, setting_error = single_rank_shm(timeout), None
-    except ValueError as error:  # Report a bad setting to all, so that no rank waits for this one.
-        setting_error = str(error)
-    identities = all_gather_json(group, {**_host_identity(), "error": setting_error})
-    for rank, identity in zip(group.ranks, identities, strict=True):
-        if identity["error"]:
-            raise ValueError(f"on rank {rank}, {identity['error']}")
+    """Find a communicator's topology. This is a collective, and after a fallback all ranks warn."""
+    meeting = Meeting("communicator", group.ranks, timeout) if serves_cpu(group) else None
+    all_gather = meeting.all_gather if meeting else partial(all_gather_json, group)
+    hosts, reasons = _find_hosts(group.ranks, all_gather)
+    local_shm = _open_host(_open_shm, group.ranks, hosts, reasons, all_gather, timeout)
+    _warn_of(reasons, "Paddle's slower process group")
+    local_shm = local_shm or single_rank_shm(timeout)
 
-    hosts, reasons = _group_by_host(group, identities)
-    local_ranks = next(ranks for ranks in hosts if group.rank in ranks)
-    local_shm, errors = _open_host_shm(group, local_ranks, timeout)
-    for ranks in list(hosts):
-        if failed := [rank for rank in ranks if errors[rank]]:
-            reasons.append(f"rank {group.ranks[failed[0]]} {errors[failed[0]]}")
-            hosts.remove(ranks)
-            hosts.extend([rank] for rank in ranks)
-    if reasons:
-        warnings.warn(
-            f"paddle-comm falls back to Paddle's slower process group: {'; '.join(reasons)}.",
-            RuntimeWarning,
-            stacklevel=3,
+    network = None
+    if meeting and len(hosts) == 1:
+        local_shm.check_same_call("connect")  # Rank 0 may exit once no rank needs its store.
+    elif meeting and not any(all_gather(bridge.why_unavailable())):
+        process_group = _connect_hosts(meeting, timeout, bridge.NO_RING)
+        network = Group(group.rank, bridge.NO_RING, group.ranks, process_group)
+    return Topology(sorted(hosts), local_shm, reasons, network)
+
+
+def connect_process_group(purpose: str, ranks: Sequence[int], timeout: float, ring_id: int) -> Any:
+    """Return one of the bridge's groups. This is a collective, and all warn of a fallback."""
+    meeting = Meeting(purpose, ranks, timeout)
+    hosts, reasons = _find_hosts(meeting.ranks, meeting.all_gather)
+    host = None
+    if len(hosts) == 1:
+        host = _open_host(
+            _open_bridge_host, meeting.ranks, hosts, reasons, meeting.all_gather, timeout
         )
-    if local_shm is None or local_ranks not in hosts:
-        local_shm = private_shm
-    return Topology(sorted(hosts), local_shm, reasons)
+    _warn_of(reasons, "gloo")
+    if host is None:
+        return _connect_hosts(meeting, timeout, ring_id)
+    process_group = host.group(ring_id)
+    process_group.barrier()  # Rank 0 may exit once no rank needs its store.
+    return process_group
 
 
 def all_gather_json(group: Group, value: object) -> list[Any]:
@@ -110,12 +130,19 @@ def _host_identity() -> dict[str, str]:
     }
 
 
-def _group_by_host(
-    group: Group, identities: list[dict[str, str]]
-) -> tuple[list[list[int]], list[str]]:
+def _find_hosts(ranks: list[int], all_gather: AllGather) -> tuple[list[list[int]], list[str]]:
     """Return each host's ranks, and a reason for each machine that holds several hosts."""
+    setting_error = None
+    try:
+        single_rank_shm()
+    except ValueError as error:  # Report a bad setting to all, so that no rank waits for this one.
+        setting_error = str(error)
+    identities = all_gather({**_host_identity(), "error": setting_error})
+
     machines: dict[str, dict[str, list[int]]] = {}
     for rank, identity in enumerate(identities):
+        if identity["error"]:
+            raise ValueError(f"on rank {ranks[rank]}, {identity['error']}")
         accounts = machines.setdefault(identity["machine"], {})
         accounts.setdefault(identity["account"], []).append(rank)
     hosts: list[list[int]] = []
@@ -123,43 +150,86 @@ def _group_by_host(
     for accounts in machines.values():
         hosts += accounts.values()
         if len(accounts) > 1:
-            first, second, *_ = (group.ranks[ranks[0]] for ranks in accounts.values())
+            first, second, *_ = (ranks[members[0]] for members in accounts.values())
             reasons.append(
                 f"ranks {first} and {second} share a machine, but not a user and a PID namespace"
             )
     return hosts, reasons
 
 
-def _open_host_shm(
-    group: Group, local_ranks: list[int], timeout: float
-) -> tuple[SharedMemory | None, list[str]]:
-    """Create the host's memory on its first rank, and open that memory on the others.
+def _open_host(
+    open_memory: Callable[..., Memory],
+    ranks: list[int],
+    hosts: list[list[int]],
+    reasons: list[str],
+    all_gather: AllGather,
+    timeout: float,
+) -> Memory | None:
+    """Create each host's memory on its first rank, and open that memory on the others.
 
-    Returns this rank's handle if it has one, and every rank's error, which is empty on success.
+    A host where that fails is split up in `hosts`, and gets an entry in `reasons`. Its ranks return
+    None.
     """
-    global_ranks = [group.ranks[rank] for rank in local_ranks]
-    leader = local_ranks[0]
-    shm, error_text, address = None, "", None
+    rank = ranks.index(dist.get_rank())
+    members = next(host for host in hosts if rank in host)
+    open_own = partial(open_memory, [ranks[member] for member in members], timeout)
+    memory, error_text, address = None, "", None
 
-    if group.rank == leader:
+    if rank == members[0]:
         token = secrets.randbits(63)
         try:
-            shm = _open_shm(global_ranks, timeout, token=token)
-            address = {"token": token, "pid": os.getpid(), "fd": shm.fd}
+            memory = open_own(token=token)
+            address = {"token": token, "pid": os.getpid(), "fd": memory.fd}
         except CommError as error:
             error_text = str(error)
-    address = all_gather_json(group, address)[leader]
-    if group.rank != leader and address is not None:
+    address = all_gather(address)[members[0]]
+    if rank != members[0] and address is not None:
         try:
-            shm = _open_shm(global_ranks, timeout, **address)
+            memory = open_own(**address)
         except CommError as error:
             error_text = str(error)
-    return shm, all_gather_json(group, error_text)
+
+    errors = all_gather(error_text)
+    for host in list(hosts):
+        if failed := [member for member in host if errors[member]]:
+            reasons.append(f"rank {ranks[failed[0]]} {errors[failed[0]]}")
+            hosts.remove(host)
+            hosts.extend([member] for member in host)
+    return None if any(errors[member] for member in members) else memory
+
+
+def _connect_hosts(meeting: Meeting, timeout: float, ring_id: int) -> Any:
+    try:
+        process_group = bridge.load().across_hosts(
+            meeting.key, meeting.rank, meeting.ranks, timeout, _isa(), ring_id
+        )
+    except Exception as error:  # gloo's errors are of many types.
+        raise CommError(
+            f"gloo cannot connect ranks {meeting.ranks}: {str(error).strip()}. Set "
+            "GLOO_SOCKET_IFNAME to the network interface on which the hosts reach each other."
+        ) from error
+    process_group.barrier()  # Rank 0 may exit once no rank needs its store.
+    return process_group
+
+
+def _warn_of(reasons: list[str], fallback: str) -> None:
+    if reasons:
+        message = f"paddle-comm falls back to {fallback}: {'; '.join(reasons)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _open_shm(
-    global_ranks: list[int], timeout: float, *, token: int = 0, pid: int = 0, fd: int = 0
+    ranks: list[int], timeout: float, *, token: int = 0, pid: int = 0, fd: int = 0
 ) -> SharedMemory:
-    isa = read_setting("PADDLE_COMM_ISA").lower()
-    rank = global_ranks.index(dist.get_rank())
-    return SharedMemory(tensor_reader(), rank, global_ranks, timeout, isa, token, pid, fd)
+    rank = ranks.index(dist.get_rank())
+    return SharedMemory(tensor_reader(), rank, ranks, timeout, _isa(), token, pid, fd)
+
+
+def _open_bridge_host(
+    ranks: list[int], timeout: float, *, token: int = 0, pid: int = 0, fd: int = 0
+) -> Any:
+    return bridge.load().Host(ranks.index(dist.get_rank()), ranks, timeout, _isa(), token, pid, fd)
+
+
+def _isa() -> str:
+    return read_setting("PADDLE_COMM_ISA").lower()

@@ -36,7 +36,7 @@ def diagnose() -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"):  # The findings repeat any warning.
         communicator = Communicator(timeout=60)
     with communicator:
-        hosts, local_shm, fallback_reasons = communicator._topology
+        hosts, local_shm, fallback_reasons, _ = communicator._topology
         size, findings = communicator.size, list(fallback_reasons)
         total = communicator.all_reduce(paddle.ones([1], "float32")).item()
     if communicator._gpu.is_fallback:
