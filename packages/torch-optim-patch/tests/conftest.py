@@ -11,11 +11,15 @@ sys.path.append(str(Path(__file__).parents[1] / "src"))
 
 from torch_optim_patch._trial import ranks as trial_ranks
 
+from .gpu_ranks import Nccl
 from .rank_pool import RankPool
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "on_ranks(count): the test's body runs on each gloo rank")
+    config.addinivalue_line(
+        "markers",
+        "on_ranks(count): the test's body runs on each rank, over NCCL if it is marked `gpus`",
+    )
 
 
 def pytest_collection_finish(session):
@@ -45,11 +49,19 @@ def other_ranks():
         yield pool
 
 
+@pytest.fixture(scope="session", autouse=True)
+def gpu_ranks():
+    """As `ranks`, with one GPU for each rank, and a group that has only NCCL."""
+    with closing(RankPool(Nccl)) as pool:
+        yield pool
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if (mark := pyfuncitem.get_closest_marker("on_ranks")) is None:
         return None
     test, fixtures = pyfuncitem.obj, pyfuncitem.funcargs
     arguments = {name: fixtures[name] for name in inspect.signature(test).parameters}
-    fixtures["ranks"](mark.args[0], partial(test, **arguments))
+    pool = fixtures["gpu_ranks" if pyfuncitem.get_closest_marker("gpus") else "ranks"]
+    pool(mark.args[0], partial(test, **arguments))
     return True

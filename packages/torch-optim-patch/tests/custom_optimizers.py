@@ -1,5 +1,6 @@
 """Optimizers that the patch has never seen, written in the ways that people write them."""
 
+import copy
 import random
 
 import numpy as np
@@ -149,6 +150,26 @@ class Noisy(CustomOptimizer):
 class Dithers(CustomOptimizer):
     def begin(self):
         random.random(), np.random.random(), torch.rand(())
+
+
+class SetsUpOnce(CustomOptimizer):
+    """As in optimi, a flag says whether the first step has added a counter to the group."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.param_groups[0]["is_set_up"] = False
+
+    def begin(self):
+        (group,) = self.param_groups
+        if not group["is_set_up"]:
+            group.update(is_set_up=True, ticks=0)
+        group["ticks"] += 1
+
+
+class CopiesItsWeights(CustomOptimizer):
+    def direction(self, p, state, group):
+        state["previous"] = copy.deepcopy(p.data)
+        return p.grad
 
 
 class AssignsDataMuchLater(CustomOptimizer):

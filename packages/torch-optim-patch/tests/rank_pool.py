@@ -1,7 +1,8 @@
-"""Gloo ranks that stay alive between tests, since starting ranks takes most of a test's time."""
+"""Ranks that stay alive between tests, since starting ranks takes most of a test's time."""
 
 import multiprocessing
 import traceback
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -13,11 +14,28 @@ from torch_optim_patch._trial.launch import RankError
 from .interpreter import speed_up_triton
 
 
+class Gloo:
+    """How to start ranks on the CPU."""
+
+    @staticmethod
+    @contextmanager
+    def starting():
+        ranks.set_rank_environment()
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(ranks.PRELOAD)
+        yield context
+
+    @staticmethod
+    def join(world_size, store_path, rank):
+        ranks.join_group(world_size, store_path, rank)
+        speed_up_triton()
+
+
 class RankPool:
     """Keeps one group of ranks for each world size, which starts at its first use."""
 
-    def __init__(self):
-        self._groups = {}
+    def __init__(self, backend=Gloo):
+        self._backend, self._groups = backend, {}
 
     def __call__(self, world_size, function, *args):
         """Call `function(*args)` on every rank, and return rank 0's result.
@@ -26,7 +44,7 @@ class RankPool:
             RankError: Any rank raised. The others may be stuck, so the group is replaced.
         """
         if world_size not in self._groups:
-            self._groups[world_size] = _Group(world_size)
+            self._groups[world_size] = _Group(self._backend, world_size)
         try:
             return self._groups[world_size].run(partial(function, *args))
         except BaseException:
@@ -39,17 +57,15 @@ class RankPool:
 
 
 class _Group:
-    def __init__(self, world_size):
-        ranks.set_rank_environment()
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(ranks.PRELOAD)
+    def __init__(self, backend, world_size):
         self._folder = TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(world_size):
-            pipe, child_pipe = context.Pipe()
-            arguments = child_pipe, world_size, Path(self._folder.name, "store"), rank
-            process = context.Process(target=_serve, args=arguments)
-            process.start()
+            join = partial(backend.join, world_size, Path(self._folder.name, "store"), rank)
+            with backend.starting() as context:
+                pipe, child_pipe = context.Pipe()
+                process = context.Process(target=_serve, args=(child_pipe, join))
+                process.start()
             child_pipe.close()
             self._pipes.append(pipe)
             self._processes.append(process)
@@ -79,9 +95,8 @@ class _Group:
         self._folder.cleanup()
 
 
-def _serve(pipe, world_size, store_path, rank):
-    ranks.join_group(world_size, store_path, rank)
-    speed_up_triton()
+def _serve(pipe, join):
+    join()
     while True:
         try:
             call = pipe.recv()

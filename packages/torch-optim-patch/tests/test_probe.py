@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_optim_patch import patch
+from torch_optim_patch import OptimizerStateError, patch
 from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
 from . import custom_optimizers
@@ -16,6 +16,7 @@ from .trials import (
     SHAPES,
     custom_trial,
     error_message,
+    trained,
     unsharded_and_sharded,
 )
 
@@ -68,6 +69,40 @@ def test_assigning_data_is_never_silently_ignored():
     assert others == [first] * 3
     _, late = unsharded_and_sharded("AssignsDataMuchLater")
     assert "assigns to a tensor's data" in error_message(ADAMW.train, *late, range(15))
+
+
+def test_state_is_predicted_after_a_step_has_changed_a_flag():
+    _, optimizer = trained(custom_trial("SetsUpOnce"), steps=1)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert list(optimizer.state_dict()["state"][0]) == ["momentum"]
+
+
+def test_a_deep_copy_is_not_taken_for_a_kernel_launch():
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        custom_trial("CopiesItsWeights").build(seed=0)
+
+
+def test_a_dry_run_is_never_given_a_null_address():
+    class TakesAddresses(custom_optimizers.Lion):
+        def update(self, p, state, group):
+            addresses.append(p.grad.mul(2).untyped_storage().data_ptr())
+            super().update(p, state, group)
+
+    addresses = []
+    Trial(lambda params: patch(TakesAddresses(params)), SHAPES[:1]).build(seed=0)
+    assert addresses
+    assert all(addresses)
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_lack_of_host_memory_is_not_blamed_on_the_optimizer(allocate):
+    class Greedy(custom_optimizers.Lion):
+        def begin(self):
+            allocate(1 << 60)
+
+    with pytest.raises((MemoryError, RuntimeError)) as caught:
+        Trial(lambda params: patch(Greedy(params)), SHAPES).build(seed=0)
+    assert not isinstance(caught.value, OptimizerStateError)
 
 
 def constant_loss():

@@ -153,7 +153,10 @@ def _check_moment(state: Mapping[str, Any], moment: str, param: torch.Tensor) ->
 def _quantize(values: torch.Tensor, spec: Any) -> Any:
     from flashoptim.optimizers import quantize
 
-    return quantize(values.contiguous(), signed=spec.signed, sqrt=spec.sqrt, softsign=spec.softsign)
+    with torch.cuda.device_of(values):  # Triton launches on the current GPU
+        return quantize(
+            values.contiguous(), signed=spec.signed, sqrt=spec.sqrt, softsign=spec.softsign
+        )
 
 
 def _import_blocks(

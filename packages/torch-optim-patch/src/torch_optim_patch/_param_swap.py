@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.optim import Optimizer
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._sharding.groups import params_of
-from torch_optim_patch._sharding.shard import Shard, full_tensor, local_tensor
+from torch_optim_patch._sharding.shard import Shard, from_local, full_tensor, local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
 from torch_optim_patch._state.fields import StatePlacement
 
@@ -153,9 +153,10 @@ class _SwappedParam:
     def replicate(self, value: Tensor) -> Tensor:
         """Wrap full state as a DTensor, so that other methods can combine it with the parameter."""
         mesh = self._shard.mesh
-        if not self._is_full_sized(value) or value.device.type != mesh.device_type:
+        if not self._is_full_sized(value) or value.device != self.param.device:
             return value
-        return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+        replicated: Tensor = from_local(value, mesh, [Replicate()] * mesh.ndim, value.shape)
+        return replicated
 
     def _is_full_sized(self, value: Tensor) -> bool:
         is_plain = type(value) is Tensor and value.ndim > 0

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._checkpoint import load, save
-from torch_optim_patch._errors import OptimizerStateError
+from torch_optim_patch._errors import OptimizerStateError, reraise_if_out_of_memory
 from torch_optim_patch._probe import global_state
 from torch_optim_patch._probe.clone import OptimizerCloner
 from torch_optim_patch._probe.schema import Schemas
@@ -204,6 +204,7 @@ class _Patch:
             try:
                 global_state.unpatched_state_dict(self.adapter)
             except Exception as error:
+                reraise_if_out_of_memory(error)
                 warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
 
     def _clear_load_state(self) -> None:

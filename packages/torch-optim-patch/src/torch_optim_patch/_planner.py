@@ -213,7 +213,7 @@ class LoadPlanner(DefaultLoadPlanner):
             box: Box = tuple(range(offset, offset + size) for offset, size in spans)
             if any(box_numel(overlap(box, other)) for other in needed):
                 count = ceil_div(box_numel(box), flashoptim.BLOCK_SIZE)
-                vector = torch.empty(count, dtype=scales.properties.dtype)
+                vector = torch.empty(count, dtype=scales.properties.dtype, device="cpu")
                 index = MetadataIndex(key, scale_chunk.offsets)
                 item = ReadItem(
                     type=LoadItemType.TENSOR,
@@ -268,4 +268,4 @@ def _buffer(item: Any, current: Any, param: Any) -> Any:
     if isinstance(param, DTensor) and item.size == param.shape:
         shard = Shard.of(param)
         return shard.distribute(torch.empty(shard.shape, dtype=dtype, device=param.device))
-    return torch.empty(item.size, dtype=dtype)
+    return torch.empty(item.size, dtype=dtype, device="cpu")

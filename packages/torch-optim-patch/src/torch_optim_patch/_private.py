@@ -105,6 +105,21 @@ class OpHook(TorchDispatchMode):
         return self._run(func, args, kwargs or {})
 
 
+def forbid_data_ptr(tensor: torch.Tensor) -> None:
+    """Make `data_ptr` raise for the tensor and its views, in Python and in C++ extensions."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def with_local_tensor(template: Any, local: torch.Tensor) -> Any:
+    """Return a DTensor like `template` around `local`, which stays on its own device."""
+    return type(template)(local, template._spec, requires_grad=False)
+
+
+def bitsandbytes_double_buffer(optimizer: Any, like: torch.Tensor) -> Any:
+    """Return AdEMAMix's buffer for two averages, which is paged if one for `like` would be."""
+    return optimizer._get_state_double_buffer(like, like.dtype)
+
+
 def flashoptim_moment(state: dict[str, Any], name: str, spec: Any, **options: Any) -> Any:
     """Build flashoptim's own object for the moment `name`, from a state dict's entry."""
     from flashoptim.optimizers import _MaybeQuantizedTensor
@@ -200,7 +215,7 @@ def _round_bfloat16_as_a_gpu_does() -> None:
     def cast(self: Any, source: Any, target: Any) -> Any:
         types = source.dtype.scalar, target.scalar
         if types == (tl.float32, tl.bfloat16):
-            data = torch.tensor(np.asarray(source.data)).bfloat16().view(torch.uint16).numpy()
+            data = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16).numpy()
         elif types == (tl.bfloat16, tl.float32):  # the stock cast is right, but slow
             data = (source.data.astype(np.uint32) << 16).view(np.float32)
         else:

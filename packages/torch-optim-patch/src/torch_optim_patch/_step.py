@@ -16,6 +16,7 @@ from torch_optim_patch._probe import dry_run
 from torch_optim_patch._probe.clone import OptimizerCloner
 from torch_optim_patch._probe.schema import Schemas
 from torch_optim_patch._sharding.groups import param_positions, params_of
+from torch_optim_patch._sharding.shard import redistribute
 from torch_optim_patch._sharding.tree import unflatten_tree
 
 _STEP_METHODS = {"step", "_init_group"}
@@ -124,4 +125,4 @@ def _align_gradients(optimizer: Any) -> None:
     """
     for param in params_of(optimizer):
         if isinstance(param.grad, DTensor) and param.grad.placements != param.placements:
-            param.grad = param.grad.redistribute(placements=param.placements)
+            param.grad = redistribute(param.grad, param.placements)

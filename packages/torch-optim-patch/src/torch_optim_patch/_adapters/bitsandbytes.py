@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
 from torch_optim_patch._errors import needs_gather_error
 from torch_optim_patch._private import BITSANDBYTES_NEST as NEST
@@ -26,6 +27,8 @@ class Bitsandbytes(Adapter):
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
         self._positions: dict[Tensor, tuple[int, int]] = {}
+        self._tables: dict[tuple[str, torch.device], Tensor] = {}
+        self._paged_buffers: dict[tuple[Tensor, str], Tensor] = {}
 
     def outline(self, param: Tensor, group: State) -> State:
         from bitsandbytes.optim.optimizer import Optimizer2State
@@ -54,6 +57,8 @@ class Bitsandbytes(Adapter):
             if name not in tensors:
                 continue
             moment = tensors.pop(name)
+            if _is_paged(moment):  # a load overwrites that buffer, so no state dict may share it
+                moment = moment.clone()
             if self.optimizer.optimizer_name == "ademamix" and number == "1":
                 averages = zip(moment, [None, None] if scales is None else scales, strict=True)
                 parts = dict(zip(_STACKED, averages, strict=True))
@@ -77,9 +82,9 @@ class Bitsandbytes(Adapter):
                 state[f"absmax{number}"] = _stack([part.scales for part in parts])
                 state[f"qmap{number}"] = self._table(number, param.device)
                 parts = [part.codes for part in parts]
-            state[name] = values = _stack(parts)
+            state[name] = _stack(parts)
             if self.optimizer.is_paged:
-                state[name] = self.optimizer.get_state_buffer(values, values.dtype).copy_(values)
+                state[name] = self._in_paged_buffer(state[name], param, name, len(parts) > 1)
         return state
 
     def padded_length(self, param: Tensor, elements: int) -> int:
@@ -114,8 +119,28 @@ class Bitsandbytes(Adapter):
     def _table(self, number: str, device: torch.device) -> Tensor:
         if not self.optimizer.name2qmap:
             self.optimizer.fill_qmap()
-        table: Tensor = self.optimizer.name2qmap[_TABLES[number]].to(device)
-        return table
+        if (number, device) not in self._tables:  # each copy makes the host wait
+            self._tables[number, device] = self.optimizer.name2qmap[_TABLES[number]].to(device)
+        return self._tables[number, device]
+
+    def _in_paged_buffer(self, values: Tensor, param: Tensor, name: str, stacked: bool) -> Tensor:
+        """Copy a moment to its buffer. bitsandbytes never frees one, so each is allocated once."""
+        buffer: Any = self._paged_buffers.get((param, name))
+        if buffer is None:
+            buffer = self.optimizer.state.get(param, {}).get(name)
+        if not _is_paged(buffer) or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
+            if stacked:
+                buffer = _private.bitsandbytes_double_buffer(self.optimizer, values[0])
+            else:
+                buffer = self.optimizer.get_state_buffer(values, values.dtype)
+        if not _is_paged(buffer):  # it pages only large tensors, and only for a GPU
+            return values
+        self._paged_buffers[param, name] = buffer
+        return buffer.copy_(values)  # type: ignore[no-any-return]
+
+
+def _is_paged(value: object) -> bool:
+    return getattr(value, "is_paged", False)
 
 
 def _moment_number(key: str) -> str:

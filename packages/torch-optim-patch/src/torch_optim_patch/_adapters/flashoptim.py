@@ -36,14 +36,15 @@ class Flashoptim(Adapter):
         if (extra := _error_bytes(param, group)) > 0:
             state["error_bits"] = meta(torch.int8 if extra == 1 else param.dtype)
         if "exp_avg_sq" in specs:
-            state["step"] = torch.tensor(0)
+            state["step"] = torch.tensor(0, device="cpu")
         return state
 
     def describe(self, state: State, param: Tensor) -> State:
         for name, spec in self.optimizer.quantized_state_spec.items():
             if hasattr(moment := state.get(name), "materialize"):
                 compress = _private.flashoptim_compresses(self.optimizer)
-                state |= state.pop(name).state_dict(name, allow_quantized=compress)
+                with torch.cuda.device_of(param):  # Triton launches on the current GPU
+                    state |= state.pop(name).state_dict(name, allow_quantized=compress)
             if name + CODES in state and name + SCALES in state:
                 codes, scales = state.pop(name + CODES), state.pop(name + SCALES)
                 if isinstance(scales, Tensor):
@@ -64,9 +65,14 @@ class Flashoptim(Adapter):
                 native = {name + CODES: value.codes, name + SCALES: value.scales}
             else:
                 native = {name: value}
-            described[name] = _private.flashoptim_moment(
-                native, name, spec, try_quantize=self._quantizes(group), storage_dtype=param.dtype
-            )
+            with torch.cuda.device_of(param):
+                described[name] = _private.flashoptim_moment(
+                    native,
+                    name,
+                    spec,
+                    try_quantize=self._quantizes(group),
+                    storage_dtype=param.dtype,
+                )
         if _error_bytes(param, group) == 2:
             described["error_bits"] = described["error_bits"].view(torch.int16)
         return described

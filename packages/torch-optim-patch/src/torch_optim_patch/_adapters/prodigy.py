@@ -56,5 +56,5 @@ class _AcrossShards(TorchFunctionMode):
             if func is Tensor.any:  # Prodigy asks this only to save memory
                 return True
             if func is Tensor.__getitem__ and (step := getattr(args[1], "step", None) or 1) > 1:
-                return args[0][shard.flat_indices(args[0].device) % step == 0]
+                return shard.sample(args[0], step)
         return func(*args, **(kwargs or {}))

@@ -34,7 +34,7 @@ class Torchao(Adapter):
         self._samples: dict[tuple[str, torch.device], Any] = {}
 
     def outline(self, param: Tensor, group: State) -> State:
-        state: State = {"step": torch.tensor(0.0)}
+        state: State = {"step": torch.tensor(0.0, device="cpu")}
         values = torch.empty(param.shape, dtype=param.dtype, device="meta")
         names = ["exp_avg", "exp_avg_sq"]
         if group["amsgrad"]:

@@ -276,9 +276,9 @@ def _exchange_signatures(parts: list[_SavedEntry]) -> list[list[bytes]]:
     for i, part in enumerate(parts):
         if isinstance(part.ref.param, DTensor):
             meshes.setdefault(part.ref.param.device_mesh, []).append(i)
-    for mesh, members in meshes.items():
+    for members in meshes.values():
         own_row = b"".join(signatures[i][0] for i in members)
-        rows = set(all_gather_bytes(own_row, mesh))
+        rows = set(all_gather_bytes(own_row, parts[members[0]].ref.param))
         start = 0
         for i in members:
             stop = start + len(signatures[i][0])
@@ -337,7 +337,7 @@ def _with_stubs(state: Entry, param: Tensor) -> Entry:
         if tensor.dtype == param.dtype:
             return tensor
         shape = () if tensor.ndim == 0 else (0,)
-        return torch.zeros(shape, dtype=param.dtype)
+        return torch.zeros(shape, dtype=param.dtype, device=param.device)
 
     flat = {k: v for k, v in state.items() if isinstance(v, Tensor | int | float)}
     return {

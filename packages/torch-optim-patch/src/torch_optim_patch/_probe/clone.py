@@ -6,7 +6,7 @@ import random
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_optim_patch import _private
+from torch_optim_patch._errors import reraise_if_out_of_memory
 from torch_optim_patch._sharding.groups import nested_optimizers, params_of
 from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
@@ -67,6 +68,11 @@ class OptimizerCloner:
     def was_frozen_at_start(self, group_index: int, index: int) -> bool:
         return (group_index, index) in self._frozen
 
+    def with_initial_flags(self, group_index: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options, with each flag as it was before the first step."""
+        initial = self._groups[group_index].items()
+        return {**options, **{k: v for k, v in initial if v is None or isinstance(v, bool)}}
+
     def kind(self, group_index: int, index: int, options: Mapping[str, Any]) -> tuple[Any, ...]:
         """Return a key such that parameters with equal keys and shapes get the same state keys."""
         param = self.optimizer.param_groups[group_index]["params"][index]
@@ -86,7 +92,9 @@ class OptimizerCloner:
         real, clone = self.optimizer, object.__new__(type(self.optimizer))
         state: dict[Any, Any] = defaultdict(dict)
         groups: dict[int, dict[str, Any]] = {}
-        memo: dict[int, Any] = {id(p): nn.Parameter(torch.empty(0)) for p in params_of(real)}
+        memo: dict[int, Any] = {
+            id(p): nn.Parameter(torch.empty(0, device="cpu")) for p in params_of(real)
+        }
         for group_index, index, values in probe_params:
             group = real.param_groups[group_index]
             if group_index not in groups:
@@ -112,10 +120,7 @@ class OptimizerCloner:
                     copied[name] = OrderedDict()
                 elif name not in _NOT_COPIED and name in vars(source):
                     value = vars(source)[name] if initial is _NOT_RECORDED else initial
-                    copied[name] = value
-                    # What cannot be copied, such as a process group, is shared with the clone.
-                    with suppress(Exception):
-                        copied[name] = copy.deepcopy(value, memo)
+                    copied[name] = _copy_or_share(value, memo)
         if callable(train := getattr(clone, "train", None)):  # schedule-free optimizers need this
             train()
         return clone
@@ -145,7 +150,7 @@ def step_clone(
 
     def closure() -> Tensor:
         set_gradients()
-        return torch.tensor(0.01)  # any loss will do
+        return torch.tensor(0.01, device="cpu")  # any loss will do
 
     set_gradients()
     own_step = _private.step_without_hooks(clone)
@@ -158,13 +163,21 @@ def step_clone(
 
 
 @contextmanager
-def isolated() -> Iterator[None]:
-    """Restore every random generator at exit, and silence a clone's warnings."""
+def isolated(param: Tensor) -> Iterator[None]:
+    """Restore every random generator at exit, and silence a clone's warnings.
+
+    The parameter's GPU is current meanwhile, since Triton launches its kernels on the current one.
+    """
     python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    device_type = "cuda" if param.is_cpu or param.is_meta else param.device.type
+    module = torch.get_device_module(device_type)
+    is_in_use = param.device.type == device_type or module.is_initialized()
+    # A generator's state is on the host, so reading it takes no memory on its device.
+    devices = range(module.device_count() if is_in_use else 0)
     try:
         with (
-            torch.random.fork_rng(devices),
+            torch.random.fork_rng(devices, device_type=device_type),
+            torch.cuda.device_of(param),
             torch.inference_mode(False),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
@@ -173,6 +186,15 @@ def isolated() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    """What cannot be copied, such as a process group, is shared with the clone."""
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception as error:
+        reraise_if_out_of_memory(error)
+        return value
 
 
 _NOT_RECORDED = object()

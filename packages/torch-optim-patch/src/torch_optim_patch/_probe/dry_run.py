@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters import PerTensor
-from torch_optim_patch._errors import needs_gather_error
+from torch_optim_patch._errors import needs_gather_error, reraise_if_out_of_memory
 from torch_optim_patch._param_swap import ParamSwapper
 from torch_optim_patch._probe.clone import (
     PROBE_STEPS,
@@ -26,7 +26,7 @@ from torch_optim_patch._probe.clone import (
     isolated,
     step_clone,
 )
-from torch_optim_patch._probe.op_tracer import OpTracer, without_randomness
+from torch_optim_patch._probe.op_tracer import OpTracer, without_null_pointers, without_randomness
 from torch_optim_patch._probe.schema import Schemas
 from torch_optim_patch._sharding.groups import param_positions, params_of
 from torch_optim_patch._sharding.shard import (
@@ -60,6 +60,7 @@ def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
     try:
         expected = _DryRun(cloner, tracer=tracer)
     except Exception as error:
+        reraise_if_out_of_memory(error)
         raise needs_gather_error(
             optimizer, f"cannot be tried on small tensors ({error!r})"
         ) from error
@@ -79,11 +80,12 @@ def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
     try:
         with without_randomness() if tracer.is_random else nullcontext():
             expected = _DryRun(cloner) if tracer.is_random else expected
-            with DTensorGuard(optimizer):
+            with DTensorGuard(optimizer), without_null_pointers():
                 run = _DryRun(cloner, distributed=True)
         is_right = run.has_savable_state() and run.matches(expected, exact=False)
         message = "" if is_right else "its results or its state differ"
     except Exception as error:
+        reraise_if_out_of_memory(error)
         message = repr(error)[:_MAX_REASON_LENGTH]
     if message := first_error_across_ranks(message, params_of(optimizer)):
         warnings.warn(
@@ -106,17 +108,19 @@ def steps_separately(cloner: OptimizerCloner) -> bool:
             # Separate steps evaluate the closure once, before any weight has moved.
             and not together.moves_before_closure
         )
-    except Exception:
+    except Exception as error:
+        reraise_if_out_of_memory(error)
         is_same = False
     message = "" if is_same else "the results differ"
     return not first_error_across_ranks(message, params_of(cloner.optimizer))
 
 
 class DTensorGuard(TorchFunctionMode):
-    """Guards against the two ways in which code for plain tensors is silently wrong on DTensors.
+    """Guards against the ways in which code for plain tensors is silently wrong on DTensors.
 
     Reading a number would return only this rank's part of it, so the guard reads the full tensor.
-    Assigning to `data` would do nothing, so the guard raises.
+    Assigning to `data` would do nothing, and `data_ptr` would give a kernel a null pointer, so the
+    guard raises for those.
     """
 
     _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "is_nonzero"})
@@ -132,6 +136,11 @@ class DTensorGuard(TorchFunctionMode):
             old, new = (local_tensor(tensor).untyped_storage() for tensor in args)
             if old is not new:  # `p.data -= update` keeps the storage
                 raise needs_gather_error(self._optimizer, "assigns to a tensor's data")
+        if func is Tensor.data_ptr and isinstance(args[0], DTensor):
+            raise needs_gather_error(self._optimizer, "takes a tensor's address")
+        if func is Tensor.__deepcopy__ and isinstance(args[0], DTensor):
+            # Older releases of torch ask for its address first, which a dry run forbids.
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if getattr(func, "__name__", None) in self._READS and isinstance(args[0], DTensor):
             return func(full_tensor(args[0]))
         return func(*args, **(kwargs or {}))
@@ -168,7 +177,7 @@ class _DryRun:
         self._distributed, self._varied = distributed, varied
         self.moves_before_closure = False
         self._generator = torch.Generator().manual_seed(0)
-        with isolated():
+        with isolated(self._real[0]):
             torch.default_generator.manual_seed(0)
             self._starts = [self._draw(param, _WEIGHT_SCALE) for param in self._real]
             probe_params = [
@@ -235,7 +244,7 @@ class _DryRun:
                 step_clone(self._clone, set_gradients, run, offer_closure=offer_closure)
 
     def _draw(self, real: Tensor, scale: float) -> Tensor:
-        values = torch.randn(_small_shape(real), generator=self._generator) * scale
+        values = torch.randn(_small_shape(real), generator=self._generator, device="cpu") * scale
         return values.to(real.device, real.dtype)
 
     def _distribute(self, values: Tensor, real: Any) -> Tensor:

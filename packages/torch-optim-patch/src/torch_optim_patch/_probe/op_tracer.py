@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from torch_optim_patch import _private
 from torch_optim_patch._sharding.tree import flatten_tree, map_tensors
@@ -51,6 +52,20 @@ def without_randomness() -> _private.OpHook:
         return map_tensors(lambda tensor: tensor.fill_(0.5), result) if is_random else result
 
     return _private.OpHook(run)
+
+
+def without_null_pointers() -> _private.OpHook:
+    """Return a context in which new meta tensors and DTensors raise if asked for their address.
+
+    Theirs is null. A kernel that is launched on it ends the CUDA context, and so the job.
+    """
+
+    def forbid(tensor: Tensor) -> Tensor:
+        if tensor.is_meta or isinstance(tensor, DTensor):
+            _private.forbid_data_ptr(tensor)
+        return tensor
+
+    return _private.OpHook(lambda op, args, kwargs: map_tensors(forbid, op(*args, **kwargs)))
 
 
 def _is_elementwise(op: Any, name: str) -> bool:

@@ -1,8 +1,8 @@
 """Predicts the state that an optimizer will have for a parameter, without changing either."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_optim_patch._adapters import TorchElementwise
 from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._errors import reraise_if_out_of_memory
 from torch_optim_patch._param_swap import state_placement
 from torch_optim_patch._probe import global_state
 from torch_optim_patch._probe.clone import (
@@ -19,7 +20,7 @@ from torch_optim_patch._probe.clone import (
     isolated,
     step_clone,
 )
-from torch_optim_patch._probe.op_tracer import OpTracer
+from torch_optim_patch._probe.op_tracer import OpTracer, without_null_pointers
 from torch_optim_patch._sharding.tree import flatten_tree
 from torch_optim_patch._state.fields import Elementwise, Field, Replicated, StatePlacement
 from torch_optim_patch._state.quantization import Quantized
@@ -31,6 +32,7 @@ UNKNOWN_KEY = "unknown until the first step, so load with torch_optim_patch's Lo
 
 _SMALL_SHAPE = (2, 3)
 _FEW_STEPS = 2
+_MAX_PROBE_ELEMENTS = 1 << 15  # above the sizes at which optimizers start to quantize or factor
 
 
 @dataclass
@@ -63,6 +65,16 @@ class Schema:
     def stage_for(self, keys: set[str]) -> frozenset[str]:
         """Return the earliest stage that has all of these keys."""
         return next((stage for stage in self.stages if keys <= stage), frozenset(self.fields))
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Return an example of each tensor that is neither element-wise nor a single number."""
+        return {
+            key: value.example
+            for key, value in self.fields.items()
+            if isinstance(value, Replicated)
+            and value.example is not None
+            and value.example.numel() > 1
+        }
 
 
 class Schemas:
@@ -99,24 +111,48 @@ class Schemas:
         shape = _SMALL_SHAPE if type(self._adapter) is TorchElementwise else param.shape
         key = shape, self.cloner.kind(group_index, index, options)
         if key not in self._known:
-            for device, steps in self._attempts(param):
-                with suppress(Exception), isolated():
-                    values = torch.ones(shape, dtype=param.dtype, device=device)
-                    probe_param = ProbeParam(group_index, index, values)
-                    self._known[key] = self._learn(probe_param, options, steps)
-                    break
-            else:
-                self._known[key] = self._unknown_schema()
+            # A flag may say that a step has set something up, which a clone does not have.
+            at_start = self.cloner.with_initial_flags(group_index, options)
+            self._known[key] = (
+                self._predict(group_index, index, options)
+                or self._predict(group_index, index, at_start)
+                or self._unknown_schema()
+            )
         return self._known[key]
 
-    def _attempts(self, param: Tensor) -> list[tuple[torch.device | str, int]]:
-        """Return the devices on which to try a clone, in order, each with its number of steps."""
-        on_real_device = param.device, _FEW_STEPS
-        if type(self._adapter) is TorchElementwise:  # its clone is small
-            return [on_real_device]
+    def _predict(self, group_index: int, index: int, options: Mapping[str, Any]) -> Schema | None:
+        """Learn a schema from a clone, without a large tensor on the parameter's GPU."""
+        param = self.cloner.optimizer.param_groups[group_index]["params"][index]
+        steps = PROBE_STEPS if type(self._adapter) is Adapter else _FEW_STEPS
+
+        def attempt(shape: tuple[int, ...], device: torch.device | str) -> Schema | None:
+            try:
+                with isolated(param), without_null_pointers():
+                    values = torch.ones(shape, dtype=param.dtype, device=device)
+                    return self._learn(ProbeParam(group_index, index, values), options, steps)
+            except Exception as error:
+                reraise_if_out_of_memory(error)
+                return None
+
+        if type(self._adapter) is TorchElementwise:
+            return attempt(_SMALL_SHAPE, param.device)
         # The meta device needs no memory, but not every step can run there.
-        has_adapter = type(self._adapter) is not Adapter
-        return [("meta", _FEW_STEPS if has_adapter else PROBE_STEPS), on_real_device]
+        if schema := attempt(param.shape, "meta"):
+            return schema
+        small_shape = _shrink(param.shape)
+        schema = attempt(small_shape, param.device)
+        if small_shape == param.shape or (schema and not schema.arrays()):
+            return schema
+        if param.is_cpu:
+            return attempt(param.shape, param.device)
+        if schema:
+            # A size that is predicted wrongly fails in `dcp.load`, and `LoadPlanner` reads it.
+            sizes = {prod(small_shape): param.numel()}
+            sizes |= zip(small_shape, param.shape, strict=True)
+            for key, example in schema.arrays().items():
+                shape = [sizes.get(size, size) for size in example.shape]
+                schema.fields[key] = Replicated(example.new_empty(shape))
+        return schema
 
     def _unknown_schema(self) -> Schema:
         """Return the schema for an optimizer whose clone cannot step."""
@@ -172,6 +208,18 @@ def field_of(key: str, value: Any, param: Tensor | None) -> Field:
         return Elementwise(value.dtype)
     device = "cpu" if value.device.type == "cpu" and value.ndim == 0 else "meta"
     return Replicated(torch.empty(value.shape, dtype=value.dtype, device=device))
+
+
+def _shrink(shape: torch.Size) -> tuple[int, ...]:
+    """Return a small shape of the same rank, in which each changed size is recognizable."""
+    sizes = list(shape)
+    while prod(sizes) > _MAX_PROBE_ELEMENTS:
+        sizes[sizes.index(max(sizes))] //= 2
+    for dim in (dim for dim, size in enumerate(shape) if size != sizes[dim]):
+        # A power of two could also be the size of a block or of a lookup table.
+        while sizes[dim].bit_count() == 1 or sizes.count(sizes[dim]) > 1:
+            sizes[dim] += max(sizes[dim] // 4, 1)
+    return tuple(sizes)
 
 
 def _containers(tree: Any) -> Any:

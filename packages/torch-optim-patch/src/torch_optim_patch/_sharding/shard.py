@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -29,13 +30,39 @@ def full_tensor(tensor: Any) -> Any:
         return tensor
     if all(placement.is_replicate() for placement in tensor.placements):
         return tensor.to_local()
-    return tensor.full_tensor().contiguous()
+    return _for_collective(tensor).full_tensor().to(tensor.device).contiguous()
 
 
-def all_gather_bytes(data: bytes, mesh: Any) -> list[bytes]:
-    """Gather `data`, which has the same length on every rank, from the mesh. A collective."""
-    rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(mesh.device_type)
-    for group in mesh.get_all_groups():
+def redistribute(tensor: Any, placements: Any) -> Any:
+    """Return the DTensor with other placements, on the same device. A collective."""
+    return _for_collective(tensor).redistribute(placements=placements).to(tensor.device)
+
+
+def _for_collective(tensor: Any) -> Any:
+    return tensor if tensor.is_meta else tensor.to(_collective_device(tensor))
+
+
+def _collective_device(tensor: Any) -> torch.device:
+    """Return a device that the groups of the DTensor's mesh serve, which is its own if possible.
+
+    Under CPU offload the shards are on the CPU, while the groups may have only NCCL.
+    """
+    device: torch.device = tensor.device
+    mesh = tensor.device_mesh
+    if device.type == mesh.device_type:
+        return device
+    groups = mesh.get_all_groups()
+    served = (torch.distributed.get_backend_config(group) for group in groups)
+    if not tensor.is_meta and all(f"{device.type}:" in backends for backends in served):
+        return device
+    # A group that is not bound to a GPU uses the current one, as FSDP does.
+    return groups[0].bound_device_id or torch.device(mesh.device_type)
+
+
+def all_gather_bytes(data: bytes, param: Any) -> list[bytes]:
+    """Gather `data`, which is equally long on every rank, from the DTensor's mesh. A collective."""
+    rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(_collective_device(param))
+    for group in param.device_mesh.get_all_groups():
         parts = [torch.empty_like(rows) for _ in range(group.size())]
         torch.distributed.all_gather(parts, rows, group)
         rows = torch.cat(parts)
@@ -47,10 +74,23 @@ def first_error_across_ranks(message: str, params: Iterable[Any]) -> str:
 
     Every rank gets the same result, so that all of them raise or none does.
     """
-    for mesh in dict.fromkeys(p.device_mesh for p in params if hasattr(p, "device_mesh")):
-        rows = all_gather_bytes(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), mesh)
+    for param in {p.device_mesh: p for p in params if hasattr(p, "device_mesh")}.values():
+        rows = all_gather_bytes(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), param)
         message = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
     return message
+
+
+def from_local(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Any:
+    """Make a DTensor that shares the memory of `part`, also if that is not on the mesh's device."""
+    is_offloaded = part.device.type != mesh.device_type  # torch would copy it to that device
+    joined = distributed.DTensor.from_local(
+        part.to("meta") if is_offloaded else part,
+        mesh,
+        placements,
+        shape=torch.Size(shape),
+        stride=tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))),
+    )
+    return _private.with_local_tensor(joined, part.detach()) if is_offloaded else joined
 
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:
@@ -164,10 +204,19 @@ class Shard:
 
     def flat_indices(self, device: torch.device) -> torch.Tensor:
         """Return the index of each element of this shard in the flattened parameter."""
-        result = torch.zeros((), dtype=torch.int64, device=device)
-        for span, size in zip(self.box, self.layout.shape, strict=True):
-            result = result[..., None] * size + torch.arange(len(span), device=device) + span.start
-        return result.view(-1)
+        return _flat_indices(self.box, self.layout.shape, device)
+
+    def sample(self, values: torch.Tensor, step: int) -> torch.Tensor:
+        """Return this shard's part of `param.flatten()[::step]`, given its flattened values.
+
+        It uses no mask, since the host would have to wait for the size of the result.
+        """
+        box, shape = self.box, self.layout.shape
+        if all(split.dim == 0 for split in self.layout.splits):
+            start = box[0].start * prod(shape[1:]) if box else 0
+            return values[-start % step :: step]
+        is_sampled = self.flat_indices(values.device) % step == 0
+        return values[is_sampled.nonzero_static(size=_count_samples(box, shape, step)).view(-1)]
 
     def sum_over_shards(self, term: torch.Tensor) -> torch.Tensor:
         """Add up one tensor from each shard. A collective."""
@@ -179,18 +228,26 @@ class Shard:
     def _join(self, part: torch.Tensor, placements: Any, shape: tuple[int, ...]) -> torch.Tensor:
         if self.mesh is None:
             return part
-        stride = tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        joined = distributed.DTensor.from_local(
-            part, self.mesh, placements, shape=torch.Size(shape), stride=stride
-        )
-        # Under CPU offload, `from_local` has moved the tensor to the mesh's device.
-        return joined if joined.device == part.device else joined.to(part.device)
+        joined: torch.Tensor = from_local(part, self.mesh, placements, shape)
+        return joined
 
     def _placements(self, where_sharded: distributed.Placement) -> list[distributed.Placement]:
         return [
             where_sharded if is_sharded else distributed.Replicate()
             for is_sharded in self.sharded_mesh_dims
         ]
+
+
+def _flat_indices(box: Box, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    result = torch.zeros((), dtype=torch.int64, device=device)
+    for span, size in zip(box, shape, strict=True):
+        result = result[..., None] * size + torch.arange(len(span), device=device) + span.start
+    return result.view(-1)
+
+
+@cache
+def _count_samples(box: Box, shape: tuple[int, ...], step: int) -> int:
+    return int((_flat_indices(box, shape, torch.device("cpu")) % step == 0).sum())
 
 
 def _unsupported(param: Any) -> OptimizerStateError:

@@ -170,13 +170,14 @@ class Sampled(Field):
             check_shape(name, entry[name], (self._length(placement),))
 
     def load(self, name: str, entry: Entry, placement: StatePlacement) -> Tensor:
-        vector = entry[name].to(placement.device, self.dtype)
+        vector = entry[name]
         if vector.ndim == 0:
-            vector = full_tensor(vector).repeat(self._length(placement))
+            vector = full_tensor(vector).expand(self._length(placement))
         if self._is_local_chunk(placement):
-            return placement.shard.local_vector(vector)
-        values: Tensor = full_tensor(vector)[self._slots(placement)]
-        return values
+            values = placement.shard.local_vector(vector)
+        else:
+            values = full_tensor(vector)[self._slots(placement).to(vector.device)]
+        return values.to(placement.device, self.dtype).contiguous()
 
     def _length(self, placement: StatePlacement) -> int:
         return ceil_div(prod(placement.shard.layout.shape), self.step)
@@ -187,8 +188,8 @@ class Sampled(Field):
         )
 
     def _slots(self, placement: StatePlacement) -> Tensor:
-        positions = placement.shard.flat_indices(placement.device)
-        return positions[positions % self.step == 0] // self.step
+        shard = placement.shard
+        return shard.sample(shard.flat_indices(placement.device), self.step) // self.step
 
 
 def is_blank(value: Any) -> bool:

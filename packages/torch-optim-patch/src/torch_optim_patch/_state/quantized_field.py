@@ -147,7 +147,8 @@ class QuantizedField(Field):
     def _for_optimizer(self, codes: Tensor, scales: Tensor, placement: StatePlacement) -> Quantized:
         """Pad the codes and scales as the optimizer holds them, and pack 4-bit codes."""
         block_format = self.format
-        codes = placement.pad(codes, block_format.encode(torch.zeros(1)).item())
+        if placement.length not in (None, codes.numel()):
+            codes = placement.pad(codes, block_format.encode(torch.zeros(1, device="cpu")).item())
         scales = pad(scales, (0, block_format.count(codes.numel()) - len(scales)))
         return Quantized(
             quantization.pack(codes) if block_format.bits == 4 else codes, scales, block_format

@@ -25,7 +25,8 @@ class FixedGradientModel(nn.Module):
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
         self.weights = nn.ParameterList(
-            (torch.randn(shape, generator=generator) / 100).to(dtype) for shape in shapes
+            (torch.randn(shape, generator=generator, device="cpu") / 100).to(dtype)
+            for shape in shapes
         )
 
     def forward(self, step: int) -> torch.Tensor:
@@ -36,7 +37,7 @@ class FixedGradientModel(nn.Module):
 def gradient(shape: Sequence[int], step: int) -> torch.Tensor:
     """Return normal values with five significant bits, which ranks average without rounding."""
     generator = torch.Generator().manual_seed(1000 + step)
-    fraction, exponent = torch.frexp(torch.randn(tuple(shape), generator=generator))
+    fraction, exponent = torch.frexp(torch.randn(tuple(shape), generator=generator, device="cpu"))
     return torch.ldexp((fraction * 32).round() / 32, exponent)
 
 
@@ -102,7 +103,7 @@ def update_error(start: Weights, expected: Weights, actual: Weights) -> float:
     """
     errors = []
     for weights in zip(start, expected, actual, strict=True):
-        before, wanted, got = torch.tensor(weights, dtype=torch.float64)
+        before, wanted, got = torch.tensor(weights, dtype=torch.float64, device="cpu")
         distance = (got - wanted).norm()
         # An exact result has no error, even if the expected update is zero.
         errors.append(distance if distance == 0 else distance / (wanted - before).norm())
