@@ -94,7 +94,7 @@ def test_a_dead_rank_is_named_whatever_the_timeout(new_ranks):
 
 def test_a_dead_rank_on_another_host_is_named(new_ranks):
     errors = new_ranks(3, lose_a_rank, "aab")[:2]
-    assert all("failed on ranks [0, 1, 2]" in error for error in errors)
+    assert all(error.startswith("rank 2 died") for error in errors)
 
 
 def lose_a_waiting_rank():

@@ -94,7 +94,7 @@ def connect_process_group(purpose: str, ranks: Sequence[int], timeout: float, ri
     if host is None:
         return _connect_hosts(meeting, timeout, ring_id)
     process_group = host.group(ring_id)
-    process_group.barrier()  # Rank 0 may exit once no rank needs its store.
+    _wait_for_all(process_group)
     return process_group
 
 
@@ -208,8 +208,13 @@ def _connect_hosts(meeting: Meeting, timeout: float, ring_id: int) -> Any:
             f"gloo cannot connect ranks {meeting.ranks}: {str(error).strip()}. Set "
             "GLOO_SOCKET_IFNAME to the network interface on which the hosts reach each other."
         ) from error
-    process_group.barrier()  # Rank 0 may exit once no rank needs its store.
+    _wait_for_all(process_group)
     return process_group
+
+
+def _wait_for_all(process_group: Any) -> None:
+    """Keep rank 0 from exiting, and so closing its store, while another rank still reads it."""
+    process_group.barrier()
 
 
 def _warn_of(reasons: list[str], fallback: str) -> None:
