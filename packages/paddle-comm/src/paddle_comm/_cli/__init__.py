@@ -2,18 +2,74 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Annotated
 
 import typer
 
 from paddle_comm import _frameworks
-from paddle_comm._cli import bench, doctor, plot, shell
+from paddle_comm._cli import bench, doctor, plot, run, shell
 from paddle_comm._errors import CommError
+from paddle_comm._launcher.job import Job
+from paddle_comm._launcher.launch import launch
 from paddle_comm._trial.launch import RankError
 
 app = shell.make_app("paddle-comm", "Fast, checked tensor-parallel collectives for Paddle.")
 
 Ranks = Annotated[int, typer.Option("--ranks", "-n", min=2, max=64, help="Ranks to start.")]
+
+
+@app.command(
+    "run",
+    epilog="Example: paddle-comm run --ranks 4 train.py --epochs 3",
+    context_settings={"allow_interspersed_args": False},
+)
+def run_program(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PROGRAM [ARGS]...", help="A Python script, and its own arguments."),
+    ] = None,
+    ranks: Annotated[
+        int, typer.Option("--ranks", "-n", min=1, max=256, help="Ranks to start.")
+    ] = 2,
+    is_module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module.")] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long a rank waits for another.",
+            show_default="PADDLE_PG_TIMEOUT, or 30 minutes",
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, help="Threads for each rank.", show_default="OMP_NUM_THREADS, or 1"),
+    ] = None,
+    grace: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="After a failure, the time from SIGTERM to SIGKILL."),
+    ] = 30,
+    label: Annotated[bool, typer.Option("--label", help="Start each line with its rank.")] = False,
+) -> None:
+    """Run an unedited Paddle program on local ranks. Exits as the first rank to fail does."""
+    arguments = run.python_arguments(words or [], is_module)
+    if timeout is not None and not timeout > 0:
+        shell.refuse(f"--timeout must be a positive number of seconds, not {timeout:g}.")
+    if not 0 <= grace < inf:
+        shell.refuse(f"--grace must be a finite number of seconds, 0 or more, not {grace:g}.")
+    try:
+        _frameworks.require("paddle")
+    except ModuleNotFoundError as error:
+        shell.refuse(error)
+    job = Job(
+        arguments=arguments,
+        ranks=ranks,
+        threads=threads,
+        timeout=timeout,
+        grace=grace,
+        is_labelled=label,
+    )
+    run.exit_as(launch(job))
 
 
 @app.command("demo", epilog="Example: paddle-comm demo --json")
