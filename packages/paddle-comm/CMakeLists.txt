@@ -82,7 +82,8 @@ if(NOT PADDLE)
   return()
 endif()
 Python_add_library(_bridge MODULE WITH_SOABI csrc/bridge/gloo_link.cpp csrc/bridge/group.cpp
-                   csrc/bridge/module.cpp csrc/bridge/ops.cpp csrc/bridge/redirect.cpp)
+                   csrc/bridge/module.cpp csrc/bridge/ops.cpp csrc/bridge/redirect.cpp
+                   csrc/bridge/rings.cpp)
 target_include_directories(_bridge PRIVATE csrc)
 target_include_directories(_bridge SYSTEM PRIVATE ${PADDLE}/include ${PADDLE}/include/third_party)
 # These are the settings of Paddle's own build. pybind11 shares its types only under one ABI tag.

@@ -66,6 +66,19 @@ Operands read_list(const Group::Tensors& tensors, size_t ranks, bool is_output) 
   return operands;
 }
 
+// Calls `gather` with memory for all of the targets' values, and then copies each its own.
+template <class Gather>
+void fill_list(const Operands& targets, Gather gather) {
+  const size_t bytes = targets.front().bytes();
+  const std::unique_ptr<std::byte[]> joined(new std::byte[bytes * targets.size()]);
+  gather(Span{joined.get(), bytes * targets.size()});
+  for (size_t peer = 0; bytes && peer < targets.size(); ++peer) {
+    const Values output(targets[peer], Contiguous::kOverwrite);
+    std::memcpy(output.span().data, joined.get() + peer * bytes, bytes);
+    output.write_back();
+  }
+}
+
 }  // namespace
 
 class Group::Pending final : public Task {
@@ -108,11 +121,22 @@ class Group::Pending final : public Task {
 
 Group::Group(std::shared_ptr<Transport> transport, int id)
     : ProcessGroup(transport->member().rank, transport->member().size(), id),
-      scheduler_(std::make_shared<Scheduler>(std::move(transport), SignalHooks::instance())) {}
+      scheduler_(std::make_shared<Scheduler>(std::move(transport), SignalHooks::instance())),
+      latest_(size_ + 1) {}
 
 Group::~Group() {
   // The threads and connections are the parent's.
   if (fork_generation() != fork_generation_) new std::shared_ptr<Scheduler>(scheduler_);
+}
+
+void Group::synchronize() {
+  const WithoutGil unlocked;
+  std::unique_lock lock(mutex_);
+  const std::vector<Done> calls = std::exchange(latest_, std::vector<Done>(size_ + 1));
+  lock.unlock();
+  for (const Done& done : calls) {
+    if (done.valid()) scheduler_->wait(done);
+  }
 }
 
 // Paddle asks for this to queue a copy of a result, on what it takes to be the call's own stream.
@@ -145,6 +169,10 @@ Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int re
     const bool blocking = sync && !batch_;
     done = receive_from < 0 ? scheduler_->collective(std::move(job), blocking)
                             : scheduler_->receive(receive_from, std::move(job), blocking);
+    if (!blocking) {
+      const std::lock_guard lock(mutex_);
+      latest_[receive_from < 0 ? size_ : receive_from] = done;
+    }
   }
   const auto task = std::make_shared<Pending>(scheduler_, std::move(done), sync);
   if (batch_) batch_->push_back(task);
@@ -161,6 +189,19 @@ Group::TaskPtr Group::AllGather(DenseTensor* out, const DenseTensor& in, int64_t
       if (!is_own_block(input.span(), output.span(), rank)) input.keep_apart_from(output.span());
       transport.all_gather(input.vector(), output.vector());
       output.write_back();
+    };
+  });
+}
+
+Group::TaskPtr Group::all_gather_list(const Tensors& outs, const DenseTensor& in, bool sync) {
+  return start("all_gather", sync, [&] {
+    const Operand own(in);
+    const Operands targets = read_list(outs, size_, true);
+    for (const Operand& target : targets) require_multiple(target, own, 1);
+    return [own, targets](Transport& transport) {
+      fill_list(targets, [&](Span joined) {
+        transport.all_gather(Values(own).vector(), Tensor::vector(joined, own.dtype()));
+      });
     };
   });
 }
@@ -319,13 +360,8 @@ Group::TaskPtr Group::Gather(Tensors* outs, const DenseTensor& in,
     const Operands targets = read_list(*outs, size_, true);
     for (const Operand& target : targets) require_multiple(target, own, 1);
     return [own, targets, root](Transport& transport) {
-      std::vector<std::byte> joined(own.bytes() * targets.size());
-      transport.gather(Values(own).vector(), joined.data(), root);
-      for (size_t peer = 0; own.bytes() && peer < targets.size(); ++peer) {
-        const Values output(targets[peer], Contiguous::kOverwrite);
-        std::memcpy(output.span().data, joined.data() + peer * own.bytes(), own.bytes());
-        output.write_back();
-      }
+      fill_list(targets,
+                [&](Span joined) { transport.gather(Values(own).vector(), joined.data, root); });
     };
   });
 }

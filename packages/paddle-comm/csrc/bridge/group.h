@@ -23,6 +23,8 @@ class Group final : public dist::ProcessGroup {
   ~Group() override;
 
   Scheduler& scheduler() const { return *scheduler_; }
+  // Waits for the calls that have started since the last time, and throws if one has failed.
+  void synchronize();
 
   // Paddle's Python has a branch for each backend that it knows, and this is the one for a CPU.
   std::string GetBackendName() const override { return "GLOO"; }
@@ -39,6 +41,7 @@ class Group final : public dist::ProcessGroup {
   TaskPtr Recv(DenseTensor* out, int peer, int64_t offset, int64_t count, bool sync) override;
   TaskPtr Send(const DenseTensor& in, int peer, int64_t offset, int64_t count, bool sync) override;
 
+  TaskPtr all_gather_list(const Tensors& outs, const DenseTensor& in, bool sync);
   TaskPtr AllReduce(DenseTensor* out, const DenseTensor& in, const dist::AllreduceOptions& options,
                     bool sync) override;
   TaskPtr AllToAll(DenseTensor* out, const DenseTensor& in, const Sizes& out_rows,
@@ -106,6 +109,9 @@ class Group final : public dist::ProcessGroup {
 
   std::shared_ptr<Scheduler> scheduler_;
   const unsigned fork_generation_ = fork_generation();
+  std::mutex mutex_;  // guards `latest_`
+  // The last call that ran in the background: for each peer a receive, and then a collective.
+  std::vector<Done> latest_;
   // The calls since `StartCoalescing`, none of which may wait for a peer until all have started.
   std::optional<std::vector<TaskPtr>> batch_;
 };

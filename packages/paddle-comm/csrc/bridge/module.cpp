@@ -7,11 +7,13 @@
 #include "host_transport.h"
 #include "network_transport.h"
 #include "ops.h"
+#include "paddle/utils/pybind.h"
 #include "pybind11/functional.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 #include "python.h"
 #include "redirect.h"
+#include "rings.h"
 
 namespace paddle::pybind {
 void ThrowExceptionToPython(std::exception_ptr thrown);
@@ -20,12 +22,10 @@ void ThrowExceptionToPython(std::exception_ptr thrown);
 namespace paddle_comm {
 namespace {
 
-namespace py = pybind11;
-
 // Sets Python's exception for one of the core's, and rethrows any other.
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(recover_op_error(thrown));
   } catch (const CommError& error) {
     const py::object type = py::module_::import("paddle_comm._errors").attr("CommError");
     // A long cause may have been truncated in the middle of a character.
@@ -43,7 +43,7 @@ void translate_for_eager_ops(std::exception_ptr thrown) {
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (...) {
-    paddle::pybind::ThrowExceptionToPython(thrown);
+    paddle::pybind::ThrowExceptionToPython(std::current_exception());
   }
 }
 
@@ -75,10 +75,48 @@ std::shared_ptr<Group> across_hosts(const std::string& key, int rank, std::vecto
 }
 
 void take_over(GroupForRanks group_for_ranks) {
-  replace_kernels(std::move(group_for_ranks));
-  redirect(reinterpret_cast<void*>(&paddle::pybind::ThrowExceptionToPython),
-           "_ZN6paddle6pybind22ThrowExceptionToPython", "",
-           reinterpret_cast<void*>(&translate_for_eager_ops));
+  redirect_rings(std::move(group_for_ranks));
+  replace_kernels();
+  redirect(Library::kPaddle, "_ZN6paddle6pybind22ThrowExceptionToPython", "",
+           translate_for_eager_ops);
+}
+
+DenseTensor dense(py::handle object) {
+  const auto impl = paddle::pybind::CastPyArg2Tensor(object.ptr(), 0).impl();
+  if (const auto* tensor = dynamic_cast<DenseTensor*>(impl.get())) return *tensor;
+  throw py::type_error("a collective takes dense tensors, and not sparse or distributed ones");
+}
+
+Group::Tensors dense_list(const py::sequence& objects) {
+  Group::Tensors tensors;
+  for (const py::object object : objects) tensors.push_back(dense(object));
+  return tensors;
+}
+
+// Paddle's own bindings of these wait for the result in order to split it, and lack some dtypes.
+template <class Class>
+void bind_list_calls(Class& group_class) {
+  using py::literals::operator""_a;
+  const auto all_gather = [](Group& group, py::sequence outs, py::handle in, bool sync) {
+    return group.all_gather_list(dense_list(outs), dense(in), sync);
+  };
+  const auto all_gather_now = [=](Group& group, py::sequence outs, py::handle in) {
+    return all_gather(group, outs, in, true);
+  };
+  // This older form shares its name with the list's, which would hide it.
+  const auto all_gather_tensor = [](Group& group, py::handle in, py::handle out) {
+    DenseTensor joined = dense(out);
+    return group.AllGather(&joined, dense(in), false);
+  };
+  const auto gather = [](Group& group, py::handle in, py::sequence outs, int root, bool sync,
+                         bool use_calc_stream) {
+    Group::Tensors targets = dense_list(outs);
+    return group.Gather(&targets, dense(in), {root}, sync, use_calc_stream);
+  };
+  group_class.def("all_gather", all_gather, "out"_a, "in"_a, "sync_op"_a)
+      .def("all_gather", all_gather_tensor, "in"_a, "out"_a)
+      .def("all_gather_on_calc_stream", all_gather_now, "out"_a, "in"_a)
+      .def("gather", gather, "in"_a, "out"_a, "dst"_a, "sync_op"_a, "use_calc_stream"_a = false);
 }
 
 }  // namespace
@@ -89,9 +127,9 @@ PYBIND11_MODULE(_bridge, module) {
   const py::call_guard<WithoutGil> unlocked;
   py::register_exception_translator(translate);
 
-  py::class_<Group, dist::ProcessGroup, std::shared_ptr<Group>>(module, "Group")
-      .def(
-          "synchronize", [](Group& group) { group.scheduler().synchronize(); }, unlocked)
+  py::class_<Group, dist::ProcessGroup, std::shared_ptr<Group>> group_class(module, "Group");
+  bind_list_calls(group_class);
+  group_class.def("synchronize", &Group::synchronize)
       .def(
           "flush", [](Group& group) { group.scheduler().flush(); }, unlocked)
       .def(
@@ -108,6 +146,7 @@ PYBIND11_MODULE(_bridge, module) {
       .def("group", [](Host& host, int id) { return std::make_shared<Group>(host.transport, id); });
 
   module.def("across_hosts", &across_hosts);
+  module.def("select_ring", &select_ring);
   module.def("serve_ring", &serve_ring);
   module.def("take_over", &take_over);
 }

@@ -1,50 +1,21 @@
 #include "ops.h"
 
-#include <map>
 #include <numeric>
 
 #include "cross_entropy.h"
+#include "legacy_context.h"
 #include "paddle/phi/common/reduce_type.h"
-#include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "paddle/phi/core/kernel_registry.h"
+#include "paddle/phi/core/utils/data_type.h"
 #include "redirect.h"
+#include "rings.h"
 
 namespace paddle_comm {
 namespace {
 
 using Context = phi::CPUContext;
+using LegacyContext = paddle::framework::ExecutionContext;
 using Shape = std::vector<int>;
-
-// Paddle puts an op's ring on the device context, before it calls the kernel.
-struct Ring : dist::CommContext {
-  explicit Ring(std::shared_ptr<Group> owned)
-      : CommContext(owned->GetRank(), owned->GetSize()), group(*owned) {
-    new std::shared_ptr<Group>(std::move(owned));  // Paddle frees its rings after Python has exited
-  }
-  Group& group;
-};
-
-Group& group_in(dist::CommContext* context) {
-  if (auto* ring = dynamic_cast<Ring*>(context)) return ring->group;
-  throw CommError("this op's ring_id is not that of a group which this rank is in");
-}
-
-Group& group_of(const Context& context) { return group_in(context.GetCommContext()); }
-
-Group& group_of(int ring_id) {
-  const auto& rings = dist::CommContextManager::GetInstance();
-  const std::string key = std::to_string(ring_id);
-  return group_in(rings.Has(key) ? rings.Get(key) : nullptr);
-}
-
-GroupForRanks* group_for_ranks;
-
-dist::CommContext* ring_for_ranks(const phi::DeviceContext&, const std::vector<int64_t>& ranks) {
-  static auto* rings = new std::map<std::vector<int64_t>, Ring*>;
-  Ring*& ring = (*rings)[ranks];
-  if (!ring) ring = new Ring((*group_for_ranks)(ranks));
-  return ring;
-}
 
 [[noreturn]] void refuse(Group& group, const char* name, const std::string& reason) {
   Scheduler& scheduler = group.scheduler();
@@ -135,32 +106,51 @@ void reduce_scatter(const Context& context, const DenseTensor& x, int ranks, Den
 }
 
 // With `dynamic_shape`, the shape comes first, after its length.
-DenseTensor shape_message(const Context& context) {
+DenseTensor shape_message() {
   DenseTensor message;
-  context.Alloc<int64_t>(&message.Resize({1 + phi::DDim::kMaxRank}));
+  shared_context().Alloc<int64_t>(&message.Resize({1 + phi::DDim::kMaxRank}));
   std::fill_n(message.data<int64_t>(), message.numel(), 0);
   return message;
 }
 
-void p_send(const Context& context, const DenseTensor& x, int peer, bool dynamic_shape) {
+void send(Group& group, const DenseTensor& x, int peer, bool dynamic_shape) {
   if (dynamic_shape) {
-    DenseTensor message = shape_message(context);
+    DenseTensor message = shape_message();
     message.data<int64_t>()[0] = x.dims().size();
     std::copy_n(x.dims().Get(), x.dims().size(), message.data<int64_t>() + 1);
-    group_of(context).Send(message, peer, true);
+    group.Send(message, peer, true);
   }
-  group_of(context).Send(x, peer, true);
+  group.Send(x, peer, true);
+}
+
+void receive(Group& group, int peer, phi::DataType dtype, bool dynamic_shape, DenseTensor* out) {
+  if (dynamic_shape) {
+    DenseTensor message = shape_message();
+    group.Recv(&message, peer, true);
+    out->Resize(phi::DDim(message.data<int64_t>() + 1, message.data<int64_t>()[0]));
+  }
+  shared_context().Alloc(out, dtype);
+  group.Recv(out, peer, true);
+}
+
+void p_send(const Context& context, const DenseTensor& x, int peer, bool dynamic_shape) {
+  send(group_of(context), x, peer, dynamic_shape);
 }
 
 void p_recv(const Context& context, int peer, phi::DataType dtype, const Shape&, bool dynamic_shape,
             DenseTensor* out) {
-  if (dynamic_shape) {
-    DenseTensor message = shape_message(context);
-    group_of(context).Recv(&message, peer, true);
-    out->Resize(phi::DDim(message.data<int64_t>() + 1, message.data<int64_t>()[0]));
-  }
-  context.Alloc(out, dtype);
-  group_of(context).Recv(out, peer, true);
+  receive(group_of(context), peer, dtype, dynamic_shape, out);
+}
+
+void send_v2(const LegacyContext& op) {
+  send(group_of(op.attribute<int>("ring_id")), *op.MultiInput<DenseTensor>("X").at(0),
+       op.attribute<int>("peer"), op.attribute<bool>("dynamic_shape"));
+}
+
+void recv_v2(const LegacyContext& op) {
+  receive(group_of(op.attribute<int>("ring_id")), op.attribute<int>("peer"),
+          phi::TransToPhiDataType(op.attribute<int>("dtype")), op.attribute<bool>("dynamic_shape"),
+          op.MultiOutput<DenseTensor>("Out").at(0));
 }
 
 void partial_send(const Context& context, const DenseTensor& x, int peer, int parts, int part) {
@@ -229,8 +219,7 @@ void c_concat(const Context& context, const DenseTensor& x, int, int ranks, int 
 std::vector<Group::Tensors> blocks_by_expert(const DenseTensor& tokens, const DenseTensor& counts,
                                              int ranks, bool by_expert) {
   const int experts = counts.numel() / ranks;
-  DenseTensor none;
-  none.set_meta({tokens.dtype(), phi::make_ddim({0})});
+  const DenseTensor none(std::shared_ptr<phi::Allocation>(), {tokens.dtype(), phi::make_ddim({0})});
   std::vector<Group::Tensors> blocks(experts, Group::Tensors(ranks, none));
   for (int64_t i = 0, row = 0; i < counts.numel(); ++i) {
     const int expert = by_expert ? i / ranks : i % experts;
@@ -289,11 +278,23 @@ void c_softmax_with_cross_entropy_grad(const Context& context, const DenseTensor
   });
 }
 
+// `call` has the kernel's signature, and runs it through `run_op`.
+template <auto kKernel>
+struct Checked;
+
+template <class... Arguments, void (*kKernel)(Arguments...)>
+struct Checked<kKernel> {
+  static void call(Arguments... arguments) {
+    const auto body = [&] { kKernel(arguments...); };
+    run_op(std::cref(body));
+  }
+};
+
 // Registers one function for every dtype. Labels and counts, which follow the first input, keep
 // theirs.
 template <auto kKernel>
 void register_kernel(const char* name) {
-  using Impl = phi::KernelImpl<decltype(kKernel), kKernel>;
+  using Impl = phi::KernelImpl<decltype(kKernel), Checked<kKernel>::call>;
   const auto keep_dtypes = [](const phi::KernelKey&, phi::Kernel* kernel) {
     for (size_t i = 1; i < kernel->args_def().input_defs().size(); ++i) {
       kernel->InputAt(i).SetDataType(phi::DataType::UNDEFINED);
@@ -304,30 +305,33 @@ void register_kernel(const char* name) {
                        Impl::Compute, reinterpret_cast<void*>(&Impl::VariadicCompute));
 }
 
-template <class Function>
-void redirect_in_phi(const std::string& name, const char* part, Function* replacement) {
-  const auto* neighbor = reinterpret_cast<void*>(&dist::CommContextManager::SetDeviceId);
-  redirect(neighbor, "_ZN3phi" + name, part, reinterpret_cast<void*>(replacement));
+template <auto kKernel>
+void register_legacy_kernel(const char* name) {
+  const auto compute = [](phi::KernelContext* op) {
+    Checked<kKernel>::call(*static_cast<LegacyContext*>(op));
+  };
+  phi::KernelRegistrar(
+      phi::RegType::INNER, name, "CPU", phi::DataLayout::ALL_LAYOUT, nullptr,
+      [](const phi::KernelKey&, phi::Kernel*) {}, compute, nullptr);
 }
 
 // Replaces the kernel's instance for each dtype.
-template <class Function>
-void redirect_kernel(const std::string& name, Function* replacement) {
-  redirect_in_phi(std::to_string(name.size()) + name + "I", "10CPUContext", replacement);
+template <auto kKernel>
+void redirect_kernel(const std::string& name) {
+  const std::string prefix = "_ZN3phi" + std::to_string(name.size()) + name + "I";
+  redirect(Library::kPhi, prefix, "10CPUContext", Checked<kKernel>::call);
 }
 
 }  // namespace
 
-void replace_kernels(GroupForRanks for_ranks) {
-  group_for_ranks = new GroupForRanks(std::move(for_ranks));
-  redirect_in_phi("11distributed22CreateOrGetCommContext", "", ring_for_ranks);
-  redirect_kernel("AllGatherKernel", all_gather);
-  redirect_kernel("AllReduceKernel", all_reduce);
-  redirect_kernel("AllToAllKernel", all_to_all);
-  redirect_kernel("BroadcastKernel", broadcast);
-  redirect_kernel("PRecvKernel", p_recv);
-  redirect_kernel("PSendKernel", p_send);
-  redirect_kernel("ReduceScatterKernel", reduce_scatter);
+void replace_kernels() {
+  redirect_kernel<all_gather>("AllGatherKernel");
+  redirect_kernel<all_reduce>("AllReduceKernel");
+  redirect_kernel<all_to_all>("AllToAllKernel");
+  redirect_kernel<broadcast>("BroadcastKernel");
+  redirect_kernel<p_recv>("PRecvKernel");
+  redirect_kernel<p_send>("PSendKernel");
+  redirect_kernel<reduce_scatter>("ReduceScatterKernel");
 
 #define REGISTER(name) register_kernel<name>(#name)
   REGISTER(all_gather);
@@ -357,11 +361,8 @@ void replace_kernels(GroupForRanks for_ranks) {
   register_kernel<c_allreduce<dist::ReduceOp::MIN>>("c_allreduce_min");
   register_kernel<c_allreduce<dist::ReduceOp::PRODUCT>>("c_allreduce_prod");
   register_kernel<c_allreduce<dist::ReduceOp::SUM>>("c_allreduce_sum");
-}
-
-void serve_ring(std::shared_ptr<Group> group) {
-  const std::string key = std::to_string(group->GetGid());
-  dist::CommContextManager::GetInstance().Emplace(key, std::make_unique<Ring>(std::move(group)));
+  register_legacy_kernel<recv_v2>("recv_v2");
+  register_legacy_kernel<send_v2>("send_v2");
 }
 
 }  // namespace paddle_comm

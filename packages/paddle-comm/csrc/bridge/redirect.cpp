@@ -29,28 +29,30 @@ void overwrite(uintptr_t slot, void* value) {
 
 }  // namespace
 
-void redirect(const void* neighbor, const std::string& prefix, const std::string& part,
-              void* replacement) {
-  Dl_info info;
+void* redirect_address(Library which, const std::string& prefix, const std::string& part,
+                       void* replacement) {
+  const char* file = which == Library::kPaddle ? "libpaddle.so" : "libphi_core.so";
+  void* handle = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
   link_map* library = nullptr;
-  if (!dladdr1(neighbor, &info, reinterpret_cast<void**>(&library), RTLD_DL_LINKMAP)) {
-    throw std::runtime_error("cannot find Paddle's library");
+  if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &library) != 0) {
+    throw std::runtime_error(std::string("Paddle has not loaded ") + file);
   }
   const auto* imports = reinterpret_cast<const ElfW(Rela)*>(dynamic_entry(*library, DT_JMPREL));
   const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(dynamic_entry(*library, DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(dynamic_entry(*library, DT_STRTAB));
   const size_t count = dynamic_entry(*library, DT_PLTRELSZ) / sizeof *imports;
 
-  bool is_found = false;
+  void* original = nullptr;
   for (size_t i = 0; i < count; ++i) {
     const char* name = names + symbols[ELF64_R_SYM(imports[i].r_info)].st_name;
     if (std::strncmp(name, prefix.c_str(), prefix.size()) || !std::strstr(name, part.c_str())) {
       continue;
     }
     overwrite(library->l_addr + imports[i].r_offset, replacement);
-    is_found = true;
+    original = dlsym(handle, name);
   }
-  if (!is_found) throw std::runtime_error(std::string(info.dli_fname) + " calls no " + prefix);
+  if (!original) throw std::runtime_error(std::string(file) + " calls no " + prefix);
+  return original;
 }
 
 }  // namespace paddle_comm

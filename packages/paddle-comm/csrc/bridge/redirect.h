@@ -1,4 +1,4 @@
-// Redirects the calls that a loaded library makes to its own exported functions.
+// Redirects the calls that one of Paddle's libraries makes to its own exported functions.
 //
 // Paddle's `reshard` calls its CPU kernels directly, and not through any registry. Those calls go
 // through the library's table of imports, so rewriting that table works after `import paddle`, and
@@ -9,9 +9,18 @@
 
 namespace paddle_comm {
 
-// Redirects each function whose mangled name starts with `prefix` and contains `part`, in the
-// library that defines `neighbor`. Throws `std::runtime_error` if there is none.
-void redirect(const void* neighbor, const std::string& prefix, const std::string& part,
-              void* replacement);
+enum class Library { kPaddle, kPhi };
+
+// Redirects each function whose mangled name starts with `prefix` and contains `part`, and returns
+// one of those functions. Throws `std::runtime_error` if there is none.
+void* redirect_address(Library library, const std::string& prefix, const std::string& part,
+                       void* replacement);
+
+template <class Function>
+Function* redirect(Library library, const std::string& prefix, const std::string& part,
+                   Function* replacement) {
+  return reinterpret_cast<Function*>(
+      redirect_address(library, prefix, part, reinterpret_cast<void*>(replacement)));
+}
 
 }  // namespace paddle_comm

@@ -4,6 +4,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
+from paddle_comm import CommError
+
 LARGE = 400_000  # more than a ring holds
 
 each_layout = pytest.mark.parametrize("hosts", ["aa", "ab"])
@@ -129,3 +131,43 @@ def drop_tasks_and_tensors():
 @each_layout
 def test_a_dropped_task_is_waited_for_and_a_sent_tensor_is_free(backend_ranks, hosts):
     assert backend_ranks(hosts, drop_tasks_and_tensors) == [[[3], [2]], [[3], [1]]]
+
+
+def gather_in_opposite_orders():
+    groups, parts, tasks = [dist.new_group() for _ in range(2)], [], []
+    for root in (0, 1) if dist.get_rank() == 0 else (1, 0):
+        own_parts = parts if root == dist.get_rank() else None
+        tasks.append(dist.gather(own(), own_parts, root, groups[root], sync_op=False))
+    for task in tasks:
+        task.wait()
+    return distinct(*parts)
+
+
+@each_layout
+def test_each_rank_first_starts_the_gather_of_which_it_is_the_root(backend_ranks, hosts):
+    assert backend_ranks(hosts, gather_in_opposite_orders) == [[[1], [2]]] * 2
+
+
+WAITS = {
+    "device": lambda x, group: paddle.device.synchronize(),
+    "cuda": lambda x, group: paddle.device.cuda.synchronize(),
+    "wait": lambda x, group: dist.wait(x, group, use_calc_stream=False),
+}
+
+
+def wait_without_the_task(name):
+    group, x = dist.new_group(), own()
+    task = dist.all_reduce(x, group=group, sync_op=False)
+    WAITS[name](x, group)
+    assert task.is_completed()
+
+    task = dist.all_reduce(own(1 + dist.get_rank()), group=group, sync_op=False)
+    with pytest.raises(CommError, match="the ranks disagree"):
+        WAITS[name](x, group)
+    dist.destroy_process_group(group)
+    return distinct(x)
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_synchronizing_waits_for_pending_calls_and_raises_their_errors(backend_ranks, name):
+    assert backend_ranks("aa", wait_without_the_task, name) == [[[3]]] * 2

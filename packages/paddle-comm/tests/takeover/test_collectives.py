@@ -181,6 +181,24 @@ def test_each_op(backend_ranks, op, dtype):
     backend_ranks("aaa", reduce_with, op, dtype)
 
 
+def average(dtype):
+    case = Case(dtype, SMALL, "sync")
+    case.all *= case.size
+    mean = case.total() / case.size
+    dist.all_reduce(x := case.own(), ReduceOp.AVG)
+    assert_holds(x, mean)
+    dist.reduce(x := case.own(), 1, ReduceOp.AVG)
+    assert_holds(x, mean if case.rank == 1 else case.all[case.rank])
+    dist.reduce_scatter(x := case.blank(), case.own_rows(), ReduceOp.AVG)
+    assert_holds(x, mean[case.rank])
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_averages(backend_ranks, hosts, dtype):
+    backend_ranks(hosts, average, dtype)
+
+
 def sum_noise(dtype, count):
     arrays = [np.random.default_rng(rank).standard_normal(count).astype(dtype) for rank in range(3)]
     dist.all_reduce(x := paddle.to_tensor(arrays[dist.get_rank()]))
@@ -225,6 +243,9 @@ def use_odd_shapes():
     dist.all_gather_object(objects := [], "x" * rank)
     dist.broadcast_object_list(shared := [{"from": rank}], 1)
     dist.scatter_object_list(own := [], ["a", "bb", "ccc"] if rank == 0 else None, 0)
+    dist.send_object_list([rank, "to"], (rank + 1) % 3)
+    dist.recv_object_list(received := [None, None], (rank - 1) % 3)
+    assert received == [(rank - 1) % 3, "to"]
     return x.item(), objects, shared, own
 
 

@@ -45,7 +45,12 @@ def disagree(kind):
         error = error_of(dist.broadcast, x, 0, group)
     elif kind == "splits":
         sizes = [3, 2, 1] if is_odd else [2, 2, 2]
-        error = error_of(dist.alltoall_single, x, paddle.zeros([6]), [2, 2, 2], sizes, group)
+
+        def exchange():  # Between hosts, a rank whose own sizes match may finish first.
+            dist.alltoall_single(x, paddle.zeros([6]), [2, 2, 2], sizes, group)
+            dist.barrier(group)
+
+        error = error_of(exchange)
     elif kind == "input" and is_odd:
         error = error_of(dist.stream.all_gather, paddle.ones([5]), x, group)
     elif kind == "async":

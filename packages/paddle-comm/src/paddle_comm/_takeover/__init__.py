@@ -1,6 +1,7 @@
 """Makes paddle-comm the backend of Paddle's CPU process groups, for programs that are not edited.
 
-`groups` creates the bridge's groups where Paddle would create gloo's. `shims` lets the parts of
-Paddle's Python that assume a GPU run on a CPU. Both rely on private names of the one build of
-Paddle that the bridge accepts.
+`groups` creates the bridge's groups where Paddle would create gloo's, and `lifecycle` leads each
+way of starting or ending a group there. `device` lets the code that assumes a GPU run on a CPU, and
+`corrections` mends the code whose result would differ from the serial one. They rely on private
+names of the one build of Paddle that the bridge accepts.
 """

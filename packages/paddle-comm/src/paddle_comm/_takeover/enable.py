@@ -1,18 +1,23 @@
 """The entry point that turns the backend on."""
 
 import os
-
-import paddle.distributed as dist
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from paddle_comm._backends import bridge
-from paddle_comm._takeover import groups, shims
+from paddle_comm._takeover import corrections, device, groups, lifecycle
+from paddle_comm._takeover.patching import module
+
+_run_stock_child: Callable[..., None] = module("spawn")._func_wrapper
 
 
 def enable(timeout: float | None = None) -> None:
     """Make paddle-comm the backend of every CPU process group that Paddle creates from now on.
 
     Call it on every rank, before `init_parallel_env` or `fleet.init`. `paddle-comm run` calls it
-    for you. A second call changes only the timeout of later groups.
+    for you, and the ranks of a later `paddle.distributed.spawn` inherit it. A second call changes
+    only the timeout of later groups.
 
     With a GPU build of Paddle it does nothing, and the groups stay NCCL's.
 
@@ -41,19 +46,27 @@ def enable(timeout: float | None = None) -> None:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     backend = os.environ.get("PADDLE_DISTRI_BACKEND", "auto")
-    if bridge.has_accelerator_support() and backend != "gloo":
+    if backend == "xccl" or (bridge.has_accelerator_support() and backend != "gloo"):
         return
     if not groups.is_installed():
         if reason := bridge.why_unavailable():
             raise RuntimeError(f"paddle-comm cannot be Paddle's backend: {reason}.")
-        if dist.is_initialized():
+        if lifecycle.has_stock_groups():
             raise RuntimeError(
                 "paddle_comm.enable() was called too late: Paddle has already created its process "
                 "groups on gloo. Call it before init_parallel_env() or fleet.init()."
             )
-        if backend == "auto":  # Paddle would take an older path, which has no process groups.
-            os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-        groups.install()
-        shims.install()
+        # Paddle has process groups on a CPU only under this name.
+        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+        for part in groups, lifecycle, device, corrections:
+            part.install()
+        module("spawn")._func_wrapper = partial(_run_child, None)
     if timeout is not None:
         groups.set_timeout(timeout)
+        module("spawn")._func_wrapper = partial(_run_child, timeout)
+
+
+def _run_child(timeout: float | None, *arguments: Any) -> None:
+    """Run one rank of `paddle.distributed.spawn`, in its new interpreter."""
+    enable(timeout)
+    _run_stock_child(*arguments)

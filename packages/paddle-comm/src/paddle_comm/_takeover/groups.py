@@ -3,8 +3,9 @@
 import atexit
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import paddle.distributed as dist
@@ -14,7 +15,6 @@ from paddle.distributed.communication.group import Group
 from paddle_comm._backends import bridge, rendezvous
 from paddle_comm._errors import CommError
 
-_create_stock_group: Any = collective._new_process_group_impl
 _add_stock_group: Any = collective._add_new_group
 
 _process_groups: list[Any] = []
@@ -28,7 +28,7 @@ def is_installed() -> bool:
 def install() -> None:
     bridge.load().take_over(_connect_mesh)
     for module in collective, parallel:
-        vars(module).update(_new_process_group_impl=_create_group, _add_new_group=_add_group)
+        vars(module).update(_new_process_group_impl=_defer_group, _add_new_group=_add_group)
     atexit.register(_leave)
 
 
@@ -37,21 +37,48 @@ def set_timeout(seconds: float) -> None:
     _timeout = seconds
 
 
+@contextmanager
+def timeout_of(limit: timedelta | None) -> Iterator[None]:
+    """Give the groups that are created in this block their own timeout, if there is a `limit`."""
+    global _timeout
+    usual = _timeout
+    _timeout = usual if limit is None else limit.total_seconds()
+    try:
+        yield
+    finally:
+        _timeout = usual
+
+
+def world() -> Group | None:
+    return dist.get_group() if dist.is_initialized() else None
+
+
+def connect_ring(ranks: Sequence[int], purpose: str, ring_id: int) -> Any:
+    """Return a new process group, on which the ops with this `ring_id` run from now on."""
+    process_group = _connect(ranks, purpose, ring_id)
+    bridge.load().serve_ring(process_group)
+    return process_group
+
+
+def close(process_group: Any) -> None:
+    """Finish the group's calls, and release its memory, threads and connections."""
+    _process_groups.remove(process_group)
+    process_group.close()
+
+
 def synchronize() -> None:
     """Wait for every call that this rank has started, as a device's `synchronize` would."""
     for process_group in _process_groups:
         process_group.synchronize()
 
 
-def _create_group(backend: str, *arguments: Any, **options: Any) -> Any:
-    """Paddle does not say here who the members are, so `_add_group` makes the CPU's groups."""
-    return None if backend == "gloo" else _create_stock_group(backend, *arguments, **options)
+def _defer_group(*arguments: Any, **options: Any) -> None:
+    """Paddle does not say here who the members are, so `_add_group` makes the group."""
 
 
 def _add_group(group: Group) -> None:
     if group.rank >= 0 and len(group.ranks) > 1 and group.process_group is None:
-        group._pg = _connect(group.ranks, "process group", group.id)
-        bridge.load().serve_ring(group._pg)
+        group._pg = connect_ring(group.ranks, "process group", group.id)
     _add_stock_group(group)
 
 
