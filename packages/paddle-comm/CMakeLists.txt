@@ -14,7 +14,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 add_library(core STATIC csrc/call.cpp csrc/channels.cpp csrc/collectives.cpp csrc/exchange.cpp
                         csrc/kernels.cpp csrc/lane.cpp csrc/network.cpp csrc/network_transport.cpp
-                        csrc/peers.cpp csrc/scheduler.cpp csrc/segment.cpp csrc/tensor.cpp)
+                        csrc/peers.cpp csrc/scheduler.cpp csrc/segment.cpp csrc/shared_buffer.cpp
+                        csrc/tensor.cpp csrc/waiting.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -68,7 +69,9 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/binding/module.cpp csrc/binding/result_pool.cpp
+                    csrc/binding/shared_memory.cpp)
+target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION paddle_comm)
 

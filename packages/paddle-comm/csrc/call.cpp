@@ -6,17 +6,12 @@
 namespace paddle_comm {
 
 const char* name_of(Collective collective) {
-  static const char* const names[] = {"all_reduce",     "all_reduce_rms_norm",
-                                      "reduce_scatter", "all_gather",
-                                      "all_to_all",     "broadcast",
-                                      "barrier",        "reduce",
-                                      "gather",         "scatter",
-                                      "send",           "recv"};
+  static const char* const names[] = {"all_reduce", "all_reduce_rms_norm", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "reduce", "gather", "scatter", "send", "recv", "empty"};
   return names[static_cast<int>(collective)];
 }
 
-Call::Call(Collective collective, const Tensor* tensor, Op op, int index)
-    : head_{collective, op, {}, index, 0} {
+Call::Call(Collective collective, const Tensor* tensor, Op op, int root, int axis)
+    : head_{collective, op, {}, root, static_cast<int16_t>(axis), 0} {
   if (!tensor) return;
   head_.dtype = tensor->dtype;
   head_.word_count = tensor->ndim;
@@ -24,7 +19,7 @@ Call::Call(Collective collective, const Tensor* tensor, Op op, int index)
 }
 
 Call::Call(std::string_view text)
-    : head_{Collective::kExternal, Op::kSum, {}, 0, kMaxWords}, words_{} {
+    : head_{Collective::kExternal, Op::kSum, {}, 0, 0, kMaxWords}, words_{} {
   text.copy(reinterpret_cast<char*>(words_), sizeof words_ - 1);
 }
 
@@ -47,12 +42,11 @@ std::string Call::describe() const {
 
   text += ops[static_cast<int>(head_.op)];
   if (head_.collective == Collective::kBroadcast || head_.collective == Collective::kScatter) {
-    text += "(src=" + std::to_string(head_.index) + ")";
+    text += "(src=" + std::to_string(head_.root) + ")";
   } else if (head_.collective == Collective::kReduce || head_.collective == Collective::kGather) {
-    text += "(dst=" + std::to_string(head_.index) + ")";
-  } else if (head_.index != 0) {
-    text += "(axis=" + std::to_string(head_.index) + ")";
+    text += "(dst=" + std::to_string(head_.root) + ")";
   }
+  if (head_.axis != 0) text += "(axis=" + std::to_string(head_.axis) + ")";
   return text + " on " + tensor();
 }
 

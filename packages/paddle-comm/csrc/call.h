@@ -25,6 +25,7 @@ enum class Collective : uint8_t {
   kScatter,
   kSend,
   kRecv,
+  kEmpty,
   kExternal,  // runs on another backend, and is identified only by a description
 };
 
@@ -32,9 +33,9 @@ const char* name_of(Collective collective);
 
 class Call {
  public:
-  // `index` is the axis, or the rank that is the source or the destination.
+  // `root` is the rank that is the source or the destination.
   explicit Call(Collective collective, const Tensor* tensor = nullptr, Op op = Op::kSum,
-                int index = 0);
+                int root = 0, int axis = 0);
   explicit Call(std::string_view text);
 
   // Writes only the words in use, which usually fit in one cache line.
@@ -51,8 +52,9 @@ class Call {
     Collective collective;
     Op op;
     DType dtype;
-    int32_t index;
-    int32_t word_count;
+    int32_t root;
+    int16_t axis;
+    int16_t word_count;
   } head_;
   int64_t words_[kMaxWords];  // the shape, or the text
 };

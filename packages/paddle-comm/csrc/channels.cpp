@@ -6,17 +6,17 @@
 
 #include "call.h"
 #include "errors.h"
+#include "waiting.h"
 
 namespace paddle_comm {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxRingBytes = 256 << 10;
 constexpr size_t kRingBytesPerRank = 1 << 20;
 // Each side copies at most this part of the ring before it tells the other, so that they overlap.
 constexpr size_t kPiecesPerRing = 4;
-constexpr auto kSpinTime = std::chrono::microseconds(50);
+// A peer that is copying makes progress within this time.
+constexpr auto kBusyPeerTime = std::chrono::microseconds(50);
 
 // Each counts bytes, and wraps.
 struct Counters {
@@ -34,9 +34,8 @@ size_t capacity_for(int size) {
 
 bool changes_soon(const Signal& signal, uint32_t seen) {
   const auto start = Clock::now();
-  while (signal.value.load(std::memory_order_acquire) == seen) {
-    if (Clock::now() - start > kSpinTime) return false;
-    cpu_relax();
+  while (!Spin::poll([&] { return signal.value.load(std::memory_order_acquire) != seen; })) {
+    if (Clock::now() - start > kBusyPeerTime) return false;
   }
   return true;
 }
@@ -64,6 +63,7 @@ class Channels::Ring {
 
   // Sends or receives for as long as the peer keeps up. Returns how many bytes that was.
   size_t move_some(std::byte* data, size_t bytes) {
+    peers_->note_own_core();
     size_t moved = 0;
     while (moved < bytes) {
       const uint32_t mine = mine_->value.load(std::memory_order_relaxed);
@@ -82,15 +82,18 @@ class Channels::Ring {
   }
 
   void move_all(std::byte* data, size_t bytes, WaitHooks& hooks) {
-    for (size_t moved = 0; (moved += move_some(data + moved, bytes - moved)) < bytes;) sleep(hooks);
+    for (size_t moved = 0; (moved += move_some(data + moved, bytes - moved)) < bytes;) wait(hooks);
   }
 
  private:
-  void sleep(WaitHooks& hooks) {
+  void wait(WaitHooks& hooks) {
     const Membership& member = peers_->member();
     const auto has_moved = [&] { return theirs_->value.load() != seen_; };
-    const auto start = Clock::now();
+    for (Spin spin(hooks); !peers_->shares_core(peer_) && spin.may_continue();) {
+      if (Spin::poll(has_moved)) return;
+    }
     hooks.before_long_wait();
+    StallTimer stall;
     for (theirs_->sleep_while(seen_); !has_moved(); theirs_->sleep_while(seen_)) {
       if (hooks.is_interrupted()) {
         peers_->record_fault(member.own_name() + " was interrupted in a send or a recv");
@@ -101,7 +104,7 @@ class Channels::Ring {
       if (peers_->is_gone(peer_) && !has_moved()) {
         peers_->fail(member.name(peer_) + " died, or closed the communicator, and did not " + duty);
       }
-      if (std::chrono::duration<double>(Clock::now() - start).count() > member.timeout_seconds) {
+      if (stall.exceeds(member.timeout_seconds) && !has_moved()) {
         peers_->fail(member.name(peer_) + " did not " + duty + " " + member.within_timeout());
       }
     }

@@ -1,67 +1,35 @@
 #include "collectives.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
+
+#include "pipeline.h"
+#include "shared_buffer.h"
 
 namespace paddle_comm {
 namespace {
 
-// While a rank sends at most this many bytes in total, sending every peer the full tensor costs
-// less than a second round.
-constexpr size_t kOneRoundBytes = 32 << 10;
-
-// Calls visit(call, offset, bytes) on each chunk, or once if `bytes` is 0. Only the first chunk
-// gets `call`.
-template <class Visit>
-void for_each_chunk(const Call* call, size_t bytes, size_t chunk, Visit visit) {
-  size_t at = 0;
-  do visit(at == 0 ? call : nullptr, at, std::min(bytes - at, chunk));
-  while ((at += chunk) < bytes);
-}
-
-// A large new tensor often has no pages yet. Populating all of them at once halves the cost of page
-// faults.
-void prefault([[maybe_unused]] const Tensor& output) {
-#ifdef MADV_POPULATE_WRITE
-  constexpr size_t kMinBytes = 256 << 10;
-  if (output.bytes() < kMinBytes) return;
-  const uintptr_t page = getpagesize(), start = reinterpret_cast<uintptr_t>(output.data);
-  const auto page_at = [&](uintptr_t at) { return reinterpret_cast<void*>(at / page * page); };
-  unsigned char resident = 1;
-  mincore(page_at(start + output.bytes() / 2), 1, &resident);
-  if (!(resident & 1)) madvise(page_at(start), output.bytes(), MADV_POPULATE_WRITE);
-#endif
-}
+size_t tune(const char* name, size_t value) { const char* t = getenv(name); return t ? atol(t) : value; }
+// While a rank reads at most this many bytes from its peers, reducing the full tensor on every rank
+// costs less than a second round.
+const size_t kOneRoundBytes = tune("T_ONE", 32 << 10);
+// For less than this, staging costs less than the second round of direct access.
+const size_t kMinDirectBytes = tune("T_DIRECT", 16 << 10);
+const size_t kMinChunk = tune("T_MIN", 16 << 10), kMaxChunk = tune("T_MAX", 64 << 10), kParts = tune("T_PARTS", 4);
 
 }  // namespace
 
-// A chunk, split at cache lines into a shard for each rank. The last shards may be short or empty.
-class Collectives::Shards {
- public:
-  Shards(std::byte* data, size_t bytes, int count)
-      : data_(data), bytes_(bytes), each_(((bytes - 1) / (count * kLineBytes) + 1) * kLineBytes) {}
-
-  std::byte* data(int rank) const { return data_ + offset_of(rank); }
-  size_t bytes(int rank) const { return offset_of(rank + 1) - offset_of(rank); }
-
- private:
-  size_t offset_of(int rank) const { return std::min(rank * each_, bytes_); }
-
-  std::byte* data_;
-  size_t bytes_, each_;
-};
-
 Collectives::Collectives(Exchange exchange, Kernels kernels)
-    : exchange_(std::move(exchange)), kernels_(kernels), sources_(size()), targets_(size()) {}
+    : exchange_(std::move(exchange)),
+      kernels_(kernels),
+      sources_(size()),
+      targets_(size()),
+      operands_(size()) {}
 
 void Collectives::all_reduce(const Tensor& tensor, Op op) {
   const Call call(Collective::kAllReduce, &tensor, op);
-  if (size() == 1) return check_same_call(call);
   const Contiguous flat(tensor);
-  all_reduce_bytes(&call, kernels_.reduce(tensor.dtype, op), flat.data(), tensor.bytes());
+  all_reduce_bytes(call, kernels_.reduce(tensor.dtype, op), flat.span(), [](size_t) {});
   flat.write_back();
 }
 
@@ -69,151 +37,149 @@ void Collectives::all_reduce_rms_norm(const Tensor& tensor, const Tensor& residu
                                       const Tensor& weight, double epsilon) {
   const Call call(Collective::kAllReduceRmsNorm, &tensor);
   if (tensor.bytes() == 0) return check_same_call(call);
-  const Reduce sum = kernels_.reduce(tensor.dtype, Op::kSum);
   const AddRmsNorm norm = kernels_.add_rms_norm(tensor.dtype);
   const Contiguous values(tensor), residuals(residual), weights(weight);
 
-  // Reduce a few rows at a time, so that the norm finds their sums still in the cache.
-  const size_t row = weight.bytes(), rows = std::max<size_t>(exchange_.slot_bytes() / row, 1);
-  for_each_chunk(&call, tensor.bytes(), rows * row, [&](auto* first, size_t at, size_t bytes) {
-    all_reduce_bytes(first, sum, values.data() + at, bytes);
-    norm(values.data() + at, residuals.data() + at, weights.data(), bytes / row, row, epsilon);
-  });
+  // Normalize each row as soon as it is summed, while it is still in the cache.
+  const auto normalize = [&, row = weight.bytes(), at = size_t{0}](size_t summed) mutable {
+    const size_t rows = (summed - at) / row;
+    norm(values.data() + at, residuals.data() + at, weights.data(), rows, row, epsilon);
+    at += rows * row;
+  };
+  all_reduce_bytes(call, kernels_.reduce(tensor.dtype, Op::kSum), values.span(), normalize);
   values.write_back();
   residuals.write_back();
 }
 
+void Collectives::reduce(const Tensor& tensor, Op op, int destination) {
+  const Call call(Collective::kReduce, &tensor, op, destination);
+  const Reduce reduce = kernels_.reduce(tensor.dtype, op);
+  const bool receives = rank() == destination;
+  const Contiguous flat(tensor);
+  const size_t total = tensor.bytes();
+
+  const auto reduce_own_shard = [&] {
+    const Chunk own = Shards({0, total}, size())[rank()];
+    reduce_to(operands_[destination] + own.at, own.bytes, reduce,
+              [&](int peer) { return operands_[peer] + own.at; });
+  };
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    if (!receives) return copy(flat.data() + next.at, next.bytes, track.slot(destination));
+    std::byte* mine = flat.data() + arrived.at;
+    reduce_to(mine, arrived.bytes, reduce,
+              [&](int peer) { return peer == rank() ? mine : track.slot(peer); });
+  };
+  if (!run_directly(call, flat.span(), reduce_own_shard)) {
+    stream(exchange_, call, total, chunk_bytes(total), turn);
+  }
+  if (receives) flat.write_back();
+}
+
+void Collectives::broadcast(const Tensor& tensor, int source) {
+  const Call call(Collective::kBroadcast, &tensor, Op::kSum, source);
+  if (size() == 1) return check_same_call(call);
+  const bool sends = rank() == source;
+  const Contiguous flat(tensor, sends ? Contiguous::kRead : Contiguous::kOverwrite);
+  const size_t total = tensor.bytes();
+
+  const auto fetch = [&] {
+    if (!sends) copy(operands_[source], total, flat.data());
+  };
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    if (sends) copy(flat.data() + next.at, next.bytes, track.outgoing());
+    if (!sends) copy(track.incoming(source), arrived.bytes, flat.data() + arrived.at);
+  };
+  if (!run_directly(call, flat.span(), fetch)) {
+    stream(exchange_, call, total, chunk_bytes(total), turn);
+  }
+  if (!sends) flat.write_back();
+}
+
 void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op op, int axis) {
-  const Call call(Collective::kReduceScatter, &input, op, axis);
+  const Call call(Collective::kReduceScatter, &input, op, 0, axis);
   const Reduce reduce = kernels_.reduce(input.dtype, op);
-  const Tensor blocks = input.blocks(axis, size());
-  const Contiguous flat(blocks);
-  const size_t block = output.bytes();
-  prefault(output);
-  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const auto part = [&](int peer) { return flat.data() + peer * block + at; };
-    for_each_peer([&](int peer, std::byte* slot) { copy(part(peer), bytes, slot); });
-    exchange_.round(first);
-    reduce_slots(reduce, part(rank()), output.data + at, bytes, false);
-  });
+  const Contiguous flat(input);
+  const Blocks blocks(flat.data(), output, axis, size());
+  const size_t total = output.bytes();
+
+  const auto fetch = [&] {
+    blocks.for_each_run(rank(), {0, total}, [&](std::byte* mine, Chunk run) {
+      reduce_to(output.data + run.at, run.bytes, reduce,
+                [&](int peer) { return operands_[peer] + (mine - flat.data()); });
+    });
+  };
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    blocks.for_each_run(rank(), arrived, [&](std::byte* mine, Chunk run) {
+      reduce_to(output.data + arrived.at + run.at, run.bytes, reduce,
+                [&](int peer) { return peer == rank() ? mine : track.slot(peer) + run.at; });
+    });
+    for_each_peer([&](int peer) { copy_from_block(blocks, peer, next, track.slot(peer)); });
+  };
+  if (!run_directly(call, flat.span(), fetch)) {
+    stream(exchange_, call, total, chunk_bytes(total), turn);
+  }
 }
 
 void Collectives::all_gather(const Tensor& input, const Tensor& output, int axis) {
-  const Call call(Collective::kAllGather, &input, Op::kSum, axis);
-  const Tensor blocks = output.blocks(axis, size());
-  const Contiguous mine(input), all(blocks, Contiguous::kOverwrite);
-  const size_t block = input.bytes();
-  prefault(output);
-  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const auto part = [&](int peer) { return all.data() + peer * block + at; };
-    send_to_all(mine.data() + at, bytes);
-    exchange_.round(first);
-    copy(mine.data() + at, bytes, part(rank()));
-    for_each_peer([&](int peer, std::byte* slot) { copy(slot, bytes, part(peer)); });
-  });
-  all.write_back();
+  const Call call(Collective::kAllGather, &input, Op::kSum, 0, axis);
+  gather_bytes(call, input, Blocks(output.data, input, axis, size()), size() > 1, true);
+}
+
+void Collectives::gather(const Tensor& input, std::byte* joined, int root, int axis) {
+  const Call call(Collective::kGather, &input, Op::kSum, root, axis);
+  gather_bytes(call, input, Blocks(joined, input, axis, size()), rank() != root, rank() == root);
+}
+
+void Collectives::scatter(std::byte* joined, const Tensor& output, int root, int axis) {
+  const Call call(Collective::kScatter, &output, Op::kSum, root, axis);
+  const Blocks blocks(joined, output, axis, size());
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    if (rank() != root) return copy(track.slot(root), arrived.bytes, output.data + arrived.at);
+    for_each_peer([&](int peer) { copy_from_block(blocks, peer, next, track.slot(peer)); });
+    copy_from_block(blocks, root, arrived, output.data + arrived.at);
+  };
+  stream(exchange_, call, output.bytes(), chunk_bytes(output.bytes()), turn);
 }
 
 void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   const Call call(Collective::kAllToAll, &input);
   const Contiguous flat(input);
   const size_t block = input.bytes() / size();
-  prefault(output);
-  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const auto from = [&](int peer) { return flat.data() + peer * block + at; };
-    const auto to = [&](int peer) { return output.data + peer * block + at; };
-    for_each_peer([&](int peer, std::byte* slot) { copy(from(peer), bytes, slot); });
-    exchange_.round(first);
-    copy(from(rank()), bytes, to(rank()));
-    for_each_peer([&](int peer, std::byte* slot) { copy(slot, bytes, to(peer)); });
-  });
-}
 
-void Collectives::broadcast(const Tensor& tensor, int source) {
-  const Call call(Collective::kBroadcast, &tensor, Op::kSum, source);
-  const bool sending = rank() == source;
-  const Contiguous flat(tensor, sending ? Contiguous::kRead : Contiguous::kOverwrite);
-  const size_t total = tensor.bytes();
-  if (size() <= 2 || fits_one_round(total)) {
-    for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-      if (sending) send_to_all(flat.data() + at, bytes);
-      exchange_.round(first);
-      if (!sending) copy(exchange_.slot(source), bytes, flat.data() + at);
-    });
-  } else {  // Each rank forwards one shard, so that the source does not do all the copying.
-    for_each_chunk(&call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
-      const Shards shards(flat.data() + at, bytes, size());
-      if (sending) send_shards(shards);
-      exchange_.round(first);
-      if (!sending) copy(exchange_.slot(source), shards.bytes(rank()), shards.data(rank()));
-      send_to_all(shards.data(rank()), shards.bytes(rank()));
-      exchange_.round();
-      if (!sending) receive_shards(shards);
-    });
-  }
-  if (!sending) flat.write_back();
-}
-
-void Collectives::reduce(const Tensor& tensor, Op op, int destination) {
-  const Call call(Collective::kReduce, &tensor, op, destination);
-  const Reduce reduce = kernels_.reduce(tensor.dtype, op);
-  const bool receiving = rank() == destination;
-  const Contiguous flat(tensor);
-  const size_t total = tensor.bytes();
-  for_each_chunk(&call, total, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    if (!receiving) copy(flat.data() + at, bytes, exchange_.slot(destination));
-    exchange_.round(first);
-    if (receiving) reduce_slots(reduce, flat.data() + at, flat.data() + at, bytes, false);
-  });
-  if (receiving) flat.write_back();
-}
-
-void Collectives::gather(const Tensor& input, std::byte* joined, int root) {
-  const Call call(Collective::kGather, &input, Op::kSum, root);
-  const Contiguous mine(input);
-  const size_t block = input.bytes();
-  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    if (rank() != root) copy(mine.data() + at, bytes, exchange_.slot(root));
-    exchange_.round(first);
-    if (rank() != root) return;
-    copy(mine.data() + at, bytes, joined + root * block + at);
-    for_each_peer([&](int peer, auto* slot) { copy(slot, bytes, joined + peer * block + at); });
-  });
-}
-
-void Collectives::scatter(const std::byte* joined, const Tensor& output, int root) {
-  const Call call(Collective::kScatter, &output, Op::kSum, root);
-  const size_t block = output.bytes();
-  for_each_chunk(&call, block, exchange_.slot_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    if (rank() == root) {
-      for_each_peer([&](int peer, auto* slot) { copy(joined + peer * block + at, bytes, slot); });
+  const auto fetch = [&] {
+    for (int peer = 0; peer < size(); ++peer) {
+      copy(operands_[peer] + rank() * block, block, output.data + peer * block);
     }
-    exchange_.round(first);
-    const std::byte* mine = rank() == root ? joined + root * block + at : exchange_.slot(root);
-    copy(mine, bytes, output.data + at);
-  });
+  };
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    for_each_peer([&](int peer) {
+      kernels_.refill(track.slot(peer), output.data + peer * block + arrived.at, arrived.bytes,
+                      flat.data() + peer * block + next.at, next.bytes);
+    });
+    const size_t own = rank() * block + arrived.at;
+    copy(flat.data() + own, arrived.bytes, output.data + own);
+  };
+  if (!run_directly(call, flat.span(), fetch)) {
+    stream(exchange_, call, block, chunk_bytes(block), turn);
+  }
 }
 
 void Collectives::all_to_all(const Tensor& row, const std::vector<Span>& inputs,
                              const std::vector<Span>& outputs) {
-  const size_t largest =
-      agree_on_sizes(Call(Collective::kAllToAll, &row), row.dtype, inputs, outputs);
-  const auto part = [&](Span block, size_t at) {
-    at = std::min(at, block.bytes);
-    return Span{block.data + at, std::min(block.bytes - at, exchange_.slot_bytes())};
+  const Call call(Collective::kAllToAll, &row);
+  const size_t largest = agree_on_sizes(call, row.dtype, inputs, outputs);
+  const auto part = [&](Span block, Chunk chunk) {
+    const size_t at = std::min(chunk.at, block.bytes);
+    return Span{block.data + at, std::min(block.bytes - at, chunk.bytes)};
   };
   // A rank whose sizes are wrong never joins the first of these rounds, so no tensor changes.
-  for_each_chunk(nullptr, largest, exchange_.slot_bytes(), [&](auto*, size_t at, size_t) {
-    for_each_peer([&](int peer, std::byte* slot) {
-      const Span sent = part(inputs[peer], at);
-      copy(sent.data, sent.bytes, slot);
-    });
-    exchange_.round();
-    for_each_peer([&](int peer, std::byte* slot) {
-      const Span received = part(outputs[peer], at);
-      copy(slot, received.bytes, received.data);
-    });
-  });
+  stream(exchange_, call, largest, chunk_bytes(largest),
+         [&](const Track& track, Chunk arrived, Chunk next) {
+           for_each_peer([&](int peer) {
+             const Span received = part(outputs[peer], arrived), sent = part(inputs[peer], next);
+             kernels_.refill(track.slot(peer), received.data, received.bytes, sent.data, sent.bytes);
+           });
+         });
   copy(inputs[rank()].data, inputs[rank()].bytes, outputs[rank()].data);
 }
 
@@ -223,18 +189,19 @@ size_t Collectives::agree_on_sizes(const Call& call, DType dtype, const std::vec
   struct Sizes {
     size_t sent, largest;
   };
+  const Track& track = exchange_.track(0);
   size_t largest = 0;
-  for_each_peer([&](int peer, std::byte*) { largest = std::max(largest, inputs[peer].bytes); });
-  for_each_peer([&](int peer, std::byte* slot) {
+  for_each_peer([&](int peer) { largest = std::max(largest, inputs[peer].bytes); });
+  for_each_peer([&](int peer) {
     const Sizes mine{inputs[peer].bytes, largest};
-    std::memcpy(slot, &mine, sizeof mine);
+    std::memcpy(track.slot(peer), &mine, sizeof mine);
   });
-  exchange_.round(&call);
+  exchange_.open(call);
 
   Peers& peers = *exchange_.peers();
   for (int peer = 0; peer < size(); ++peer) {
     Sizes theirs{inputs[peer].bytes, 0};
-    if (peer != rank()) std::memcpy(&theirs, exchange_.slot(peer), sizeof theirs);
+    if (peer != rank()) std::memcpy(&theirs, track.slot(peer), sizeof theirs);
     if (theirs.sent != outputs[peer].bytes) {
       peers.fail(message_mismatch(peers.member().name(peer), dtype.count(theirs.sent),
                                   peers.member().own_name(), dtype.count(outputs[peer].bytes)));
@@ -244,64 +211,136 @@ size_t Collectives::agree_on_sizes(const Call& call, DType dtype, const std::vec
   return largest;
 }
 
-void Collectives::all_reduce_bytes(const Call* call, Reduce reduce, std::byte* data, size_t total) {
-  if (fits_one_round(total)) {
-    send_to_all(data, total);
-    exchange_.round(call);
-    return reduce_slots(reduce, data, data, total, false);
+// Calls progress(bytes) whenever more of the values, from the first on, have their result.
+template <class Progress>
+void Collectives::all_reduce_bytes(const Call& call, Reduce reduce, Span values,
+                                   Progress progress) {
+  const size_t total = values.bytes;
+  if (size() == 1) {
+    check_same_call(call);
+    return progress(total);
   }
-  const auto shards_at = [&](size_t at) {
-    return Shards(data + at, std::min(total - at, chunk_bytes()), size());
+  const auto reduce_own_shard = [&] {
+    const Chunk own = Shards({0, total}, size())[rank()];
+    int targets = 0;
+    for_each_peer([&](int peer) { targets_[++targets] = operands_[peer] + own.at; });
+    reduce_to(operands_[rank()] + own.at, own.bytes, reduce,
+              [&](int peer) { return operands_[peer] + own.at; }, targets);
   };
-  send_shards(shards_at(0));
-  for_each_chunk(call, total, chunk_bytes(), [&](auto* first, size_t at, size_t bytes) {
-    const Shards shards = shards_at(at);
-    exchange_.round(first);
-    reduce_slots(reduce, shards.data(rank()), shards.data(rank()), shards.bytes(rank()), true);
-    exchange_.round();
-    if (at + bytes == total) return receive_shards(shards);
-    const Shards next = shards_at(at + bytes);
-    for_each_peer([&](int peer, std::byte* slot) {
-      kernels_.refill(slot, shards.data(peer), shards.bytes(peer), next.data(peer),
-                      next.bytes(peer));
+  if (run_directly(call, values, reduce_own_shard)) return progress(total);
+
+  if (total * (size() - 1) <= kOneRoundBytes) {
+    return stream(exchange_, call, total, exchange_.slot_bytes(),
+                  [&](const Track& track, Chunk arrived, Chunk next) {
+                    std::byte* mine = values.data + arrived.at;
+                    reduce_to(mine, arrived.bytes, reduce, [&](int peer) {
+                      return peer == rank() ? mine : track.incoming(peer);
+                    });
+                    copy(values.data + next.at, next.bytes, track.outgoing());
+                    if (arrived.bytes) progress(arrived.at + arrived.bytes);
+                  });
+  }
+
+  // Each rank reduces one shard of a chunk, and returns the result in the slots that brought it.
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    const Shards results(arrived, size()), inputs(next, size());
+    for_each_peer([&](int peer) {
+      kernels_.refill(track.slot(peer), values.data + results[peer].at, results[peer].bytes,
+                      values.data + inputs[peer].at, inputs[peer].bytes);
     });
-  });
+    if (arrived.bytes) progress(arrived.at + arrived.bytes);
+  };
+  const auto reply = [&](const Track& track, Chunk chunk) {
+    const Chunk own = Shards(chunk, size())[rank()];
+    std::byte* mine = values.data + own.at;
+    int targets = 0;
+    for_each_peer([&](int peer) { targets_[++targets] = track.slot(peer); });
+    reduce_to(mine, own.bytes, reduce,
+              [&](int peer) { return peer == rank() ? mine : track.slot(peer); }, targets);
+  };
+  stream(exchange_, call, total, chunk_bytes(total / size()) * size(), turn, reply);
 }
 
-// Reduces the slots and `mine` into `out`. With `write_slots`, every slot also gets the result.
-void Collectives::reduce_slots(Reduce reduce, const std::byte* mine, std::byte* out, size_t bytes,
-                               bool write_slots) {
-  int targets = 0;
-  sources_[rank()] = mine;
-  targets_[targets++] = out;
-  for_each_peer([&](int peer, std::byte* slot) {
-    sources_[peer] = slot;
-    if (write_slots) targets_[targets++] = slot;
-  });
-  reduce({sources_.data(), size(), targets_.data(), targets, bytes, size()});
+void Collectives::gather_bytes(const Call& call, const Tensor& input, const Blocks& joined,
+                               bool sends, bool receives) {
+  const Contiguous flat(input);
+  const size_t total = input.bytes();
+  const auto fetch = [&] {
+    for (int peer = 0; receives && peer < size(); ++peer) {
+      copy_to_block(operands_[peer], joined, peer, {0, total});
+    }
+  };
+  const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
+    if (receives) {
+      for_each_peer([&](int peer) { copy_to_block(track.incoming(peer), joined, peer, arrived); });
+      copy_to_block(flat.data() + arrived.at, joined, rank(), arrived);
+    }
+    if (sends) copy(flat.data() + next.at, next.bytes, track.outgoing());
+  };
+  if (!run_directly(call, flat.span(), fetch)) {
+    stream(exchange_, call, total, chunk_bytes(total), turn);
+  }
 }
 
-bool Collectives::fits_one_round(size_t bytes) const {
-  return bytes * (size() - 1) <= kOneRoundBytes && bytes <= exchange_.slot_bytes();
+// If every rank's operand lives in one shared buffer, calls `work`, with their addresses in
+// `operands_`, and returns true once every rank has finished. Otherwise all ranks return false.
+template <class Work>
+bool Collectives::run_directly(const Call& call, Span operand, Work work) {
+  if (operand.bytes < kMinDirectBytes) return false;
+  const auto buffer = SharedBuffer::holding(operand);
+  const std::vector<int>& ranks = exchange_.peers()->member().ranks;
+  if (!buffer || !std::all_of(ranks.begin(), ranks.end(), [&](int r) { return buffer->data_of(r); })) {
+    return false;
+  }
+
+  struct Offer {
+    uint64_t buffer;
+    ptrdiff_t offset;
+  };
+  const Offer own{buffer->id(), operand.data - buffer->data()};
+  const Track& track = exchange_.track(0);
+  std::memcpy(track.outgoing(), &own, sizeof own);
+  if (exchange_.open(call, true) < size()) return false;
+  for (int peer = 0; peer < size(); ++peer) {
+    Offer offer = own;
+    if (peer != rank()) std::memcpy(&offer, track.incoming(peer), sizeof offer);
+    if (offer.buffer != own.buffer) return false;
+    operands_[peer] = buffer->data_of(ranks[peer]) + offer.offset;
+  }
+  work();
+  exchange_.round();
+  return true;
+}
+
+// Reduces each rank's `source_of(rank)` into `out`, and into the next `more_targets` of `targets_`.
+template <class Source>
+void Collectives::reduce_to(std::byte* out, size_t bytes, Reduce reduce, Source source_of,
+                            int more_targets) {
+  if (bytes == 0) return;
+  for (int peer = 0; peer < size(); ++peer) sources_[peer] = source_of(peer);
+  targets_[0] = out;
+  reduce({sources_.data(), size(), targets_.data(), 1 + more_targets, bytes, size()});
+}
+
+// Returns how much of the `total` bytes for one peer goes in each round.
+size_t Collectives::chunk_bytes(size_t total) const {
+  const size_t part = (total / kParts + kLineBytes - 1) / kLineBytes * kLineBytes;
+  return std::min(std::clamp(part, kMinChunk, kMaxChunk), exchange_.slot_bytes());
+}
+
+void Collectives::copy_from_block(const Blocks& blocks, int block, Chunk chunk, std::byte* to) {
+  blocks.for_each_run(block, chunk, [&](auto* from, Chunk run) { copy(from, run.bytes, to + run.at); });
+}
+
+void Collectives::copy_to_block(const std::byte* from, const Blocks& blocks, int block, Chunk chunk) {
+  blocks.for_each_run(block, chunk, [&](auto* to, Chunk run) { copy(from + run.at, run.bytes, to); });
 }
 
 template <class Visit>
 void Collectives::for_each_peer(Visit visit) const {
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank()) visit(peer, exchange_.slot(peer));
+    if (peer != rank()) visit(peer);
   }
-}
-
-void Collectives::send_to_all(const std::byte* data, size_t bytes) {
-  for_each_peer([&](int, std::byte* slot) { copy(data, bytes, slot); });
-}
-
-void Collectives::send_shards(const Shards& shards) {
-  for_each_peer([&](int peer, auto* slot) { copy(shards.data(peer), shards.bytes(peer), slot); });
-}
-
-void Collectives::receive_shards(const Shards& shards) {
-  for_each_peer([&](int peer, auto* slot) { copy(slot, shards.bytes(peer), shards.data(peer)); });
 }
 
 }  // namespace paddle_comm

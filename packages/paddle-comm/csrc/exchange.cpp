@@ -1,49 +1,42 @@
 #include "exchange.h"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <atomic>
-#include <chrono>
 
 #include "channels.h"
 #include "errors.h"
+#include "waiting.h"
 
 namespace paddle_comm {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+constexpr size_t kMaxSlotBytes = 256 << 10;
+constexpr size_t kSlotBytesPerRank = 4 << 20;
 
-// The slots must fit in a core's own cache, together with the current chunk of the tensor.
-constexpr size_t kMaxSlotBytes = 128 << 10;
-constexpr size_t kSlotBytesPerRank = 2 << 20;
-
-constexpr auto kLongWaitThreshold = std::chrono::microseconds(20);
-// This is several times the cost of a wake-up, so that ranks that are nearly in step never sleep.
-constexpr auto kSpinTime = std::chrono::microseconds(300);
-
-size_t slot_bytes_for(int size) {
-  const size_t share = kSlotBytesPerRank / std::max(size - 1, 1) / kLineBytes * kLineBytes;
-  return std::clamp(share, kLineBytes, kMaxSlotBytes);
+size_t slot_bytes_for(int size, size_t slots_per_rank) {
+  if (size == 1) return kPageBytes;
+  const size_t share = kSlotBytesPerRank / Exchange::kTracks / slots_per_rank;
+  return std::clamp(share / kLineBytes * kLineBytes, kLineBytes, kMaxSlotBytes);
 }
 
 }  // namespace
 
-// The segment holds the `Peers`, a page for each rank's Mailbox, the slots, and the `Channels`. All
+// The segment holds the `Peers`, each rank's Mailbox, each track's slots, and the `Channels`. All
 // of them start as zeros.
 struct alignas(128) Exchange::Post {
   Signal round;
+  bool offers;
   Call call;
 };
 
-struct Exchange::Mailbox {
-  // The two posts alternate. A rank posts round n + 2 only after every peer has finished round n.
-  Post posts[2];
-  std::atomic<int> cpu;  // where the rank last ran
+struct alignas(kPageBytes) Exchange::Mailbox {
+  // A track's two posts alternate. A rank posts round n + 2 only after every peer has finished
+  // round n.
+  Post posts[kTracks][2];
 };
 
 size_t Exchange::segment_bytes(int size) {
-  const size_t per_rank = kPageBytes + (size - 1) * slot_bytes_for(size);
+  const size_t slots = Track::slots_per_rank(size);
+  const size_t per_rank = sizeof(Mailbox) + kTracks * slots * slot_bytes_for(size, slots);
   const size_t pages = (size * per_rank + kPageBytes - 1) / kPageBytes;
   return Peers::bytes(size) + pages * kPageBytes + Channels::bytes(size);
 }
@@ -53,68 +46,82 @@ Exchange::Exchange(std::shared_ptr<Segment> segment, Membership membership, Wait
       rank_(peers_->member().rank),
       size_(peers_->member().size()),
       hooks_(hooks),
-      slot_bytes_(slot_bytes_for(size_)),
-      mailboxes_(peers_->segment().data() + Peers::bytes(size_)),
-      slots_(mailboxes_ + size_ * kPageBytes) {}
-
-Exchange::Mailbox& Exchange::mailbox(int peer) const {
-  return *reinterpret_cast<Mailbox*>(mailboxes_ + peer * kPageBytes);
-}
-
-Exchange::Post& Exchange::post(int peer) const { return mailbox(peer).posts[round_ % 2]; }
-
-bool Exchange::has_posted(int peer) const {
-  return peer == rank() || post(peer).round.value.load(std::memory_order_acquire) == round_;
-}
-
-void Exchange::round(const Call* call) {
-  peers_->throw_if_failed();
-  ++round_;
-  const int cpu = sched_getcpu();
-  if (auto& last = mailbox(rank()).cpu; last.load(std::memory_order_relaxed) != cpu) {
-    last.store(cpu, std::memory_order_relaxed);
+      mailboxes_(reinterpret_cast<Mailbox*>(peers_->segment().data() + Peers::bytes(size_))) {
+  const size_t slots = Track::slots_per_rank(size_), slot_bytes = slot_bytes_for(size_, slots);
+  auto* memory = reinterpret_cast<std::byte*>(mailboxes_ + size_);
+  for (int index = 0; index < kTracks; ++index) {
+    Track& track = tracks_[index];
+    track.memory_ = memory + index * slots * size_ * slot_bytes;
+    track.slot_bytes_ = slot_bytes;
+    track.index_ = index;
+    track.rank_ = rank_;
+    track.size_ = size_;
   }
+}
 
-  Post& mine = post(rank());
-  if (call) call->copy_to(mine.call);
-  mine.round.post(round_);
+Exchange::Post& Exchange::post_of(int peer, const Track& track) const {
+  return mailboxes_[peer].posts[track.index_][track.round_ % 2];
+}
 
-  bool agreed = true;
+bool Exchange::has_posted(int peer, const Track& track) const {
+  return peer == rank() ||
+         post_of(peer, track).round.value.load(std::memory_order_acquire) == track.round_;
+}
+
+void Exchange::post(Track& track) {
+  peers_->throw_if_failed();
+  peers_->note_own_core();
+  ++track.round_;
+  post_of(rank(), track).round.post(track.round_);
+}
+
+void Exchange::await(const Track& track) {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (!has_posted(peer, track) && !spin_for(peer, track)) sleep_for(peer, track);
+  }
+}
+
+void Exchange::round() {
+  post(tracks_[0]);
+  await(tracks_[0]);
+}
+
+int Exchange::open(const Call& call, bool offers) {
+  peers_->throw_if_failed();  // a late peer may still be reading the post that comes next
+  Post& next = mailboxes_[rank()].posts[0][(tracks_[0].round_ + 1) % 2];
+  next.offers = offers;
+  call.copy_to(next.call);
+  round();
+
+  int offering = offers;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
-    if (!has_posted(peer) && !spin_for(peer, cpu)) sleep_for(peer);
-    if (call && !call->matches(post(peer).call)) agreed = false;
+    const Post& theirs = post_of(peer, tracks_[0]);
+    if (!call.matches(theirs.call)) fail_on_mismatch();
+    offering += theirs.offers;
   }
-  if (!agreed) fail_on_mismatch();
+  return offering;
 }
 
-bool Exchange::spin_for(int peer, int cpu) const {
-  Clock::time_point start{};
-  for (;;) {
+bool Exchange::spin_for(int peer, const Track& track) const {
+  Spin spin(hooks_);
+  do {
     // Do not spin on the core of a rank that has yet to post, since that rank could not run.
     for (int other = peer; other < size(); ++other) {
-      const bool here = mailbox(other).cpu.load(std::memory_order_relaxed) == cpu;
-      if (here && !has_posted(other)) return false;
+      if (peers_->shares_core(other) && !has_posted(other, track)) return false;
     }
-    for (int spins = 0; spins < 64; ++spins) {
-      if (has_posted(peer)) return true;
-      cpu_relax();
-    }
-    const auto now = Clock::now();
-    if (start == Clock::time_point{}) start = now;
-    if (now - start > kLongWaitThreshold) hooks_.before_long_wait();
-    if (now - start > kSpinTime) return false;
-  }
+    if (Spin::poll([&] { return has_posted(peer, track); })) return true;
+  } while (spin.may_continue());
+  return false;
 }
 
-void Exchange::sleep_for(int peer) {
+void Exchange::sleep_for(int peer, const Track& track) {
   hooks_.before_long_wait();
   const Membership& member = peers_->member();
-  Signal& theirs = post(peer).round;
-  const auto start = Clock::now();
-  for (;;) {
-    if (const uint32_t seen = theirs.value.load(); seen != round_) theirs.sleep_while(seen);
-    if (has_posted(peer)) return;
+  Signal& theirs = post_of(peer, track).round;
+  for (StallTimer stall;;) {
+    if (const uint32_t seen = theirs.value.load(); seen != track.round_) theirs.sleep_while(seen);
+    if (has_posted(peer, track)) return;
 
     if (hooks_.is_interrupted()) {
       peers_->record_fault(member.own_name() + " was interrupted in a collective");
@@ -125,17 +132,18 @@ void Exchange::sleep_for(int peer) {
       if (other == rank()) continue;
       const bool gone = peers_->is_gone(other);
       // Check the posts again, since a rank may exit once every rank has posted its last round.
-      if (gone && !has_posted(other)) {
+      if (gone && !has_posted(other, track)) {
         peers_->fail(member.name(other) +
                      " died, or closed the communicator, before joining this collective");
       }
-      if (gone && !has_posted(peer))
+      if (gone && !has_posted(peer, track)) {
         peers_->fail(member.name(other) + " died while waiting for " + member.name(peer));
+      }
     }
-    if (std::chrono::duration<double>(Clock::now() - start).count() > member.timeout_seconds) {
+    if (stall.exceeds(member.timeout_seconds) && !has_posted(peer, track)) {
       std::string late = member.name(peer);
       for (int other = peer + 1; other < size(); ++other) {
-        if (!has_posted(other)) late += " and " + member.name(other);
+        if (!has_posted(other, track)) late += " and " + member.name(other);
       }
       peers_->fail(late + " did not join this collective " + member.within_timeout());
     }
@@ -145,9 +153,9 @@ void Exchange::sleep_for(int peer) {
 // Compares each call with the first rank's, so that every rank reports the same message.
 void Exchange::fail_on_mismatch() {
   const Membership& member = peers_->member();
-  const Call& first = post(0).call;
+  const Call& first = post_of(0, tracks_[0]).call;
   for (int peer = 1; peer < size(); ++peer) {
-    if (const Call& other = post(peer).call; !other.matches(first)) {
+    if (const Call& other = post_of(peer, tracks_[0]).call; !other.matches(first)) {
       peers_->fail(call_mismatch(member.name(0), first, member.name(peer), other));
     }
   }

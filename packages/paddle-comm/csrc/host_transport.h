@@ -29,10 +29,10 @@ class HostTransport final : public Transport {
     core_.all_gather(own, joined, 0);
   }
   void gather(const Tensor& own, std::byte* joined, int root) override {
-    core_.gather(own, joined, root);
+    core_.gather(own, joined, root, 0);
   }
   void scatter(std::byte* joined, const Tensor& own, int root) override {
-    core_.scatter(joined, own, root);
+    core_.scatter(joined, own, root, 0);
   }
   void all_to_all(DType dtype, const std::vector<Span>& inputs,
                   const std::vector<Span>& outputs) override {

@@ -70,7 +70,7 @@ void Network::wait(Link::Transfer& transfer, int peer, const std::string& duty) 
   std::unique_lock lock(mutex_);
   if (!failure_.empty()) transfer.abort();
   const std::string cause = member_.name(peer) + " did not " + duty;
-  const auto entry = waits_.insert(waits_.end(), {&transfer, Clock::now(), cause});
+  const auto entry = waits_.insert(waits_.end(), {&transfer, StallTimer(), cause});
   lock.unlock();
 
   std::exception_ptr error;
@@ -153,13 +153,12 @@ void Network::listen() {
 void Network::watch() {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWatchInterval, [&] { return is_closing_; })) {
-    if (waits_.empty()) continue;
-    const Wait& oldest = waits_.front();
-    const std::chrono::duration<double> waited = Clock::now() - oldest.start;
-    if (waited.count() <= member_.timeout_seconds) continue;
-    const std::string cause = oldest.cause_if_late + " " + member_.within_timeout();
-    lock.unlock();
-    return record_fault(cause);
+    for (Wait& wait : waits_) {
+      if (!wait.stall.exceeds(member_.timeout_seconds)) continue;
+      const std::string cause = wait.cause_if_late + " " + member_.within_timeout();
+      lock.unlock();
+      return record_fault(cause);
+    }
   }
 }
 

@@ -14,6 +14,7 @@
 
 #include "membership.h"
 #include "network_link.h"
+#include "waiting.h"
 
 namespace paddle_comm {
 
@@ -40,10 +41,9 @@ class Network {
   [[noreturn]] void fail(const std::string& cause);
 
  private:
-  using Clock = std::chrono::steady_clock;
   struct Wait {
     Link::Transfer* transfer;
-    Clock::time_point start;
+    StallTimer stall;
     std::string cause_if_late;
   };
 

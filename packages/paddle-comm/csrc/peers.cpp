@@ -1,66 +1,55 @@
 #include "peers.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
+#include <sched.h>
 #include <unistd.h>
-
-#include <climits>
 
 #include "errors.h"
 
 namespace paddle_comm {
-namespace {
 
-// How often a sleeping rank checks for a dead peer, a fault or an interrupt.
-constexpr timespec kPollInterval = {0, 50'000'000};
-
-void futex(std::atomic<uint32_t>& word, int op, uint32_t value, const timespec* timeout = nullptr) {
-  syscall(SYS_futex, &word, op, value, timeout, nullptr, 0);
-}
-
-}  // namespace
-
-void Signal::wake() { futex(value, FUTEX_WAKE, INT_MAX); }
-
-void Signal::sleep_while(uint32_t seen) {
-  sleepers.fetch_add(1);
-  if (value.load() == seen) futex(value, FUTEX_WAIT, seen, &kPollInterval);
-  sleepers.fetch_sub(1);
-}
-
-void cpu_relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-// It starts as zeros, and each rank's process id follows it.
+// It starts as zeros, and each rank's `Process` follows it.
 struct Peers::Fault {
   enum State : uint32_t { kNone, kWriting, kWritten };
   std::atomic<State> state;
   char cause[1024];
 };
 
+struct Peers::Process {
+  std::atomic<int> id;
+  std::atomic<int> core;  // counted from 1, so that 0 is none yet
+};
+
 size_t Peers::bytes(int size) {
-  return ((sizeof(Fault) + size * sizeof(int)) / kPageBytes + 1) * kPageBytes;
+  return ((sizeof(Fault) + size * sizeof(Process)) / kPageBytes + 1) * kPageBytes;
 }
 
 Peers::Peers(std::shared_ptr<Segment> segment, Membership membership)
     : segment_(std::move(segment)), member_(std::move(membership)) {
   if (member_.size() > 1) segment_->mark_alive(member_.rank);
-  pid(member_.rank).store(getpid());
+  process(member_.rank).id.store(getpid());
 }
 
 Peers::Fault& Peers::fault() const { return *reinterpret_cast<Fault*>(segment_->data()); }
 
-std::atomic<int>& Peers::pid(int peer) const {
-  return reinterpret_cast<std::atomic<int>*>(segment_->data() + sizeof(Fault))[peer];
+Peers::Process& Peers::process(int peer) const {
+  return reinterpret_cast<Process*>(segment_->data() + sizeof(Fault))[peer];
 }
 
 bool Peers::is_gone(int peer) const {
-  return !segment_->is_alive(peer) || is_exiting(pid(peer).load());
+  return !segment_->is_alive(peer) || is_exiting(process(peer).id.load());
+}
+
+void Peers::note_own_core() {
+  std::atomic<int>& last = process(member_.rank).core;
+  // Writing only a change keeps the line in every rank's cache.
+  if (const int core = sched_getcpu() + 1; last.load(std::memory_order_relaxed) != core) {
+    last.store(core, std::memory_order_relaxed);
+  }
+}
+
+bool Peers::shares_core(int peer) const {
+  const int core = process(peer).core.load(std::memory_order_relaxed);
+  return core != 0 && core == process(member_.rank).core.load(std::memory_order_relaxed);
 }
 
 void Peers::throw_if_failed() const {

@@ -12,26 +12,6 @@
 
 namespace paddle_comm {
 
-// A counter in shared memory, on which other ranks can sleep.
-struct Signal {
-  std::atomic<uint32_t> value;
-  std::atomic<uint32_t> sleepers;
-
-  // These accesses are sequentially consistent, like those in `sleep_while`. Either this rank sees
-  // the sleeper, or the sleeper sees the new value.
-  void post(uint32_t next) {
-    value.store(next);
-    if (sleepers.load()) wake();
-  }
-  // Returns once the value has changed, or when it is time to check for a fault or an interrupt.
-  void sleep_while(uint32_t seen);
-
- private:
-  void wake();
-};
-
-void cpu_relax();
-
 // Several threads may use it at once.
 class Peers {
  public:
@@ -44,6 +24,10 @@ class Peers {
   const Segment& segment() const { return *segment_; }
 
   bool is_gone(int peer) const;
+  // Tells the peers on which core this thread runs.
+  void note_own_core();
+  // Returns whether a peer last ran on the core that this rank last did.
+  bool shares_core(int peer) const;
 
   // After a failure on any rank, this always throws the first cause.
   void throw_if_failed() const;
@@ -52,9 +36,10 @@ class Peers {
 
  private:
   struct Fault;
+  struct Process;
 
   Fault& fault() const;
-  std::atomic<int>& pid(int peer) const;
+  Process& process(int peer) const;
 
   std::shared_ptr<Segment> segment_;
   Membership member_;

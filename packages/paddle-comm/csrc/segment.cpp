@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "errors.h"
 
@@ -71,6 +72,10 @@ Segment::~Segment() {
   if (data_) munmap(data_, bytes_);
   if (fd_ >= 0) close(fd_);
 }
+
+void Segment::close_file() { close(std::exchange(fd_, -1)); }
+
+void Segment::discard() const { madvise(data_, bytes_, MADV_REMOVE); }
 
 void Segment::map(size_t bytes) {
   const int sharing = fd_ >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;

@@ -24,6 +24,11 @@ class Segment {
   size_t bytes() const { return bytes_; }
   int fd() const { return fd_; }
 
+  // Keeps the memory mapped. No other process can open it through this one afterwards.
+  void close_file();
+  // Frees the pages, in every process that maps them.
+  void discard() const;
+
   // Marks `rank` as alive with a file lock. The kernel releases the lock however this process ends.
   void mark_alive(int rank) const;
   bool is_alive(int rank) const;

@@ -53,6 +53,17 @@ Tensor Tensor::vector(Span span, DType dtype) {
   return {span.data, dtype, 1, {static_cast<int64_t>(span.bytes / dtype.bytes())}, {1}};
 }
 
+Tensor Tensor::contiguous_at(std::byte* memory) const {
+  Tensor result = *this;
+  result.data = memory;
+  int64_t stride = 1;
+  for (int dim = ndim - 1; dim >= 0; --dim) {
+    result.strides[dim] = stride;
+    stride *= shape[dim];
+  }
+  return result;
+}
+
 size_t Tensor::bytes() const {
   size_t total = dtype.bytes();
   for (int dim = 0; dim < ndim; ++dim) total *= shape[dim];
@@ -81,8 +92,12 @@ bool Tensor::overlaps_itself() const {
   return false;
 }
 
+bool Tensor::may_overlap(const Tensor& other) const {
+  return bytes() && other.bytes() && intersect(extent_of(*this), extent_of(other));
+}
+
 bool Tensor::overlaps(const Tensor& other) const {
-  if (!bytes() || !other.bytes() || !intersect(extent_of(*this), extent_of(other))) return false;
+  if (!may_overlap(other)) return false;
   // Views of one tensor may interleave, as the left and right halves of a matrix do.
   std::vector<Extent> runs;
   auto add = [&](std::byte* run, size_t bytes) { runs.emplace_back(run, run + bytes); };
@@ -91,21 +106,10 @@ bool Tensor::overlaps(const Tensor& other) const {
   return std::adjacent_find(runs.begin(), runs.end(), intersect) != runs.end();
 }
 
-Tensor Tensor::blocks(int axis, int count) const {
-  Tensor view = *this;
-  view.ndim = ndim + 1;
-  std::copy_n(shape, ndim, view.shape + 1);
-  std::copy_n(strides, ndim, view.strides + 1);
-  view.shape[0] = count;
-  view.shape[axis + 1] = shape[axis] / count;
-  view.strides[0] = view.shape[axis + 1] * strides[axis];
-  return view;
-}
-
 Contiguous::Contiguous(const Tensor& tensor, Use use) : tensor_(tensor) {
-  if (tensor.is_contiguous()) return;
+  if (use != kReplace && tensor.is_contiguous()) return;
   copy_.reset(new std::byte[tensor.bytes()]);
-  if (use == kOverwrite) return;
+  if (use != kRead) return;
   auto gather = [to = copy_.get()](std::byte* run, size_t bytes) mutable {
     std::memcpy(to, run, bytes);
     to += bytes;

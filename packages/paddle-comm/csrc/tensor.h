@@ -38,22 +38,27 @@ struct Tensor {
   // Returns a vector of the elements in `span`.
   static Tensor vector(Span span, DType dtype);
 
+  // Returns a row-major tensor of the same dtype and shape.
+  Tensor contiguous_at(std::byte* memory) const;
+
   size_t bytes() const;
   bool is_contiguous() const;
   // Returns whether the dimensions interleave, as they must for two elements to share an address.
   bool overlaps_itself() const;
   bool overlaps(const Tensor& other) const;
-  // Returns a view that splits `axis` into `count` blocks, indexed by a new first dimension.
-  Tensor blocks(int axis, int count) const;
+  // A quick test, which is also true of views that only interleave.
+  bool may_overlap(const Tensor& other) const;
 };
 
 // A tensor's values in row-major order. A contiguous tensor is used in place, and any other is
 // copied.
 class Contiguous {
  public:
-  enum Use { kRead, kOverwrite };
+  // `kReplace` always makes a copy, so the tensor stays as it is until `write_back`.
+  enum Use { kRead, kOverwrite, kReplace };
   explicit Contiguous(const Tensor& tensor, Use use = kRead);
   std::byte* data() const { return copy_ ? copy_.get() : tensor_.data; }
+  Span span() const { return {data(), tensor_.bytes()}; }
   void write_back() const;
 
  private:

@@ -41,7 +41,7 @@ def narrow(array, dtype):
 
 def reference_reduce(arrays, dtype="float32", op="sum", hosts=None):
     """Reduce in rank order within each host, then in the hosts' order, and round once."""
-    combine = {"max": np.maximum, "min": np.minimum}.get(op, np.add)
+    combine = {"max": np.maximum, "min": np.minimum, "prod": np.multiply}.get(op, np.add)
     hosts = hosts or [range(len(arrays))]
     with np.errstate(all="ignore"):
         parts = [reduce(combine, [widen(arrays[rank], dtype) for rank in host]) for host in hosts]

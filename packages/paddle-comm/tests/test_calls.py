@@ -32,11 +32,17 @@ NORM = "all_reduce_rms_norm"
 INVALID_CALLS = {
     "bool": ("all_reduce", lambda x: [ones(2, dtype="bool")], r"all_reduce on bool\[2\]: cast it"),
     "integer average": ("all_reduce", lambda x: [x.astype("int32"), "avg"], "average needs floats"),
-    "product": (
-        "all_reduce",
-        lambda x: [x, dist.ReduceOp.PROD],
-        "op must be one of sum, avg, max, min, not 3",
-    ),
+    "unknown op": ("reduce", lambda x: [x, 0, "xor"], "one of sum, avg, max, min, prod, not 'xor'"),
+    "splits of the wrong sum": ("all_to_all", lambda x: [x, [2, 1]], "must add up"),
+    "a negative split": ("all_to_all", lambda x: [x, [1, 1], [3, -1]], "0 or more"),
+    "too few splits": ("all_to_all", lambda x: [x, [2]], "for each of the 2 ranks"),
+    "destination out of range": ("gather", lambda x: [x, -1], "from 0 to 1, not -1"),
+    "uneven scatter": ("scatter", lambda x: [x, 0, 1], "multiple of the 2 ranks"),
+    "scatter of nothing": ("scatter", lambda x: [None], "needs the full tensor on rank src"),
+    "send to self": ("send", lambda x: [x, dist.get_rank()], "must be another rank"),
+    "recv from nobody": ("recv", lambda x: [x, 2], "from 0 to 1, not 2"),
+    "negative size": ("empty", lambda x: [[2, -1]], "each 0 or more"),
+    "a size that is a float": ("empty", lambda x: [[2.5]], "cannot be interpreted as an integer"),
     "list": ("all_reduce", lambda x: [[1.0]], "not list"),
     "ndarray": ("all_reduce", lambda x: [x.numpy()], "not ndarray"),
     "sparse": ("all_reduce", lambda x: [x.to_sparse_coo(2)], "not sparse"),
@@ -77,6 +83,20 @@ def make_invalid_call(layout, case):
 @pytest.mark.parametrize("layout", ["aa", "ab"])
 def test_bad_input_on_every_rank_leaves_the_communicator_usable(shared_ranks, layout, case):
     assert shared_ranks(2, make_invalid_call, layout, case) == [12, 12]
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (lambda: ones(3, 2), r"out must be float32\[2, 3\], not float32\[3, 2\]"),
+        (lambda: ones(2, 3, dtype="int32"), r"not int32\[2, 3\]"),
+        (lambda: repeat_row(ones(2, 3)), "share memory"),
+        (lambda: np.ones((2, 3), "f4"), "not ndarray"),
+    ],
+)
+def test_out_must_fit_the_result(out, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Communicator().all_gather(ones(2, 3), out=out())
 
 
 def test_the_fused_norm_takes_any_two_views_that_share_no_element():

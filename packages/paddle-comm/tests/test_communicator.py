@@ -31,7 +31,7 @@ def all_inputs(communicator, shape, dtype="float32", seed=0):
 
 def check_all_reduce(communicator, hosts):
     for dtype in FLOATS + INTEGERS:
-        ops = ["sum", "max", "min", "avg"] if dtype in FLOATS else ["sum", "max", "min"]
+        ops = ["sum", "max", "min", "prod", *(["avg"] if dtype in FLOATS else [])]
         for shape in SHAPES:
             arrays = all_inputs(communicator, shape, dtype)
             for op in ops:
@@ -83,6 +83,99 @@ def check_all_to_all(communicator, hosts):
     for dtype, shape in product(MOVED_DTYPES, [(size,), (2 * size, 5), (0, 4), (size, 140_009)]):
         blocks = [np.split(array, size)[rank] for array in all_inputs(communicator, shape, dtype)]
         assert_same(communicator.all_to_all(own_tensor(shape, dtype)), np.concatenate(blocks))
+
+
+def check_reduce(communicator, hosts):
+    cases = ("float32", "sum"), ("bfloat16", "avg"), ("int16", "prod")
+    for (dtype, op), (shape, _), dst in product(cases, MOVED_SHAPES, {0, communicator.size - 1}):
+        arrays, tensor = all_inputs(communicator, shape, dtype), own_tensor(shape, dtype)
+        assert communicator.reduce(tensor, dst, op) is tensor
+        full, own = reference_reduce(arrays, dtype, op, hosts), arrays[communicator.rank]
+        assert_same(tensor, full if communicator.rank == dst else own, (dtype, shape, dst))
+
+
+def check_gather(communicator, hosts):
+    for dtype, (shape, axis), dst in product(
+        MOVED_DTYPES, MOVED_SHAPES, {0, communicator.size - 1}
+    ):
+        arrays, tensor = all_inputs(communicator, shape, dtype), own_tensor(shape, dtype)
+        joined = communicator.gather(tensor, dst, axis)
+        if communicator.rank == dst:
+            full = np.concatenate([np.atleast_1d(array) for array in arrays], axis)
+            assert_same(joined, full, (dtype, shape))
+        else:
+            assert joined is None
+        assert tensor.inplace_version == 0
+
+
+def check_scatter(communicator, hosts):
+    size, rank = communicator.size, communicator.rank
+    cases = [((size,), 0), ((0, size), 1), ((3, 2 * size, 5), -2), ((3, size * 100_003), 1)]
+    for dtype, (shape, axis), src in product(MOVED_DTYPES, cases, {0, size - 1}):
+        expected = np.split(values(src, shape, dtype), size, axis)[rank]
+        assert_same(communicator.scatter(own_tensor(shape, dtype), src, axis), expected, shape)
+        full = own_tensor(shape, dtype) if rank == src else None
+        out = own_tensor(expected.shape, dtype, seed=1)
+        assert communicator.scatter(full, src, axis, out=out) is out
+        assert_same(out, expected, shape)
+
+
+def check_unequal_all_to_all(communicator, hosts):
+    size, rank, script = communicator.size, communicator.rank, np.random.default_rng(0)
+    for dtype, row, most in product(MOVED_DTYPES, [(), (3, 5)], [0, 1, 4, 20_000]):
+        counts = script.integers(0, most, (size, size), endpoint=True)
+        counts[script.integers(size)] //= most + 1 if most == 4 else 1  # a rank that sends nothing
+        arrays = [values(peer, (counts[peer].sum(), *row), dtype) for peer in range(size)]
+        blocks = [np.split(arrays[peer], np.cumsum(counts[peer]))[rank] for peer in range(size)]
+        tensor = paddle.to_tensor(arrays[rank])
+        result = communicator.all_to_all(tensor, counts[rank], counts[:, rank].tolist())
+        assert_same(result, np.concatenate(blocks), (dtype, row, counts))
+
+
+def check_messages(communicator, hosts):
+    """Every rank sends all its messages before it receives any."""
+    size, rank = communicator.size, communicator.rank
+    peers = [peer for peer in range(size) if peer != rank]
+    cases = list(product(MOVED_DTYPES, [shape for shape, _ in MOVED_SHAPES], peers))
+    for dtype, shape, peer in cases:
+        tensor = own_tensor(shape, dtype, seed=peer)
+        assert communicator.send(tensor, peer) is None
+        paddle.assign(own_tensor(shape, dtype, seed=99), tensor)
+    for dtype, shape, peer in cases:
+        tensor = own_tensor(shape[::-1], dtype).T if len(shape) == 2 else own_tensor(shape, dtype)
+        assert communicator.recv(tensor, peer) is tensor
+        assert_same(tensor, values(peer, shape, dtype, seed=rank), (dtype, shape))
+
+
+def check_out(communicator, hosts):
+    size, rank = communicator.size, communicator.rank
+    shape = 2 * size, 3 * size
+    calls = [
+        lambda x, **out: communicator.reduce_scatter(x, "max", 1, **out),
+        lambda x, **out: communicator.all_gather(x, 1, **out),
+        lambda x, **out: communicator.all_to_all(x, **out),
+        lambda x, **out: communicator.all_to_all(x, [2] * size, **out),
+        lambda x, **out: communicator.scatter(x, size - 1, 1, **out),
+    ]
+    for call in calls:
+        expected = call(own_tensor(shape)).numpy()
+        rows, columns = expected.shape
+        base = paddle.zeros([rows, 2 * columns])
+        for out in paddle.zeros([rows, columns]), paddle.zeros([columns, rows]).T, base[:, ::2]:
+            assert call(own_tensor(shape), out=out) is out
+            assert_same(out, expected)
+            assert out.inplace_version > 0
+        assert_same(base[:, ::2], expected)
+        assert_same(base[:, 1::2], np.zeros_like(expected))
+
+    # `out` may overlap the input.
+    x = own_tensor((size, 70_001))
+    blocks = [array[rank] for array in all_inputs(communicator, x.shape)]
+    assert_same(communicator.all_to_all(x, out=x), np.stack(blocks))
+    own, out = x[rank : rank + 1], x if rank == 0 else "ignored"
+    diagonal = [values(peer, x.shape)[peer] for peer in range(size)]
+    if communicator.gather(own, 0, out=out) is not None:
+        assert_same(x, np.stack(diagonal))
 
 
 def check_views(communicator, hosts):
@@ -145,6 +238,12 @@ CHECKS = {
     "all_gather": check_all_gather,
     "broadcast": check_broadcast,
     "all_to_all": check_all_to_all,
+    "reduce": check_reduce,
+    "gather": check_gather,
+    "scatter": check_scatter,
+    "unequal_all_to_all": check_unequal_all_to_all,
+    "messages": check_messages,
+    "out": check_out,
     "views": check_views,
     "batch_invariance": check_batch_invariance,
     "rms_norm": check_rms_norm,
@@ -166,6 +265,38 @@ def run_check(layout, check):
 def test_each_collective_equals_numpy_bitwise(shared_ranks, layout, check):
     checksums = shared_ranks(len(layout), run_check, layout, check)
     assert checksums == [checksums[0]] * len(layout)
+
+
+def run_check_on_paddles_group(check):
+    with Communicator(shared_memory=False) as communicator:
+        CHECKS[check](communicator, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [name for name in CHECKS if name != "messages"])
+def test_each_collective_equals_numpy_on_paddles_own_group(shared_ranks, check):
+    shared_ranks(3, run_check_on_paddles_group, check)
+
+
+def send_through_paddles_group():
+    communicator, tensor = Communicator(shared_memory=False), own_tensor((2, 3))
+    if communicator.size > 2:
+        with pytest.raises(ValueError, match=r"Call paddle_comm\.enable\(\) first"):
+            communicator.send(tensor, (communicator.rank + 1) % 3)
+    elif communicator.rank == 0:
+        communicator.send(tensor, 1)
+    else:
+        assert_same(communicator.recv(tensor, 0), values(0, (2, 3)))
+    return communicator.all_reduce(paddle.ones([])).item()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_paddles_own_group_carries_messages_only_between_two_ranks(shared_ranks, size):
+    assert shared_ranks(size, send_through_paddles_group) == [size] * size
+
+
+def test_without_shared_memory_the_backends_group_carries_messages(backend_ranks):
+    backend_ranks("aaa", run_check_on_paddles_group, "messages")
 
 
 def use_after_closing(layout):
@@ -240,6 +371,11 @@ def count_calls(layout):
         communicator.reduce_scatter(x)
         communicator.all_to_all(x)
         communicator.broadcast(paddle.ones([0]))
+        communicator.reduce(x, 1)
+        communicator.gather(x[0], 1)
+        communicator.scatter(paddle.ones([communicator.size, 5]))
+        communicator.send(x, (communicator.rank + 1) % communicator.size)
+        communicator.recv(x, (communicator.rank - 1) % communicator.size)
         communicator.barrier()
         with pytest.raises(ValueError, match="no axis 2"):
             communicator.all_gather(x, 2)
@@ -255,7 +391,12 @@ def test_calls_and_input_bytes_are_counted(shared_ranks, layout):
         "all_to_all": [1, 48],
         "barrier": [1, 0],
         "broadcast": [1, 0],
+        "gather": [1, 12],
+        "recv": [1, 48],
+        "reduce": [1, 48],
         "reduce_scatter": [1, 48],
+        "scatter": [1, 20],
+        "send": [1, 48],
     }
 
 
@@ -299,7 +440,17 @@ def in_a_graph(full_graph):
 
     def function(x, weight):
         normed, residual = communicator.all_reduce_rms_norm(x * 2, x * 3, weight, 0.1)
+        communicator.send(x + 4, 1 - communicator.rank)
+        gathered = communicator.gather(x, 1, axis=1)
+        out = x * 0
+        communicator.all_to_all(x + 6, out=out)
         return [
+            communicator.recv(x * 0, 1 - communicator.rank),
+            x + 0 if gathered is None else gathered,
+            out,
+            communicator.reduce(x + 5, 1, "prod"),
+            communicator.scatter(x, 1, axis=1),
+            communicator.all_to_all(x[:2], [0, 2], [2 * communicator.rank] * 2),
             normed,
             residual,
             communicator.all_reduce(x + 1, "max"),

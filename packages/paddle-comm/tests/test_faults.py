@@ -4,12 +4,14 @@ The ranks wait for events, and never for a length of time, so a busy machine cha
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+import paddle
 import paddle.distributed as dist
 import pytest
 
@@ -53,6 +55,11 @@ MISMATCHED_CALLS = {
     "all_reduce_rms_norm on float32[6, 3]": lambda c: c.all_reduce_rms_norm(
         ones(6, 3), ones(6, 3), ones(3)
     ),
+    "reduce(op=prod)(dst=1) on float32[6, 3]": lambda c: c.reduce(ones(6, 3), 1, "prod"),
+    "gather(dst=2)(axis=1) on float32[6, 3]": lambda c: c.gather(ones(6, 3), 2, 1),
+    "scatter(src=0) on float32[2, 3]": lambda c: c.scatter(ones(6, 3)),
+    "all_to_all on float32[*, 3]": lambda c: c.all_to_all(ones(6, 3), [1, 2, 3]),
+    "empty on float32[6, 3]": lambda c: c.empty([6, 3]),
     "barrier": lambda c: c.barrier(),
     "all_reduce with bad input (all_reduce takes Paddle tensors, not NoneType)": lambda c: (
         c.all_reduce(None)
@@ -76,6 +83,38 @@ def disagree(layout, call):
 def test_every_rank_learns_how_the_ranks_disagree(shared_ranks, layout, call):
     first = "the ranks disagree: rank 0 called all_reduce on float32[6, 3], and rank 2 called "
     assert shared_ranks(3, disagree, layout, call) == [first + call] * 3
+
+
+def disagree_on_splits(layout):
+    communicator, out = on_hosts(layout), ones(2, 3)
+    sent = [[1, 1], [2, 0]][communicator.rank]
+    error = error_of(lambda: communicator.all_to_all(2 * ones(2, 3), sent, [1, 1], out=out))
+    assert out.sum() == 6
+    return error
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_splits_that_do_not_match_change_no_tensor(shared_ranks, layout):
+    for error in shared_ranks(2, disagree_on_splits, layout):
+        assert re.fullmatch(
+            "the ranks disagree: rank 1 sent [06] float32 elements, and rank . expected 3 float32 "
+            "elements",
+            error,
+        )
+
+
+def receive_another_shape(layout):
+    communicator = on_hosts(layout)
+    if communicator.rank == 1:
+        return error_of(communicator.recv, ones(3, 2), 0)
+    communicator.send(ones(2, 3), 1)
+    return error_of(communicator.barrier)
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_a_message_of_another_shape_is_named_on_both_ranks(new_ranks, layout):
+    message = "the ranks disagree: rank 0 sent float32[2, 3], and rank 1 expected float32[3, 2]"
+    assert new_ranks(2, receive_another_shape, layout) == [message] * 2
 
 
 def lose_a_rank(layout):
@@ -182,6 +221,25 @@ def test_a_stalled_rank_is_named_and_gets_the_same_error_later(shared_ranks):
     assert shared_ranks(2, stall) == [message] * 2
 
 
+def be_suspended(layout):
+    """Rank 1 stops rank 0 for longer than the timeout, while rank 0 waits for it."""
+    communicator = on_hosts(layout, timeout=2)
+    pid = communicator.broadcast(paddle.to_tensor([os.getpid()])).item()
+    if communicator.rank == 1:
+        time.sleep(0.2)
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(2.2)
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.2)
+    return communicator.all_reduce(ones()).item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_time_spent_suspended_is_not_a_stall(shared_ranks, layout):
+    assert shared_ranks(2, be_suspended, layout) == [2, 2]
+
+
 def interrupt():
     communicator = Communicator()
 
@@ -219,6 +277,47 @@ def share_with_a_thread():
 
 def test_a_second_thread_is_rejected_harmlessly(shared_ranks):
     assert shared_ranks(2, share_with_a_thread) == [2, 2]
+
+
+def call_in_another_order(layout, shared_memory):
+    """Two threads have a communicator each, and the ranks start them in opposite orders."""
+    communicators = [on_hosts(layout, shared_memory=shared_memory) for _ in range(2)]
+    results = [None, None]
+
+    def work(which):
+        try:
+            results[which] = communicators[which].all_reduce(ones() * 10**which).item()
+        except CommError as error:
+            results[which] = str(error)
+
+    threads = [threading.Thread(target=work, args=[which]) for which in (0, 1)]
+    first, second = threads[:: 1 if dist.get_rank() == 0 else -1]
+    first.start()
+    first.join(0.2 if shared_memory else None)
+    second.start()
+    for thread in threads:
+        thread.join()
+    return results
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_threads_with_a_communicator_each_get_their_own_sums(shared_ranks, layout):
+    assert shared_ranks(2, call_in_another_order, layout, True) == [[2, 20]] * 2
+
+
+def test_communicators_that_share_paddles_group_never_mix_their_calls(new_ranks):
+    for errors in new_ranks(2, call_in_another_order, "aa", False):
+        assert all("called its communicator" in error for error in errors)
+
+
+def create_a_spare_on_one_rank():
+    if dist.get_rank() == 0:
+        Communicator(shared_memory=False)
+    return Communicator(shared_memory=False).all_reduce(ones()).item()
+
+
+def test_creating_a_communicator_on_paddles_group_is_not_a_collective(new_ranks):
+    assert new_ranks(2, create_a_spare_on_one_rank) == [2, 2]
 
 
 def share_with_a_child():

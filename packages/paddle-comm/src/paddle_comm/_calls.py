@@ -21,15 +21,18 @@ from paddle_comm._private import allocate, is_initialized
 DYNAMIC = -1
 """The size of a dimension that a static graph does not know yet."""
 
-SUM, AVG, MAX, MIN = range(4)  # These match `Op` in csrc/call.h.
+SUM, AVG, MAX, MIN, PROD = range(5)  # These match `Op` in csrc/call.h.
 INVALID_OP = -1
-OP_NAMES = ("sum", "avg", "max", "min")
+OP_NAMES = ("sum", "avg", "max", "min", "prod")
 OP_CODES: dict[object, int] = {
     **dict.fromkeys(["sum", ReduceOp.SUM], SUM),
     **dict.fromkeys(["avg", "average", "mean", ReduceOp.AVG], AVG),
     **dict.fromkeys(["max", ReduceOp.MAX], MAX),
     **dict.fromkeys(["min", ReduceOp.MIN], MIN),
+    **dict.fromkeys(["prod", "product", ReduceOp.PROD], PROD),
 }
+
+_MAX_DIMENSIONS = 9  # Paddle's limit
 
 FLOATS = frozenset({paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64})
 _INTEGERS = frozenset(
@@ -45,6 +48,13 @@ class NormOperands(NamedTuple):
     epsilon: float
 
 
+class Splits(NamedTuple):
+    """How many rows an all-to-all sends to each rank, and receives from each."""
+
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+
+
 class Call(NamedTuple):
     """A collective with validated arguments."""
 
@@ -56,6 +66,20 @@ class Call(NamedTuple):
     src: int | None = None
     norm: NormOperands | None = None
     transposed: bool = False  # an all-to-all that joins its blocks along the columns
+    dst: int | None = None
+    splits: Splits | None = None
+    only_reads: bool = False  # This rank sends its tensor, and gets no result.
+    only_receives: bool = False  # a scatter that was given only `out`, which `tensor` then is
+
+    @property
+    def is_message(self) -> bool:
+        """Whether only two ranks take part."""
+        return self.name in ("send", "recv")
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that `Communicator.counts` adds."""
+        return int(prod(self._compared_shape) * self.tensor.element_size())
 
     @property
     def options(self) -> dict[str, Any]:
@@ -63,16 +87,30 @@ class Call(NamedTuple):
         options: dict[str, Any] = {}
         if self.op != SUM:
             options["op"] = OP_NAMES[self.op]
-        if self.axis != 0:
-            options["axis"] = self.axis
         if self.src is not None:
             options["src"] = self.src
+        if self.dst is not None:
+            options["dst"] = self.dst
+        if self.axis != 0:
+            options["axis"] = self.axis
+        if self.splits is not None:
+            options["in_split_sizes"], options["out_split_sizes"] = self.splits
         return options
 
     def describe(self) -> str:
         """Return the text that ranks compare, in the format of `Call::describe` in C++."""
+        dtype, shape = _dtype_name(self.tensor), self._compared_shape
+        if self.splits is not None:
+            return f"{self.name} on {dtype}[{', '.join(['*', *map(str, shape[1:])])}]"
         options = "".join(f"({name}={value})" for name, value in self.options.items())
-        return f"{self.name}{options} on {_describe(self.tensor)}"
+        return f"{self.name}{options} on {dtype}{shape}"
+
+    @property
+    def _compared_shape(self) -> list[int]:
+        """The input's shape. For a scatter it is the shard's, which is all that every rank has."""
+        if self.name == "scatter" and self.result_shape is not None:
+            return self.result_shape
+        return list(self.tensor.shape)
 
 
 def all_reduce(size: int, tensor: Any, op: object) -> Call:
@@ -95,7 +133,7 @@ def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsi
     for role, operand, shape in operands:
         if operand.dtype != tensor.dtype or not shapes_match(operand.shape, shape):
             expected = f"{_dtype_name(tensor)}{list(shape)}"
-            raise invalid(f"the {role} must be {expected}, not {_describe(operand)}")
+            raise invalid(f"the {role} must be {expected}, not {describe_tensor(operand)}")
         if is_eager(tensor) and str(operand.place) != str(tensor.place):
             raise invalid(f"the {role} must be on {tensor.place} too")
     if any(_overlap(*pair) for pair in combinations((tensor, residual, weight), 2)):
@@ -110,50 +148,107 @@ def all_reduce_rms_norm(size: int, tensor: Any, residual: Any, weight: Any, epsi
     return Call(name, tensor, norm=NormOperands(residual, weight, float(epsilon)))
 
 
+def reduce(size: int, tensor: Any, dst: Any, op: object) -> Call:
+    _check_writable("reduce", tensor)
+    dst = _rank_in_group("reduce", tensor, "dst", dst, size)
+    return Call("reduce", tensor, op=_op_code("reduce", tensor, op), dst=dst)
+
+
 def reduce_scatter(size: int, tensor: Any, op: object, axis: Any) -> Call:
     name = "reduce_scatter"
     _check_tensor(name, tensor)
     code = _op_code(name, tensor, op)
-    shape = list(tensor.shape)
-    axis = _normalize_axis(name, tensor, axis, len(shape))
-    if shape[axis] != DYNAMIC:
-        if shape[axis] % size:
-            reason = f"dimension {axis} must be a multiple of the {size} ranks"
-            raise _invalid_argument(name, tensor, reason)
-        shape[axis] //= size
+    shape, axis = _shard_shape(name, tensor, axis, size)
     return Call(name, tensor, result_shape=shape, op=code, axis=axis)
 
 
 def all_gather(size: int, tensor: Any, axis: Any) -> Call:
     _check_tensor("all_gather", tensor)
-    shape = list(tensor.shape) or [1]  # 0-D tensors are gathered into a vector.
-    axis = _normalize_axis("all_gather", tensor, axis, len(shape))
-    if shape[axis] != DYNAMIC:
-        shape[axis] *= size
+    shape, axis = _joined_shape("all_gather", tensor, axis, size)
     return Call("all_gather", tensor, result_shape=shape, axis=axis)
 
 
-def all_to_all(size: int, tensor: Any) -> Call:
-    _check_tensor("all_to_all", tensor)
+def gather(size: int, tensor: Any, dst: Any, axis: Any, rank: int) -> Call:
+    _check_tensor("gather", tensor)
+    dst = _rank_in_group("gather", tensor, "dst", dst, size)
+    shape, axis = _joined_shape("gather", tensor, axis, size)
+    if rank != dst:
+        return Call("gather", tensor, axis=axis, dst=dst, only_reads=True)
+    return Call("gather", tensor, result_shape=shape, axis=axis, dst=dst)
+
+
+def scatter(size: int, tensor: Any, src: Any, axis: Any, only_receives: bool) -> Call:
+    name = "scatter"
+    if tensor is None or (only_receives and not is_eager(tensor)):
+        raise TypeError(
+            "scatter needs the full tensor on rank src. The other ranks pass one of the same shape "
+            "and dtype, or outside a graph, None and out="
+        )
+    _check_tensor(name, tensor)
+    src = _rank_in_group(name, tensor, "src", src, size)
+    shape, axis = _shard_shape(name, tensor, axis, 1 if only_receives else size)
+    return Call(name, tensor, shape, axis=axis, src=src, only_receives=only_receives)
+
+
+def all_to_all(size: int, tensor: Any, in_split_sizes: Any, out_split_sizes: Any) -> Call:
+    name = "all_to_all"
+    _check_tensor(name, tensor)
     shape = list(tensor.shape)
-    if not shape or (shape[0] != DYNAMIC and shape[0] % size):
+    if not shape or (in_split_sizes is None and shape[0] != DYNAMIC and shape[0] % size):
         reason = f"its first dimension must be a multiple of the {size} ranks"
-        raise _invalid_argument("all_to_all", tensor, reason)
-    return Call("all_to_all", tensor, result_shape=shape)
+        raise _invalid_argument(name, tensor, reason)
+    if in_split_sizes is None and out_split_sizes is None:
+        return Call(name, tensor, result_shape=shape)
+
+    sent = _split_sizes(tensor, "in_split_sizes", in_split_sizes, size)
+    received = _split_sizes(tensor, "out_split_sizes", out_split_sizes, size)
+    if shape[0] not in (sum(sent), DYNAMIC):
+        reason = f"in_split_sizes must add up to its first dimension, and {list(sent)} does not"
+        raise _invalid_argument(name, tensor, reason)
+    return Call(name, tensor, [sum(received), *shape[1:]], splits=Splits(sent, received))
 
 
 def all_to_all_transposed(size: int, tensor: Any) -> Call:
-    call = all_to_all(size, tensor)
+    call = all_to_all(size, tensor, None, None)
     rows, columns = tensor.shape
     return call._replace(result_shape=[rows // size, columns * size], transposed=True)
 
 
 def broadcast(size: int, tensor: Any, src: Any) -> Call:
     _check_writable("broadcast", tensor)
-    if not 0 <= index(src) < size:
-        reason = f"src is a rank within the group, from 0 to {size - 1}, not {src}"
-        raise _invalid_argument("broadcast", tensor, reason)
-    return Call("broadcast", tensor, src=index(src))
+    return Call("broadcast", tensor, src=_rank_in_group("broadcast", tensor, "src", src, size))
+
+
+def send(size: int, tensor: Any, dst: Any, rank: int) -> Call:
+    _check_tensor("send", tensor)
+    return Call("send", tensor, dst=_peer("send", tensor, "dst", dst, size, rank), only_reads=True)
+
+
+def recv(size: int, tensor: Any, src: Any, rank: int) -> Call:
+    _check_writable("recv", tensor)
+    return Call("recv", tensor, src=_peer("recv", tensor, "src", src, size, rank))
+
+
+def check_out(call: Call, out: Any) -> None:
+    """Raise unless `out` can hold the call's result."""
+    name, tensor, shape = call.name, call.tensor, call.result_shape
+    _check_writable(name, out)
+    if out.dtype != tensor.dtype or not shapes_match(out.shape, shape):
+        reason = f"out must be {_dtype_name(tensor)}{shape}, not {describe_tensor(out)}"
+        raise _invalid_argument(name, tensor, reason)
+    if is_eager(tensor) and str(out.place) != str(tensor.place):
+        raise _invalid_argument(name, tensor, f"out must be on {tensor.place} too")
+
+
+def empty(shape: Any, dtype: Any) -> tuple[list[int], Any]:
+    """Return the sizes and Paddle's dtype. This call has no tensor, and so no `Call`."""
+    sizes = [index(size) for size in shape]
+    if min(sizes, default=0) < 0 or len(sizes) > _MAX_DIMENSIONS:
+        raise ValueError(
+            f"cannot make a tensor of shape {sizes}: it needs at most {_MAX_DIMENSIONS} sizes, "
+            "each 0 or more"
+        )
+    return sizes, paddle.empty([0], dtype).dtype
 
 
 @cache
@@ -220,11 +315,57 @@ def _normalize_axis(name: str, tensor: Any, axis: Any, ndim: int) -> int:
     return index(axis) % ndim
 
 
+def _shard_shape(name: str, tensor: Any, axis: Any, size: int) -> tuple[list[int], int]:
+    """Return the shape of one rank's shard, and the axis counted from the first."""
+    shape = list(tensor.shape)
+    axis = _normalize_axis(name, tensor, axis, len(shape))
+    if shape[axis] != DYNAMIC:
+        if shape[axis] % size:
+            reason = f"dimension {axis} must be a multiple of the {size} ranks"
+            raise _invalid_argument(name, tensor, reason)
+        shape[axis] //= size
+    return shape, axis
+
+
+def _joined_shape(name: str, tensor: Any, axis: Any, size: int) -> tuple[list[int], int]:
+    """Return the shape of all ranks' tensors together, and the axis counted from the first."""
+    shape = list(tensor.shape) or [1]  # 0-D tensors are gathered into a vector.
+    axis = _normalize_axis(name, tensor, axis, len(shape))
+    if shape[axis] != DYNAMIC:
+        shape[axis] *= size
+    return shape, axis
+
+
+def _split_sizes(tensor: Any, role: str, given: Any, size: int) -> tuple[int, ...]:
+    """Return the rows for each rank. The default is equal parts of as many rows as `tensor` has."""
+    rows = tensor.shape[0]
+    if given is None and rows != DYNAMIC and rows % size == 0:
+        return (rows // size,) * size
+    sizes = () if given is None else tuple(index(count) for count in given)
+    if len(sizes) != size or min(sizes) < 0:
+        reason = f"{role} must have a count, 0 or more, for each of the {size} ranks, not {given!r}"
+        raise _invalid_argument("all_to_all", tensor, reason)
+    return sizes
+
+
+def _rank_in_group(name: str, tensor: Any, role: str, rank: Any, size: int) -> int:
+    if not 0 <= index(rank) < size:
+        reason = f"{role} is a rank within the group, from 0 to {size - 1}, not {rank}"
+        raise _invalid_argument(name, tensor, reason)
+    return index(rank)
+
+
+def _peer(name: str, tensor: Any, role: str, peer: Any, size: int, rank: int) -> int:
+    if _rank_in_group(name, tensor, role, peer, size) == rank:
+        raise _invalid_argument(name, tensor, f"{role} must be another rank, not this one")
+    return index(peer)
+
+
 def _invalid_argument(name: str, tensor: Any, reason: str) -> ValueError:
-    return ValueError(f"cannot {name} on {_describe(tensor)}: {reason}")
+    return ValueError(f"cannot {name} on {describe_tensor(tensor)}: {reason}")
 
 
-def _describe(tensor: Any) -> str:
+def describe_tensor(tensor: Any) -> str:
     return f"{_dtype_name(tensor)}{list(tensor.shape)}"
 
 

@@ -1,31 +1,25 @@
-"""Runs each collective of a group on the fastest backend that supports it.
+"""The public collectives.
 
 A method first passes its arguments straight to the C++ core. If the core does not support them,
-`_run` validates them, and then records the call in a static graph or runs it on another backend.
+`Dispatcher._run` validates them, and then records the call in a graph or runs it on a backend.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from math import prod
+import atexit
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import paddle
-import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 from paddle.jit.marker import unified
 
-from paddle_comm import _calls, _groups, _static
-from paddle_comm._backends import rendezvous
-from paddle_comm._backends.base import serves_cpu, transpose_blocks
-from paddle_comm._backends.cuda import selection
+from paddle_comm import _calls
+from paddle_comm._backends.base import transpose_blocks
 from paddle_comm._backends.cuda.kernels import MAX_BYTES
-from paddle_comm._backends.gloo import GlooBackend
-from paddle_comm._backends.nccl import NcclBackend
 from paddle_comm._calls import INVALID_OP, OP_CODES, Call
+from paddle_comm._dispatch import Dispatcher
 from paddle_comm._errors import CommError
-from paddle_comm._private import bump_inplace_version
+from paddle_comm._private import allocate, bump_inplace_version
 
 
 class Count(NamedTuple):
@@ -33,26 +27,27 @@ class Count(NamedTuple):
 
     Attributes:
         calls: The number of completed calls.
-        bytes: The total size of this rank's inputs to those calls.
+        bytes: The total size of this rank's inputs to those calls. For `recv` and `scatter`, it is
+            what this rank received.
     """
 
     calls: int
     bytes: int
 
 
-class Communicator:
+class Communicator(Dispatcher):
     """Runs collectives among the ranks of a group.
 
     Every rank of the group must create the communicator, and then make the same calls in the same
-    order. CPU tensors go through shared memory within a host, and through Paddle's own process
-    group between hosts. GPU tensors go to the CUDA kernels if those were built and support the
+    order. CPU tensors go through shared memory within a host, and through gloo between
+    hosts. GPU tensors go to the CUDA kernels if those were built and support the
     call, and otherwise to NCCL. Autograd records none of these calls.
 
     A communicator is a context manager, which closes it on exit.
 
     Args:
         group: A group from `paddle.distributed.new_group`. The default is all ranks.
-        timeout: Seconds to wait for a stalled rank of this host, on a CPU or in a CUDA kernel.
+        timeout: Seconds to wait for a stalled rank, on a CPU or in a CUDA kernel.
         shared_memory: If false, use only Paddle's process group. Creating the communicator is then
             not a collective.
 
@@ -87,28 +82,8 @@ class Communicator:
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        group = _groups.world_group() if group is None else group
-        self.size = _groups.size_of(group)
-        self.rank = _groups.rank_in(group)
-        if group is not None and self.size > 1 and shared_memory:
-            self._topology = rendezvous.connect(group, timeout)
-            self._gpu = selection.select(group, len(self._topology.hosts), timeout)
-        else:
-            self._topology = rendezvous.unshared(self.size)
-            self._gpu = selection.Selection(reason="shared_memory is false")
-
-        # On every backend, the host's shared memory records that the communicator failed or closed.
-        self._local_shm = self._topology.local_shm
-        # If all ranks share one host, that memory can run a whole collective.
-        self._fast_path = self._local_shm if len(self._topology.hosts) == 1 else None
-        self._gloo: GlooBackend | None = None
-        self._nccl: NcclBackend | None = None
-        if group is not None and self.size > 1:
-            self._gloo = GlooBackend(group, self._topology)
-            self._nccl = NcclBackend(group)
-        self._has_only_gloo = self._gloo is not None and serves_cpu(self._gloo.group)
-        self._slow_path_counts = dict.fromkeys(self._local_shm.counts, Count(0, 0))
-        self._busy = threading.Lock()
+        super().__init__(group, timeout, shared_memory)
+        self._has_sent = False
 
     @property
     def path(self) -> str:
@@ -144,10 +119,11 @@ class Communicator:
             print(communicator.counts["all_reduce"])  # Count(calls=1, bytes=16)
             ```
         """
-        counts = dict(self._slow_path_counts)
-        if self._fast_path is not None:
-            for name, (calls, nbytes) in self._fast_path.counts.items():
-                counts[name] = Count(counts[name].calls + calls, counts[name].bytes + nbytes)
+        fast = {} if self._fast_path is None else self._fast_path.counts
+        counts = {}
+        for name, (calls, nbytes) in self._slow_path_counts.items():
+            fast_calls, fast_nbytes = fast.get(name, (0, 0))
+            counts[name] = Count(calls + fast_calls, nbytes + fast_nbytes)
         return counts
 
     @unified
@@ -159,7 +135,7 @@ class Communicator:
 
         Args:
             tensor: A tensor of integers, or of floats of 16 bits or more. It may be strided.
-            op: `"sum"`, `"avg"`, `"max"` or `"min"`, or the same from
+            op: `"sum"`, `"avg"`, `"max"`, `"min"` or `"prod"`, or the same from
                 `paddle.distributed.ReduceOp`. An average needs floats.
 
         Returns:
@@ -237,22 +213,59 @@ class Communicator:
         return tensor, residual
 
     @unified
-    def reduce_scatter(self, tensor: Tensor, op: str | int = "sum", axis: int = 0) -> Tensor:
+    def reduce(self, tensor: Tensor, dst: int = 0, op: str | int = "sum") -> Tensor:
+        """Reduce a tensor over the ranks, in place on one of them.
+
+        Args:
+            tensor: A tensor, as for `all_reduce`.
+            dst: The rank within the group whose tensor gets the result. No other tensor changes.
+            op: The reduction, as for `all_reduce`.
+
+        Returns:
+            `tensor`.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `dst` is not an integer.
+            ValueError: `dst` is out of range, or `op` or the dtype is unsupported.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = communicator.reduce(paddle.full([1], 3.0), dst=0, op="prod")
+            assert x.item() == (9 if communicator.rank == 0 else 3)
+            ```
+        """
+        fast_path = self._fast_path
+        if fast_path is not None and fast_path.reduce(tensor, dst, OP_CODES.get(op, INVALID_OP)):
+            bump_inplace_version(tensor)
+            return tensor
+        return self._run(_calls.reduce, tensor, dst, op)
+
+    @unified
+    def reduce_scatter(
+        self, tensor: Tensor, op: str | int = "sum", axis: int = 0, *, out: Tensor | None = None
+    ) -> Tensor:
         """Reduce a tensor over the ranks, and return this rank's shard of the result.
 
         Args:
             tensor: The input, which is not changed.
             op: The reduction, as for `all_reduce`.
             axis: The dimension to shard. Its size must be a multiple of the number of ranks.
+            out: A tensor for the result, which may be strided. The default is a new one.
 
         Returns:
-            A new tensor. On rank r, it is block r of the reduced tensor along `axis`.
+            On rank r, block r of the reduced tensor along `axis`.
 
         Raises:
             CommError: The collective failed, as for `all_reduce`.
             TypeError: `tensor` is not a dense, local Paddle tensor, or `axis` is not an integer.
-            ValueError: `op` or the dtype is unsupported, or `axis` is out of range or not
-                divisible among the ranks.
+            ValueError: `op` or the dtype is unsupported, `axis` is out of range or not divisible
+                among the ranks, or `out` has the wrong shape or dtype.
 
         Example:
             ```python
@@ -265,26 +278,29 @@ class Communicator:
             ```
         """
         if self._fast_path is not None:
-            result = self._fast_path.reduce_scatter(tensor, OP_CODES.get(op, INVALID_OP), axis)
+            result = self._fast_path.reduce_scatter(tensor, OP_CODES.get(op, INVALID_OP), axis, out)
             if result is not None:
+                if result is out:
+                    bump_inplace_version(result)
                 return result
-        return self._run(_calls.reduce_scatter, tensor, op, axis)
+        return self._run(_calls.reduce_scatter, tensor, op, axis, out=out)
 
     @unified
-    def all_gather(self, tensor: Tensor, axis: int = 0) -> Tensor:
+    def all_gather(self, tensor: Tensor, axis: int = 0, *, out: Tensor | None = None) -> Tensor:
         """Concatenate the ranks' tensors in rank order.
 
         Args:
             tensor: A tensor of any dtype, with the same shape on every rank.
             axis: The dimension along which to concatenate. 0-D tensors are gathered into a vector.
+            out: A tensor for the result, which may be strided. The default is a new one.
 
         Returns:
-            A new tensor, which is the same on every rank.
+            The result, which is the same on every rank.
 
         Raises:
             CommError: The collective failed, as for `all_reduce`.
             TypeError: `tensor` is not a dense, local Paddle tensor, or `axis` is not an integer.
-            ValueError: `axis` is out of range.
+            ValueError: `axis` is out of range, or `out` has the wrong shape or dtype.
 
         Example:
             ```python
@@ -298,26 +314,129 @@ class Communicator:
             ```
         """
         if self._fast_path is not None:
-            result = self._fast_path.all_gather(tensor, axis)
+            result = self._fast_path.all_gather(tensor, axis, out)
             if result is not None:
+                if result is out:
+                    bump_inplace_version(result)
                 return result
-        return self._run(_calls.all_gather, tensor, axis)
+        return self._run(_calls.all_gather, tensor, axis, out=out)
 
     @unified
-    def all_to_all(self, tensor: Tensor) -> Tensor:
+    def gather(
+        self, tensor: Tensor, dst: int = 0, axis: int = 0, *, out: Tensor | None = None
+    ) -> Tensor | None:
+        """Concatenate the ranks' tensors in rank order, on one rank.
+
+        Args:
+            tensor: A tensor, as for `all_gather`.
+            dst: The rank within the group that gets the result.
+            axis: The dimension along which to concatenate.
+            out: A tensor for the result. It is ignored on the other ranks.
+
+        Returns:
+            The result on rank `dst`, and None on the others.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or an index is not an integer.
+            ValueError: `dst` or `axis` is out of range, or `out` has the wrong shape or dtype.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            ranks = communicator.gather(paddle.to_tensor([communicator.rank]), dst=1)
+            assert ranks is None if communicator.rank == 0 else ranks.tolist() == [0, 1]
+            ```
+        """
+        if self._fast_path is not None:
+            result = self._fast_path.gather(tensor, dst, axis, out)
+            if result is True:
+                return None
+            if result is not None:
+                if result is out:
+                    bump_inplace_version(result)
+                return result
+        receives = self.rank == dst
+        joined = self._run(
+            _calls.gather, tensor, dst, axis, self.rank, out=out if receives else None
+        )
+        return joined if receives else None
+
+    @unified
+    def scatter(
+        self, tensor: Tensor | None, src: int = 0, axis: int = 0, *, out: Tensor | None = None
+    ) -> Tensor:
+        """Split one rank's tensor into a shard for each rank.
+
+        Args:
+            tensor: On rank `src`, the full tensor, of any dtype. The other ranks pass either None
+                and `out`, or a tensor of the same shape and dtype, whose values are not read.
+            src: The sending rank, within the group.
+            axis: The dimension to shard. Its size must be a multiple of the number of ranks.
+            out: A tensor for the result, which may be strided. The default is a new one.
+
+        Returns:
+            On rank r, block r of the full tensor along `axis`.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            TypeError: `tensor` is missing or not a dense, local Paddle tensor, or an index is not
+                an integer.
+            ValueError: `src` or `axis` is out of range, `axis` is not divisible among the ranks, or
+                `out` has the wrong shape or dtype.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            full = paddle.to_tensor([7, 8]) if communicator.rank == 0 else None
+            shard = communicator.scatter(full, src=0, out=paddle.empty([1], "int64"))
+            assert shard.item() == 7 + communicator.rank
+            ```
+        """
+        if self._fast_path is not None:
+            result = self._fast_path.scatter(tensor, src, axis, out)
+            if result is not None:
+                if result is out:
+                    bump_inplace_version(result)
+                return result
+        only_receives = tensor is None and self.rank != src
+        given = out if only_receives else tensor
+        return self._run(_calls.scatter, given, src, axis, only_receives, out=out)
+
+    @unified
+    def all_to_all(
+        self,
+        tensor: Tensor,
+        in_split_sizes: Sequence[int] | None = None,
+        out_split_sizes: Sequence[int] | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
         """Split dimension 0 into one block for each rank, and send block r to rank r.
 
         Args:
-            tensor: A tensor of any dtype, whose first dimension is a multiple of the number of
-                ranks.
+            tensor: A tensor of any dtype.
+            in_split_sizes: The number of rows to send to each rank. The default is equal parts.
+            out_split_sizes: The number of rows to receive from each rank, which must be what that
+                rank sends. The default is equal parts of as many rows as `tensor` has.
+            out: A tensor for the result, which may be strided. The default is a new one.
 
         Returns:
-            A new tensor of the same shape, whose block s came from rank s.
+            A tensor whose block s came from rank s.
 
         Raises:
             CommError: The collective failed, as for `all_reduce`.
             TypeError: `tensor` is not a dense, local Paddle tensor.
-            ValueError: The first dimension is missing, or not divisible among the ranks.
+            ValueError: The first dimension is missing or does not fit the splits, or `out` has the
+                wrong shape or dtype.
 
         Example:
             ```python
@@ -330,11 +449,22 @@ class Communicator:
             print(communicator.all_to_all(x).tolist())  # [0, 0, 1, 1]
             ```
         """
-        if self._fast_path is not None:
-            result = self._fast_path.all_to_all(tensor)
-            if result is not None:
-                return result
-        return self._run(_calls.all_to_all, tensor)
+        fast_path, result = self._fast_path, None
+        if in_split_sizes is None and out_split_sizes is None:
+            if fast_path is not None:
+                result = fast_path.all_to_all(tensor, out)
+        elif fast_path is not None:
+            with self._sharing_refusal("all_to_all", tensor):
+                splits = _calls.all_to_all(
+                    self.size, tensor, in_split_sizes, out_split_sizes
+                ).splits
+            assert splits is not None
+            result = fast_path.all_to_all_unequal(tensor, *splits, out)
+        if result is None:
+            return self._run(_calls.all_to_all, tensor, in_split_sizes, out_split_sizes, out=out)
+        if result is out:
+            bump_inplace_version(result)
+        return result
 
     @unified
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
@@ -368,6 +498,117 @@ class Communicator:
             return tensor
         return self._run(_calls.broadcast, tensor, src)
 
+    @unified
+    def send(self, tensor: Tensor, dst: int) -> None:
+        """Send a tensor to one rank, which must `recv` it. The other ranks take no part.
+
+        On a CPU it does not wait for the receiver, and the tensor may be changed once it returns.
+        Messages between two ranks arrive in order.
+
+        Args:
+            tensor: A tensor of any dtype.
+            dst: The receiving rank, within the group.
+
+        Raises:
+            CommError: The communicator has failed, is closed, or is in use by another thread.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `dst` is not an integer.
+            ValueError: `dst` is out of range or is this rank, or the path cannot send.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            with paddle_comm.Communicator() as communicator:
+                peer = 1 - communicator.rank
+                communicator.send(paddle.to_tensor([communicator.rank]), peer)
+                assert communicator.recv(paddle.empty([1], "int64"), peer).item() == peer
+            ```
+        """
+        if not self._has_sent:  # The exit must not lose a message that has yet to be received.
+            self._has_sent = True
+            atexit.register(self._flush)
+        if self._fast_path is None or not self._fast_path.send(tensor, dst):
+            self._run(_calls.send, tensor, dst, self.rank)
+
+    @unified
+    def recv(self, tensor: Tensor, src: int) -> Tensor:
+        """Overwrite a tensor with the next one that a rank sends to this one.
+
+        Args:
+            tensor: A tensor with the shape and dtype of the message.
+            src: The sending rank, within the group.
+
+        Returns:
+            `tensor`, which now holds the message.
+
+        Raises:
+            CommError: The message has another shape or dtype, or the sender died or timed out.
+            TypeError: `tensor` is not a dense, local Paddle tensor, or `src` is not an integer.
+            ValueError: `src` is out of range or is this rank, or the path cannot send.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            with paddle_comm.Communicator() as communicator:
+                if communicator.rank == 0:
+                    communicator.send(paddle.ones([2]), dst=1)
+                else:
+                    assert communicator.recv(paddle.empty([2]), src=0).tolist() == [1, 1]
+            ```
+        """
+        if self._fast_path is not None and self._fast_path.recv(tensor, src):
+            bump_inplace_version(tensor)
+            return tensor
+        return self._run(_calls.recv, tensor, src, self.rank)
+
+    def empty(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        """Return an uninitialized CPU tensor in shared memory. Every rank must make the same call.
+
+        When every rank passes its tensor from one such call to a collective, or a contiguous view
+        of it, the ranks read each other's directly and skip the staging copies. The memory is
+        freed with the tensor. Where the ranks do not all share a host, this is `paddle.empty`.
+
+        Args:
+            shape: The sizes.
+            dtype: As for `paddle.empty`. The default is Paddle's default dtype.
+
+        Returns:
+            An ordinary Paddle tensor. Write to it in place, so that it keeps its memory.
+
+        Raises:
+            CommError: The collective failed, as for `all_reduce`.
+            MemoryError: The host does not have the memory for all of its ranks' tensors.
+            TypeError: A size is not an integer, or `dtype` is not a dtype.
+            ValueError: A size is negative.
+
+        Example:
+            ```python
+            import paddle
+            import paddle_comm
+
+            paddle.distributed.init_parallel_env()  # on two ranks
+            communicator = paddle_comm.Communicator()
+            x = communicator.empty([1024, 256], "float32")
+            paddle.assign(paddle.ones([1024, 256]), x)
+            print(communicator.all_reduce(x).max().item())  # 2.0
+            ```
+        """
+        with self._sharing_refusal("empty", None):
+            sizes, dtype = _calls.empty(shape, dtype)
+        cpu = paddle.CPUPlace()
+        if self._fast_path is not None and self.size > 1 and 0 not in sizes:
+            tensor = self._fast_path.empty(sizes, allocate([1], dtype, cpu))
+            if tensor is not None:
+                return tensor
+        with self._slow_path():
+            self._check_same_call(f"empty on {dtype.name.lower()}{sizes}")
+            return allocate(sizes, dtype, cpu)
+
     def barrier(self) -> None:
         """Wait until every rank has called this method.
 
@@ -381,16 +622,21 @@ class Communicator:
             self._check_same_call("barrier")
 
     def close(self) -> None:
-        """Release the shared memory, without waiting for the other ranks.
+        """Release the shared memory. It waits only for the receivers of large messages.
 
-        Later collectives raise `CommError`. Closing twice is harmless.
+        Tensors that it made stay valid. Later collectives raise `CommError`. Closing twice is
+        harmless.
 
         Raises:
-            CommError: Another thread is in a shared-memory collective of this communicator.
+            CommError: Another thread is in a shared-memory collective of this communicator, or a
+                message could not be delivered.
         """
-        self._local_shm.close()
-        if self._gloo is not None:
-            self._gloo.close()
+        try:
+            self._flush()
+        finally:
+            self._local_shm.close()
+            if self._gloo is not None:
+                self._gloo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -401,10 +647,22 @@ class Communicator:
                 self._check_kernels()
             except CommError as cause:  # After a kernel traps, Paddle's own error names no rank.
                 error.add_note(f"paddle-comm: {cause}")
+        if error is not None and self._has_sent:  # Do not wait for receivers that may never come.
+            self._has_sent = False
+            atexit.unregister(self._flush)
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a layer must communicate with the same ranks.
+
+    def _flush(self) -> None:
+        if not self._has_sent:
+            return
+        self._has_sent = False
+        atexit.unregister(self._flush)
+        self._local_shm.flush()
+        if self._gloo is not None:
+            self._gloo.flush()
 
     def _all_to_all_transposed(self, matrix: Tensor) -> Tensor:
         """Run an `all_to_all`, and join the received blocks along the columns."""
@@ -413,113 +671,7 @@ class Communicator:
             return self._run(_calls.all_to_all_transposed, matrix)
         return transpose_blocks(self.all_to_all(matrix), self.size)
 
-    def _run(self, validate: Callable[..., Call], tensor: Any, *arguments: Any) -> Tensor:
-        """Validate a call that the fast path did not run, and then record it or run it."""
-        try:
-            call = validate(self.size, tensor, *arguments)
-            self._check_place(tensor)
-        except (TypeError, ValueError) as error:
-            # Tell the peers, or one with valid input would pair its call with this rank's next one.
-            if paddle.in_dynamic_mode() and not self._goes_to_nccl(tensor):
-                with self._slow_path():
-                    self._check_same_call(f"{validate.__name__} with bad input ({error})")
-            raise
-        if not _calls.is_eager(tensor):
-            recorded: Tensor = _static.record(self, call)
-            return recorded
-        with self._slow_path(call.name, prod(tensor.shape) * tensor.element_size()):
-            self._check_kernels()
-            kernels = self._gpu.kernels
-            if kernels is not None and kernels.supports(call):
-                result = kernels.run(call)
-            else:
-                result = self._run_on_backend(call)
-        if result is tensor:
-            bump_inplace_version(tensor)
-        if call.norm is not None:
-            bump_inplace_version(call.norm.residual)
-        return result
-
-    def _check_place(self, tensor: Tensor) -> None:
-        """Raise unless a backend serves the tensor. gloo would read a GPU's address on the host."""
-        if self._has_only_gloo and _calls.is_eager(tensor) and not _is_on_cpu(tensor):
-            raise ValueError(
-                f"the tensor is on {tensor.place}, but the group uses gloo, which serves only the "
-                "CPU. Use an NCCL group, or pass tensor.cpu()."
-            )
-
-    def _goes_to_nccl(self, tensor: Any) -> bool:
-        """Return whether the peers of this call are likely to be in NCCL, which checks nothing."""
-        if self._has_only_gloo:
-            return False
-        if _calls.is_eager(tensor):
-            return not _is_on_cpu(tensor)
-        return self._nccl is not None
-
-    def _run_on_backend(self, call: Call) -> Tensor:
-        """Run a call through gloo or NCCL, neither of which fuses the norm."""
-        on_cpu = _is_on_cpu(call.tensor)
-        backend = self._gloo if on_cpu else self._nccl
-        result: Tensor = call.tensor
-        if backend is not None:
-            result = backend.run(call)
-        elif call.result_shape is not None:  # A single rank's GPU tensor only needs a copy.
-            result = result.detach().clone().reshape(call.result_shape)
-        if call.norm is not None:
-            if on_cpu:  # A single-rank all-reduce does nothing, so this applies only the norm.
-                rendezvous.single_rank_shm().all_reduce_rms_norm(result, *call.norm)
-            else:
-                _static.add_rms_norm(result, *call.norm)
-        return result
-
-    def _check_kernels(self) -> None:
-        """Raise any fault that a CUDA kernel has recorded."""
-        if self._gpu.kernels is not None:
-            self._gpu.kernels.endpoint.check()
-
-    def _check_same_call(self, description: str) -> None:
-        """Wait for every rank, and raise `CommError` unless all pass the same description."""
-        if self._fast_path is None and self._gloo is not None:
-            self._gloo.check_same_call(description)
-        else:
-            self._local_shm.check_same_call(description)
-
-    def _record_fault(self, cause: str) -> None:
-        self._local_shm.record_fault(cause)
-        if self._gloo is not None:
-            self._gloo.record_fault(cause)
-
-    @contextmanager
-    def _slow_path(self, name: str | None = None, nbytes: int = 0) -> Iterator[None]:
-        """Guard a call as the C++ core guards its own.
-
-        This rejects a second thread and a failed communicator, and records a failure for the peers.
-        If `name` is given, a completed call is counted under that name.
-        """
-        if not self._busy.acquire(blocking=False):
-            raise CommError("this communicator is in another call. Give each thread its own.")
-        try:
-            self._local_shm.check()
-            try:
-                yield
-            except CommError as error:
-                self._record_fault(str(error))
-                raise
-            except BaseException as error:
-                cause = f"rank {dist.get_rank()} was stopped in a collective by {error!r}"
-                self._record_fault(cause)
-                raise
-        finally:
-            self._busy.release()
-        if name is not None:
-            count = self._slow_path_counts[name]
-            self._slow_path_counts[name] = Count(count.calls + 1, count.bytes + nbytes)
-
 
 def _needs_gradient(tensor: object, residual: object) -> bool:
     stopped = getattr(tensor, "stop_gradient", True) and getattr(residual, "stop_gradient", True)
     return not stopped and paddle.is_grad_enabled()
-
-
-def _is_on_cpu(tensor: Tensor) -> bool:
-    return bool(tensor.place.is_cpu_place())

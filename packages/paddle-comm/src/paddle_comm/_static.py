@@ -83,6 +83,9 @@ def record(communicator: Any, call: Call) -> Any:
     setting = communicator, name, tuple(call.options.items()), shape
     if shape is not None:
         return _method_op().apply(call.tensor, setting)
+    if call.only_reads:
+        _method_op().apply(call.tensor, setting)
+        return call.tensor
     _method_op().overwrite(call.tensor, setting)
     if call.norm is not None:
         add_rms_norm(call.tensor, *call.norm)
@@ -121,8 +124,10 @@ def _method_op() -> GraphOp:
 
     def compute(x: paddle.Tensor, setting: Any) -> Any:
         communicator, name, options, shape = setting
-        is_in_place = shape is None
-        return getattr(communicator, name)(x.clone() if is_in_place else x, **dict(options))
+        if shape is None:  # The call is in place, or has no result.
+            x = x.clone()
+        result = getattr(communicator, name)(x, **dict(options))
+        return x if shape is None else result
 
     def shape_of(input_shape: list[int], setting: Any) -> list[int]:
         *_, shape = setting

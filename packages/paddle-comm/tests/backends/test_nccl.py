@@ -1,8 +1,7 @@
-"""The backend for GPU tensors, on a CPU. Fakes with Paddle's signatures replace NCCL."""
+"""The backend for GPU tensors, on a CPU. Shared memory takes NCCL's place."""
 
 import inspect
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from paddle_comm import Communicator
 
 from ..ranks import patch
-from ..tensors import own_tensor
+from ..test_communicator import CHECKS
 
 
 def replace_nccl_with(shared_memory):
@@ -37,27 +36,13 @@ def with_signature_of(real, action):
     return lambda *args, **kwargs: action(**signature.bind(*args, **kwargs).arguments)
 
 
-def compare_with_shared_memory(dtype, name, arguments):
-    shared_memory, device = Communicator(), Communicator(shared_memory=False)
-    replace_nccl_with(shared_memory)
-    device._gloo = device._nccl
-    actual = getattr(device, name)(own_tensor((6, 3), dtype).T, *arguments)
-    expected = getattr(shared_memory, name)(own_tensor((6, 3), dtype).T, *arguments)
-    np.testing.assert_array_equal(actual.numpy(), expected.numpy(), strict=True)
-    return device.counts[name].calls
+def run_check_through_nccl(check):
+    """Paddle calls the backend's group exactly as it calls NCCL's, and it sums in rank order."""
+    with Communicator(shared_memory=False) as communicator:
+        communicator._run_on_backend = communicator._nccl.run
+        CHECKS[check](communicator, None)
 
 
-CALLS = {
-    "max": ("all_reduce", ["max"]),
-    "sum": ("all_reduce", ["sum"]),
-    "reduce_scatter": ("reduce_scatter", ["min", 1]),
-    "all_gather": ("all_gather", [1]),
-    "all_to_all": ("all_to_all", []),
-    "broadcast": ("broadcast", [2]),
-}
-
-
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("dtype", ["float32", "int16"])
-def test_the_nccl_backend_arranges_its_data_as_shared_memory_does(shared_ranks, dtype, call):
-    assert shared_ranks(3, compare_with_shared_memory, dtype, *CALLS[call]) == [1] * 3
+@pytest.mark.parametrize("check", [name for name in CHECKS if name != "rms_norm"])
+def test_the_nccl_backend_arranges_its_data_as_numpy_does(backend_ranks, check):
+    backend_ranks("aaa", run_check_through_nccl, check)

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.communication.group import Group
 
-from paddle_comm import CommError, Communicator, _communicator
+from paddle_comm import CommError, Communicator, _dispatch
 
 from ..groups import on_hosts
 from ..ranks import patch
@@ -108,7 +108,7 @@ def test_the_stand_in_refuses_a_cpu_tensor(shared_ranks):
 
 def give_gloo_a_gpu_tensor():
     communicator = Communicator(shared_memory=False)
-    patch.setattr(_communicator, "_is_on_cpu", lambda _: dist.get_rank() != 1)
+    patch.setattr(_dispatch, "_is_on_cpu", lambda _: dist.get_rank() != 1)
     with pytest.raises((ValueError, CommError)) as caught:
         communicator.all_reduce(paddle.ones([2]))
     return str(caught.value)

@@ -90,7 +90,7 @@ def inspect_the_memory():
 def test_the_memory_is_nameless_private_small_and_reserved(new_ranks):
     links, mode, size, reserved = new_ranks(2, inspect_the_memory)[0]
     assert (links, mode) == (0, 0o600)
-    assert size <= min(reserved, 2 * (4 << 20))
+    assert size <= min(reserved, 2 * (16 << 20))
 
 
 def count_processes_that_map(name):
@@ -116,5 +116,5 @@ def test_nothing_is_left_when_every_rank_is_killed(new_ranks):
     assert (holders, count_processes_that_map(name)) == (2, 0)
 
 
-def test_no_number_of_ranks_takes_over_4_mib_each():
-    assert all(segment_bytes(size) <= size * (4 << 20) for size in range(1, 4097))
+def test_no_number_of_ranks_takes_over_16_mib_each():
+    assert all(segment_bytes(size) <= size * (16 << 20) for size in range(1, 4097))

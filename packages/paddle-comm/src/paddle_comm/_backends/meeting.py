@@ -1,10 +1,14 @@
 """Lets ranks exchange small values through Paddle's store, before they are connected."""
 
 import json
+import os
+import socket
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import paddle.distributed as dist
@@ -13,9 +17,24 @@ from paddle_comm._errors import CommError
 from paddle_comm._private import global_store
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 2e-4, 2e-2
+# A longer gap between two polls is a suspension of this process, which is no peer's fault.
+_LONGEST_GAP_SECONDS = 0.2
 
 _store_lock = threading.Lock()  # The store has one connection for the whole process.
 _meetings_held: Counter[str] = Counter()
+
+
+@cache
+def _connect_store() -> Any:
+    """Return Paddle's store. With Nagle's algorithm on, each of its calls would take 40 ms."""
+    store = global_store()
+    address = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "")
+    ports = {os.environ.get("MASTER_PORT"), address.split(",")[0].rpartition(":")[2]}
+    for name in os.listdir("/proc/self/fd"):  # Paddle does not expose the socket.
+        with suppress(OSError), socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as own:
+            if isinstance(peer := own.getpeername(), tuple) and str(peer[1]) in ports:
+                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return store
 
 
 class Meeting:
@@ -47,15 +66,17 @@ class Meeting:
         self._call("add", f"{step}/arrived/{self.rank}", 1)
         self._call("add", f"{step}/arrived", 1)
 
-        deadline, pause = time.monotonic() + self._timeout, _FIRST_POLL_SECONDS
+        waited, pause = 0.0, _FIRST_POLL_SECONDS
         while True:
+            start = time.monotonic()
             if self._count("failed"):  # A rank that comes too late learns the cause too.
                 raise CommError(self._call("get", "cause").decode())
             if self._count(f"{step}/arrived") == len(self.ranks):
                 break
-            if time.monotonic() > deadline:
+            if waited > self._timeout:
                 self._give_up(step)
             time.sleep(pause)
+            waited += min(time.monotonic() - start, _LONGEST_GAP_SECONDS)
             pause = min(2 * pause, _LAST_POLL_SECONDS)
         peers = range(len(self.ranks))
         return [json.loads(self._call("get", f"{step}/value/{peer}")) for peer in peers]
@@ -81,7 +102,7 @@ class Meeting:
     def _call(self, method: str, name: str, *arguments: object) -> Any:
         try:
             with _store_lock:
-                return getattr(global_store(), method)(f"{self.key}/{name}", *arguments)
+                return getattr(_connect_store(), method)(f"{self.key}/{name}", *arguments)
         except Exception as error:  # Paddle's errors are of many types.
             raise CommError(
                 f"cannot create the {self._purpose} of ranks {self.ranks}: rank 0, which holds "

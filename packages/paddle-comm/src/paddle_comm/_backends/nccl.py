@@ -6,8 +6,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_comm._backends.base import ProcessGroupBackend, gather_rows
-from paddle_comm._calls import AVG, MAX, MIN, SUM, Call
+from paddle_comm._backends.base import ProcessGroupBackend, bytes_like, gather_rows
+from paddle_comm._calls import AVG, MAX, MIN, PROD, SUM, Call
 from paddle_comm._private import allocate
 
 _OPS: dict[int, Any] = {
@@ -15,6 +15,7 @@ _OPS: dict[int, Any] = {
     AVG: dist.ReduceOp.AVG,
     MAX: dist.ReduceOp.MAX,
     MIN: dist.ReduceOp.MIN,
+    PROD: dist.ReduceOp.PROD,
 }
 
 
@@ -29,6 +30,11 @@ class NcclBackend(ProcessGroupBackend):
         dist.stream.all_reduce(total, _OPS[call.op], self.group, use_calc_stream=True)
         return total.astype(flat.dtype)
 
+    def _reduce(self, root: int, call: Call, flat: Tensor) -> Tensor:
+        total, dst = _widen(flat), self.group.ranks[root]
+        dist.stream.reduce(total, dst, _OPS[call.op], self.group, use_calc_stream=True)
+        return total.astype(flat.dtype)
+
     def _reduce_scatter(self, call: Call, flat: Tensor) -> Tensor:
         wide = _widen(flat)
         shard = allocate([flat.shape[0] // self.size], wide.dtype, flat.place)
@@ -38,13 +44,39 @@ class NcclBackend(ProcessGroupBackend):
     def _all_gather(self, call: Call, data: Tensor) -> Tensor:
         return gather_rows(data, self.group)
 
+    def _gather(self, root: int, call: Call, data: Tensor) -> Tensor:
+        blocks = [] if call.only_reads else [paddle.empty_like(data) for _ in range(self.size)]
+        dist.stream.gather(data, blocks, self.group.ranks[root], self.group, use_calc_stream=True)
+        return data if call.only_reads else paddle.concat(blocks)
+
+    def _scatter(self, root: int, call: Call, data: Tensor) -> Tensor:
+        shard, sent = bytes_like(data, call.nbytes), data if root == self.group.rank else None
+        dist.stream.scatter(shard, sent, self.group.ranks[root], self.group, use_calc_stream=True)
+        return shard
+
     def _all_to_all(self, call: Call, data: Tensor) -> Tensor:
         received = paddle.empty_like(data)
         dist.stream.alltoall_single(received, data, group=self.group, use_calc_stream=True)
         return received
 
-    def _broadcast(self, source: int, call: Call, data: Tensor) -> Tensor:
-        dist.stream.broadcast(data, source, self.group, use_calc_stream=True)
+    def _all_to_all_unequal(
+        self, call: Call, data: Tensor, sent: list[int], received: list[int]
+    ) -> Tensor:
+        result = bytes_like(data, sum(received))
+        dist.stream.alltoall_single(result, data, received, sent, self.group, use_calc_stream=True)
+        return result
+
+    def _broadcast(self, root: int, call: Call, data: Tensor) -> Tensor:
+        dist.stream.broadcast(data, self.group.ranks[root], self.group, use_calc_stream=True)
+        return data
+
+    def _send(self, peer: int, call: Call, data: Tensor) -> None:
+        if call.nbytes:
+            dist.stream.send(data, self.group.ranks[peer], self.group, use_calc_stream=True)
+
+    def _recv(self, peer: int, call: Call, data: Tensor) -> Tensor:
+        if call.nbytes:
+            dist.stream.recv(data, self.group.ranks[peer], self.group, use_calc_stream=True)
         return data
 
 

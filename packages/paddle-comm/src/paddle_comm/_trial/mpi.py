@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from paddle_comm._trial.clock import median_microseconds
 
@@ -21,6 +22,12 @@ class UnavailableError(Exception):
 
 def measure(ranks: int, sizes: Sequence[int]) -> list[float]:
     """Return the microseconds of a float32 all-reduce in shared memory, for each size in bytes."""
+    times: list[float] = run(ranks, "-m", __name__, *map(str, sizes))
+    return times
+
+
+def run(ranks: int, *arguments: str) -> Any:
+    """Run Python with `arguments` on Open MPI's ranks. Return the JSON that it prints last."""
     beside_python = str(Path(sys.executable).parent)
     launcher = shutil.which("mpiexec", path=beside_python) or shutil.which("mpiexec")
     if launcher is None or find_spec("mpi4py") is None:
@@ -30,16 +37,15 @@ def measure(ranks: int, sizes: Sequence[int]) -> list[float]:
     command += ["--oversubscribe", "--bind-to", binding]
     if os.geteuid() == 0:
         command.append("--allow-run-as-root")
-    command += [sys.executable, "-m", __name__, *map(str, sizes)]
+    command += [sys.executable, *arguments]
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
     )
     try:
-        times: list[float] = json.loads(done.stdout.splitlines()[-1])
+        return json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
         cause = " ".join(done.stderr.replace("---", "").split())[:_MAX_ERROR_LENGTH]
         raise UnavailableError(f"mpiexec exited with {done.returncode}: {cause}") from None
-    return times
 
 
 def _main(sizes: list[int]) -> None:

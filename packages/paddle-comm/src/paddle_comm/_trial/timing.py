@@ -68,6 +68,11 @@ def time_interleaved(
 
 
 def median_microseconds(call: Callable[[], object], communicator: Communicator) -> float:
+    return clock.median_microseconds(call, slowest_of(communicator))
+
+
+def slowest_of(communicator: Communicator) -> Callable[[float], float]:
+    """Return a collective that returns the largest of the ranks' numbers."""
     buffer = paddle.zeros([1], "float64")
     # Writing through a pointer is much faster than making a tensor.
     value = ctypes.c_double.from_address(buffer.data_ptr())
@@ -77,7 +82,7 @@ def median_microseconds(call: Callable[[], object], communicator: Communicator) 
         communicator.all_reduce(buffer, "max")
         return value.value
 
-    return clock.median_microseconds(call, slowest)
+    return slowest
 
 
 def _memcpy(size: int) -> Callable[[], object]:

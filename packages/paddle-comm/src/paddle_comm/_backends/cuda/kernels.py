@@ -51,6 +51,7 @@ class Kernels:
         return (
             call.name in _COLLECTIVES
             and call.op == SUM
+            and call.splits is None
             and tensor.dtype in _DTYPE_NAMES
             and 0 < _nbytes(tensor) <= MAX_BYTES
             and self._gpu.holds(tensor)

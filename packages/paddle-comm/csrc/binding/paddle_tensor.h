@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 #include "dlpack.h"
 #include "errors.h"
 #include "tensor.h"
@@ -22,7 +24,7 @@ class PaddleTensors {
     }
     const void* table = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName);
     api_ = static_cast<const dlpack::ExchangeApi*>(table);
-    if (api_->major != dlpack::kMajorVersion || !api_->borrow) {
+    if (api_->major != dlpack::kMajorVersion || !api_->borrow || !api_->import_owned) {
       throw nb::import_error("this Paddle's DLPack interface is unknown. Upgrade paddle-comm.");
     }
   }
@@ -71,6 +73,24 @@ class PaddleTensors {
     nb::object made = allocate_(shape, like.attr("dtype"), cpu_);
     if (!read(made, tensor)) throw nb::type_error("a graph cannot take an eager tensor here");
     return made;
+  }
+
+  // Like `make`, in `memory`, which the new tensor keeps alive.
+  nb::object wrap(std::shared_ptr<std::byte> memory, Tensor& tensor) const {
+    struct Owner {
+      std::shared_ptr<std::byte> memory;
+      Tensor view;
+      dlpack::Owned owned;
+    };
+    tensor = tensor.contiguous_at(memory.get());
+    auto* owner = new Owner{std::move(memory), tensor, {}};
+    Tensor& view = owner->view;
+    const auto release = [](dlpack::Owned* self) { delete static_cast<Owner*>(self->owner); };
+    const dlpack::Tensor raw{view.data, dlpack::kCpu, 0, view.ndim, view.dtype.code, view.dtype.bits, 1, view.shape, view.strides, 0};
+    owner->owned = {dlpack::kMajorVersion, 0, owner, release, 0, raw};
+    void* made = nullptr;
+    if (api_->import_owned(&owner->owned, &made) != 0) throw nb::python_error();
+    return nb::steal(static_cast<PyObject*>(made));
   }
 
  private:

@@ -1,4 +1,4 @@
-// The few structures of DLPack 1.x that reading a tensor needs: https://dmlc.github.io/dlpack
+// The few structures of DLPack 1.x that this module needs: https://dmlc.github.io/dlpack
 #pragma once
 
 #include <cstdint>
@@ -19,10 +19,20 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
+// A tensor whose receiver calls `release` when it has done with the memory.
+struct Owned {
+  uint32_t major, minor;
+  void* owner;
+  void (*release)(Owned* self);
+  uint64_t flags;
+  Tensor tensor;
+};
+
 // The table behind a tensor class's `__dlpack_c_exchange_api__`.
 struct ExchangeApi {
   uint32_t major, minor;
-  void *older_api, *allocate, *export_owned, *import_owned;
+  void *older_api, *allocate, *export_owned;
+  int (*import_owned)(Owned* tensor, void** py_object);
   int (*borrow)(void* py_object, Tensor* out);
 };
 
