@@ -33,3 +33,5 @@ def install():
     ctypes.memmove(_table, table_pointer.value - prefix, ctypes.sizeof(_table))
     _table[_PREFIX_SLOTS + slot] = ctypes.cast(_has_primary_context, ctypes.c_void_p)
     table_pointer.value = ctypes.addressof(_table) + prefix
+    # The hooks' destructor runs after the interpreter has freed its objects, and reads the table.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_table))
