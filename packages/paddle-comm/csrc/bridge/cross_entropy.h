@@ -3,22 +3,11 @@
 
 #include <cmath>
 
+#include "elements.h"
 #include "group.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 
 namespace paddle_comm {
-
-// Calls visit(T{}, Wide{}), with the type of the elements and the type in which to compute.
-template <class Visit>
-void for_float_type(phi::DataType dtype, Visit visit) {
-  switch (dtype) {
-    case phi::DataType::FLOAT16: return visit(phi::dtype::float16{}, float{});
-    case phi::DataType::BFLOAT16: return visit(phi::dtype::bfloat16{}, float{});
-    case phi::DataType::FLOAT32: return visit(float{}, float{});
-    case phi::DataType::FLOAT64: return visit(double{}, double{});
-    default: throw std::invalid_argument("the logits must be floats");
-  }
-}
 
 // The rows of a rank's shard of the logits, and each row's label.
 class Labels {
@@ -47,10 +36,7 @@ class Labels {
   int64_t rows, width;
 
  private:
-  int64_t label(int64_t row) const {
-    const bool is_narrow = labels_.dtype() == phi::DataType::INT32;
-    return is_narrow ? labels_.data<int32_t>()[row] : labels_.data<int64_t>()[row];
-  }
+  int64_t label(int64_t row) const { return index_at(labels_, row); }
 
   const DenseTensor& labels_;
   int64_t ignored_, first_;

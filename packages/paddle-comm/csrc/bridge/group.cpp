@@ -119,10 +119,13 @@ class Group::Pending final : public Task {
   const unsigned fork_generation_ = fork_generation();
 };
 
+// Paddle takes a group that registers its id for a plug-in device's, so this one sets it later.
 Group::Group(std::shared_ptr<Transport> transport, int id)
-    : ProcessGroup(transport->member().rank, transport->member().size(), id),
+    : ProcessGroup(transport->member().rank, transport->member().size(), dist::kIgnoreId),
       scheduler_(std::make_shared<Scheduler>(std::move(transport), SignalHooks::instance())),
-      latest_(size_ + 1) {}
+      latest_(size_ + 1) {
+  gid_ = id;
+}
 
 Group::~Group() {
   // The threads and connections are the parent's.

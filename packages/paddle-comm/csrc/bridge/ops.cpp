@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cross_entropy.h"
+#include "embedding.h"
 #include "legacy_context.h"
 #include "paddle/phi/common/reduce_type.h"
 #include "paddle/phi/core/kernel_registry.h"
@@ -340,6 +341,8 @@ void replace_kernels() {
   REGISTER(barrier);
   REGISTER(broadcast);
   REGISTER(c_concat);
+  REGISTER(c_embedding);
+  REGISTER(c_embedding_grad);
   REGISTER(c_identity);
   REGISTER(c_scatter);
   REGISTER(c_softmax_with_cross_entropy);

@@ -59,6 +59,9 @@ dist::CommContext* ring_for_ranks(const phi::DeviceContext&, const std::vector<i
   return ring;
 }
 
+// Paddle asks for this on the ranks outside a tensor's mesh, and crashes without a plug-in device.
+phi::Place default_place() { return phi::CPUPlace(); }
+
 // Wraps the function with which an executor picks an op's device context, and puts its ring there.
 template <class... Arguments>
 struct ContextPicker {
@@ -89,6 +92,9 @@ std::exception_ptr exchange_op_error(std::exception_ptr error) {
 void redirect_rings(GroupForRanks for_ranks) {
   group_for_ranks = new GroupForRanks(std::move(for_ranks));
   redirect(Library::kPhi, "_ZN3phi11distributed22CreateOrGetCommContext", "", ring_for_ranks);
+  for (const Library library : {Library::kPaddle, Library::kPhi}) {
+    redirect(library, "_ZN3phi11distributed15GetDefaultPlace", "", default_place);
+  }
   // These are PIR's executor and the older one. Their pointers and references pass through unread.
   ContextPicker<void*, void*, void*, void*, int>::install(
       "_ZN6paddle9framework18ParseDeviceContext");

@@ -1,20 +1,31 @@
-"""Mends the parts of fleet whose result would differ from the serial one."""
+"""Mends the parts of Paddle's Python whose result would differ from the serial one."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
+from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
 from paddle_comm._takeover.patching import View, module, wrap
 
 
 def install() -> None:
-    ops, utilities = module("fleet.layers.mpu.mp_ops"), module("fleet.utils.hybrid_parallel_util")
-    wrap(utilities.broadcast_input_data, _broadcast_inputs)
-    wrap(ops.c_split_eager.backward, _join_split_gradient)
-    wrap(ops._c_lookup_table, _look_up)
+    wrap(hybrid_parallel_util.broadcast_input_data, _broadcast_inputs)
+    wrap(mp_ops.c_split_eager.backward, _join_split_gradient)
+    wrap(mp_ops._c_identity, _copy_to_ranks)
+    wrap(mp_ops._c_split, _split_over_ranks)
+    wrap(PipelineLayer._synchronize_shared_weights, _mark_tied_weights)
+    wrap(PipelineParallel._broadcast_final_loss, _broadcast_losses)
+    wrap(dist.ProcessMesh.get_rank_by_dim_and_process_id, _find_coordinate)
+
+    wrap(tensor_fusion_helper.FusedCommBuffer._record_addr, _mark_fused_gradients)
+    EagerParamBase.clear_gradient = _clear_gradient
 
     optimizer = module("fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer")
     sharding = module("fleet.meta_parallel.sharding.group_sharded_utils")
@@ -35,14 +46,74 @@ def _broadcast_inputs(_: object, topology: Any, /, *inputs: Any, **keywords: Any
 
 def _join_split_gradient(_: object, context: Any, gradient: Tensor) -> Any:
     """The forward pass splits the last axis, and Paddle's backward pass joins the first."""
-    return module("fleet.layers.mpu.mp_ops")._c_concat(gradient, context.group)
+    return mp_ops._c_concat(gradient, context.group)
 
 
-def _look_up(look_up: Callable[..., Any], table: Tensor, *arguments: Any, **options: Any) -> Any:
-    """A CPU has a bfloat16 kernel for the serial embedding, but none for the parallel one."""
-    if table.dtype != paddle.bfloat16:
-        return look_up(table, *arguments, **options)
-    return look_up(table.astype("float32"), *arguments, **options).astype(table.dtype)
+def _copy_to_ranks(
+    copy: Callable[..., Any], tensor: Any, group: Any = None, *arguments: Any, **options: Any
+) -> Any:
+    """In a graph, `c_identity` has no backward pass, so the layers before it get no gradient."""
+    if not paddle.framework.in_pir_mode() or tensor.stop_gradient:
+        return copy(tensor, group, *arguments, **options)
+    return paddle.static.nn.static_pylayer(
+        lambda x: copy(x, group), [tensor], lambda dy: mp_ops._mp_allreduce(dy, group=group)
+    )
+
+
+def _split_over_ranks(split: Callable[..., Any], tensor: Any, group: Any = None) -> Any:
+    """A graph has no `c_split`."""
+    if not paddle.framework.in_pir_mode():
+        return split(tensor, group)
+    group = group or dist.get_group()
+    return paddle.split(mp_ops._c_identity(tensor, group), group.nranks, -1)[group.rank]
+
+
+def _mark_tied_weights(synchronize: Callable[..., None], layers: Any) -> None:
+    """Paddle means to count a tied weight once in the global norm, but its test never matches."""
+    synchronize(layers)
+    for tie in layers.shared_comm.values():
+        for name in tie["weight_attr"]:
+            getattr(tie["layer"], name).is_firstly_shared = layers.global_rank == min(tie["ranks"])
+
+
+def _broadcast_losses(
+    broadcast: Callable[..., Any], pipeline: Any, return_micro_batch_loss: bool = False
+) -> Any:
+    """Paddle's earlier stages take any loss that is not float32 for float16."""
+    group, source = pipeline.pp_group, pipeline._hcg.get_rank_from_stage(pipeline.num_stages - 1)
+    is_last = pipeline.is_pipeline_last_stage(ignore_virtual=True)
+    dtypes = [[each[0].dtype.name for each in pipeline.total_loss] if is_last else None]
+    dist.broadcast_object_list(dtypes, source, group)
+    if is_last:
+        return broadcast(pipeline, return_micro_batch_loss)
+    shape = [pipeline.accumulate_steps if return_micro_batch_loss else 1]
+    losses = [paddle.empty(shape, name.lower()) for name in dtypes[0] or []]
+    for loss in losses:
+        dist.broadcast(paddle.empty([], "int64"), source, group)  # whether it is float32
+        dist.broadcast(loss, source, group)
+    return losses[0] if len(losses) == 1 else losses
+
+
+def _find_coordinate(find: Callable[..., int], mesh: Any, dim: Any, process_id: int) -> int:
+    """Paddle converts an array to an `int` here, which NumPy 2.4 refuses."""
+    if process_id not in mesh.process_ids or not isinstance(dim, int | str):
+        return find(mesh, dim, process_id)
+    axis = dim if isinstance(dim, int) else mesh.dim_names.index(dim)
+    return int(np.argwhere(mesh.mesh == process_id)[0, axis])
+
+
+def _mark_fused_gradients(record: Callable[..., None], buffer: Any) -> None:
+    record(buffer)
+    for parameter in buffer.params:
+        parameter._has_fused_gradient = not buffer.use_main_grad
+
+
+def _clear_gradient(parameter: Any, set_to_zero: bool = True) -> None:
+    """After Paddle's, the next gradient replaces the old one, and so leaves its fused buffer."""
+    if set_to_zero and getattr(parameter, "_has_fused_gradient", False):
+        parameter._zero_grads()
+    else:
+        Tensor.clear_gradient(parameter, set_to_zero)
 
 
 def _clip(clip: Callable[..., Any], owner: Any, pairs: list[tuple[Any, Any]]) -> Any:

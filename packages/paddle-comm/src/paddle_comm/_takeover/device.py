@@ -4,6 +4,7 @@ Most of them also accept a plug-in device. So their modules, and no others, get 
 which the CPU is a plug-in device named "cpu:0".
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base import core
+from paddle.optimizer import fusion_utils
 
 from paddle_comm._takeover import groups
 from paddle_comm._takeover.patching import View, module, wrap
@@ -19,7 +21,9 @@ _SHARDING = "fleet.meta_parallel.sharding.group_sharded"
 _DEVICE_USERS = [
     "fleet.recompute.recompute_hybrid",
     "sharding.group_sharded",
+    f"{_SHARDING}_fully_shard",
     f"{_SHARDING}_optimizer_stage2",
+    f"{_SHARDING}_stage2",
     f"{_SHARDING}_stage3",
     f"{_SHARDING}_storage",
     f"{_SHARDING}_utils",
@@ -39,6 +43,9 @@ def install() -> None:
     for synchronize in paddle.device.synchronize, paddle.device.cuda.synchronize:
         wrap(synchronize, lambda _, device=None: groups.synchronize())
     wrap(dist.wait, _wait)
+    # A static pipeline orders its streams with events. A CPU has neither, and runs ops in order.
+    schedule = module("passes.pipeline_scheduler_pass.pipeline_pass_base").PipelinePassBase
+    schedule._add_dependency = lambda *arguments: None
 
 
 def _present_as_plug_in() -> None:
@@ -49,27 +56,23 @@ def _present_as_plug_in() -> None:
         "CustomPlace": lambda name, index: paddle.CPUPlace(),
     }
     library = View(core.libpaddle, _get_device_min_chunk_size=lambda name: _ALIGNMENT_BYTES)
-    for name in _DEVICE_USERS:
-        vars(module(name)).update(
-            paddle=View(paddle, device=View(paddle.device, **device), **device),
-            core=View(core, libpaddle=library, **device),
-        )
-    # Their constructors take the device as an argument, whose default is "gpu".
-    for owner in (
-        module(f"{_SHARDING}_optimizer_stage2").GroupShardedOptimizerStage2,
-        module(f"{_SHARDING}_stage2").GroupShardedStage2,
-        module(f"{_SHARDING}_stage3").GroupShardedStage3,
-    ):
-        defaults = owner.__init__.__defaults__
-        owner.__init__.__defaults__ = tuple("cpu" if name == "gpu" else name for name in defaults)
+    for user in map(module, _DEVICE_USERS):
+        user.paddle = View(paddle, device=View(paddle.device, **device), **device)
+        user.core = View(core, libpaddle=library, **device)
+        for _, owner in inspect.getmembers(user, inspect.isclass):
+            # Some constructors take the device as an argument.
+            if "gpu" in (defaults := getattr(owner.__init__, "__defaults__", None) or ()):
+                owner.__init__.__defaults__ = tuple("cpu" if x == "gpu" else x for x in defaults)
 
 
 def _allow_fused_buffers() -> None:
     fusion, storage = module("fleet.utils.tensor_fusion_helper"), module(f"{_SHARDING}_storage")
     stage2, stage3 = module(f"{_SHARDING}_optimizer_stage2"), module(f"{_SHARDING}_stage3")
-    fusion.alignment["cpu"] = _ALIGNMENT_BYTES
-    fusion.__current_device_type__ = "cpu"
-    fusion.align[paddle.float64] = stage2.align[paddle.float64] = 8
+    for helper in fusion, fusion_utils:
+        helper.alignment["cpu"] = _ALIGNMENT_BYTES
+        helper.__current_device_type__ = "cpu"
+        helper.align[paddle.float64] = 8
+    stage2.align[paddle.float64] = 8
     stage3.align = _Stage3Widths(stage3.align)
     wrap(storage.InternalStorage.__init__, _create_storage)
 

@@ -14,17 +14,11 @@ import paddle.distributed as dist
 from paddle.distributed import collective, fleet, parallel_helper
 from paddle.distributed.communication.group import Group
 
-from paddle_comm._backends import bridge
 from paddle_comm._takeover import groups
 from paddle_comm._takeover.patching import module, wrap
 
 # `dist.to_static` numbers its rings apart from `new_group`, and the two would collide.
 _FIRST_GRAPH_RING = 1 << 20
-# The legacy ops that find their group on the device context.
-_LEGACY_OPS = """all_gather all_reduce all_reduce_ all_to_all barrier broadcast broadcast_
-    c_softmax_with_cross_entropy global_gather global_scatter mp_allreduce_sum mp_allreduce_sum_
-    p_recv p_send partial_allgather partial_allgather_ partial_recv partial_send reduce reduce_
-    reduce_scatter""".split()  # noqa: SIM905
 
 
 def install() -> None:
@@ -37,8 +31,6 @@ def install() -> None:
     graph_groups = module("auto_parallel.static.process_group")
     graph_groups._new_ring_id = lambda: _FIRST_GRAPH_RING
     graph_groups.ProcessGroup.instantiate = _instantiate
-    for name in _LEGACY_OPS:
-        setattr(paddle._legacy_C_ops, name, _with_ring(getattr(paddle._legacy_C_ops, name)))
 
 
 def has_stock_groups() -> bool:
@@ -108,14 +100,3 @@ def _destroy(destroy: Callable[..., None], group: Group | None = None) -> None:
         vars(parallel_helper)["__parallel_ctx__clz__"] = None
         module("fleet.base.topology")._HYBRID_PARALLEL_GROUP = None
         vars(fleet.fleet).pop("_hcg", None)
-
-
-def _with_ring(op: Callable[..., Any]) -> Callable[..., Any]:
-    select_ring = bridge.load().select_ring
-
-    def call(*arguments: Any) -> Any:
-        names = [value if isinstance(value, str) else None for value in arguments]
-        select_ring(arguments[names.index("ring_id") + 1] if "ring_id" in names else 0)
-        return op(*arguments)
-
-    return call

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class View:
-    """Stands for an object, with some attributes changed. The object's other users see no change."""
+    """Stands for an object, with some attributes changed. Its other users see no change."""
 
     def __init__(self, target: object, **changes: object) -> None:
         vars(self).update(changes, _target=target)
