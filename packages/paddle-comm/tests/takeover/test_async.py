@@ -1,4 +1,4 @@
-"""Asynchronous calls complete in the orders that work on NCCL. Each would deadlock if calls blocked."""
+"""Asynchronous calls complete in the orders that work on NCCL. Blocking calls would deadlock."""
 
 import paddle
 import paddle.distributed as dist

@@ -126,7 +126,7 @@ def alltoall_single(case):
 
 
 def alltoall_uneven(case):
-    """Rank r sends all of its rows but one to the next rank, one to itself, and none to the last."""
+    """A rank sends one row to itself, the others to the next rank, and none to the last."""
     rank, size = case.rank, case.size
     rows = np.zeros((size, size), int)
     for sender in range(size):

@@ -105,6 +105,18 @@ def test_an_op_raises_the_same_kind_of_error(backend_ranks):
     assert all("the ranks disagree" in error for error in backend_ranks("aaa", disagree_in_an_op))
 
 
+def disagree_in_a_backward_pass():
+    model = paddle.DataParallel(paddle.nn.Linear(2, 2), group=(group := dist.new_group()))
+    if dist.get_rank() == 2:
+        return error_of(dist.barrier, group)
+    return error_of(model(paddle.ones([1, 2])).sum().backward)
+
+
+def test_a_backward_pass_raises_the_same_kind_of_error(backend_ranks):
+    errors = backend_ranks("aaa", disagree_in_a_backward_pass)
+    assert all("rank 2 called barrier" in error for error in errors)
+
+
 CALLS = {
     "all_reduce": lambda x, group: dist.all_reduce(x, group=group),
     "async": lambda x, group: dist.all_reduce(x, group=group, sync_op=False).wait(),

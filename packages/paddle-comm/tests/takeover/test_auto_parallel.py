@@ -1,0 +1,251 @@
+"""`reshard`, `parallelize`, `dist.to_static` and distributed checkpoints give the serial result."""
+
+import itertools
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.distributed import Partial, Replicate, Shard
+from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
+from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
+from paddle.io import BatchSampler, DataLoader, TensorDataset
+
+from .serial import ROWS, assert_close, batches, perceptron, train
+from .test_collectives import DTYPES, assert_holds, tensor_of, values
+
+PLACEMENTS = {"R": Replicate(), "0": Shard(0), "1": Shard(1), "2": Shard(2), "P": Partial()}
+
+
+def mesh_of(shape, names=None):
+    return dist.ProcessMesh(np.arange(np.prod(shape)).reshape(shape), names)
+
+
+def local_part(whole, shape, layout):
+    for kind, size, at in zip(layout, shape, np.unravel_index(dist.get_rank(), shape), strict=True):
+        if kind.isdigit():  # Paddle's shards are of the ceiling's size, and the last is shorter.
+            length = -(-whole.shape[int(kind)] // size)
+            whole = np.split(whole, np.arange(1, size) * length, int(kind))[at]
+    return whole
+
+
+def reshard_each_way(shape, whole_shape, dtype, limit=None):
+    mesh, kinds = mesh_of(shape), "RP" + "012"[: len(whole_shape)]
+    whole = values(0, int(np.prod(whole_shape)), dtype).reshape(whole_shape)
+    layouts = itertools.product(kinds, repeat=len(shape))
+    layouts = [each for each in layouts if all(each.count(axis) < 2 for axis in "012")]
+    pairs = [(a, b) for a in layouts for b in layouts if a != b and "P" not in b]
+    for index in np.random.default_rng(0).permutation(len(pairs))[:limit]:
+        source, target = ([PLACEMENTS[kind] for kind in each] for each in pairs[index])
+        x = dist.reshard(dist.shard_tensor(tensor_of(whole, dtype), mesh, source), mesh, target)
+        assert_holds(x._local_value(), local_part(whole, shape, pairs[index][1]))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "shape", "whole_shape", "limit"),
+    [
+        ("aa", [2], [4, 6], None),
+        ("aa", [2], [5], None),
+        ("aabb", [4], [7], None),
+        ("aabb", [4], [4, 8], None),
+        ("aabb", [2, 2], [4, 6], None),
+        ("aabb", [2, 1, 2], [2, 4, 6], 40),
+        pytest.param("aaaabbbb", [2, 2, 2], [2, 4, 6], 40, marks=pytest.mark.slow),
+    ],
+)
+def test_reshard_between_placements(backend_ranks, hosts, shape, whole_shape, limit):
+    backend_ranks(hosts, reshard_each_way, shape, whole_shape, "float32", limit)
+
+
+# Paddle's `reshard` dispatches on no other dtypes on a CPU.
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if "int" in each] + ["bool", "float64"])
+def test_reshard_in_each_dtype(backend_ranks, dtype):
+    backend_ranks("aa", reshard_each_way, [2], [4, 6], dtype)
+
+
+def move_between_meshes():
+    whole = paddle.arange(8.0)
+    x = dist.shard_tensor(whole, dist.ProcessMesh([0, 1]), [Shard(0)])
+    moved = dist.reshard(x, dist.ProcessMesh([3, 2]), [Shard(0)])
+    joined = dist.reshard(moved, dist.ProcessMesh([3, 2]), [Replicate()])
+    if dist.get_rank() >= 2:
+        return moved._local_value().tolist(), joined._local_value().tolist()
+    return None
+
+
+def test_reshard_to_another_mesh(backend_ranks):
+    whole = list(range(8))
+    expected = [None, None, [whole[4:], whole], [whole[:4], whole]]
+    assert backend_ranks("aabb", move_between_meshes) == expected
+
+
+def adam(model):
+    clip = nn.ClipGradByGlobalNorm(0.2)
+    # With a large epsilon, a gradient of the wrong scale changes the step.
+    return paddle.optimizer.AdamW(0.1, epsilon=0.1, parameters=model.parameters(), grad_clip=clip)
+
+
+def serial_run():
+    serial = perceptron()
+    return serial, train(serial, adam(serial))
+
+
+def loader(meshes, shard_dims):
+    data = TensorDataset([paddle.concat(list(column)) for column in zip(*batches(), strict=True)])
+    source = DataLoader(data, batch_sampler=BatchSampler(data, batch_size=ROWS))
+    return dist.shard_dataloader(source, meshes, shard_dims=shard_dims)
+
+
+def whole_value(tensor):
+    return dist.unshard_dtensor(tensor).numpy()
+
+
+def train_on_a_mesh(stage, is_static, settings):
+    serial, expected = serial_run()
+    mesh = mesh_of([2, 2], ["dp", "mp"])
+    dist.auto_parallel.set_mesh(mesh)
+    net = perceptron()
+    plan = {"0": dist.ColWiseParallel(), "2": dist.RowWiseParallel()}
+    config = {"dp_config": {"sharding_level": stage}, "mp_config": {"parallelize_plan": plan}}
+    model, optimizer = dist.parallelize(net, adam(net), config=config)
+    data, losses = loader(mesh, "dp"), []
+    if is_static:
+        model = dist.to_static(model, data, nn.MSELoss(), optimizer, dist.Strategy(settings))
+        model.train()
+        # Each replica returns the loss of its own rows.
+        return [float(model(x, y)) for x, y in data()], expected
+    for x, y in data():
+        loss = nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(whole_value(loss).item())
+    for own, whole in zip(model.parameters(), serial.parameters(), strict=True):
+        assert_close(whole_value(own), whole)
+    return losses, expected
+
+
+@pytest.mark.parametrize(
+    ("stage", "is_static", "settings"),
+    [
+        *((stage, False, None) for stage in range(4)),
+        (0, True, None),
+        (1, True, None),
+        (2, True, None),
+        (1, True, {"sharding": {"enable": True, "degree": 2, "enable_tensor_fusion": True}}),
+    ],
+)
+def test_parallelize_with_a_sharded_optimizer_and_loader(
+    new_backend_ranks, stage, is_static, settings
+):
+    results = new_backend_ranks("aabb", train_on_a_mesh, stage, is_static, settings)
+    losses, expected = zip(*results, strict=True)
+    assert_close(np.mean(losses, 0), expected[0])
+
+
+class Stages(nn.Layer):
+    def __init__(self, meshes):
+        super().__init__()
+        self.net, self.meshes = perceptron(), meshes
+        for index, layer in enumerate(self.net):
+            dist.shard_layer(layer, meshes[index // 2])
+
+    def forward(self, x):
+        hidden = dist.reshard(self.net[1](self.net[0](x)), self.meshes[1], [Replicate()])
+        return self.net[3](self.net[2](hidden))
+
+
+def train_in_stages(schedule):
+    _, expected = serial_run()
+    meshes = [dist.ProcessMesh([rank], ["x"]) for rank in range(2)]
+    net, data, strategy = Stages(meshes), loader(meshes, None), dist.Strategy()
+    if schedule:
+        strategy.pipeline.enable, strategy.pipeline.schedule_mode = True, schedule
+        strategy.pipeline.accumulate_steps = 2
+    model = dist.to_static(net, data, nn.MSELoss(), dist.shard_optimizer(adam(net)), strategy)
+    model.train()
+    losses = [model(x, y) for x, y in data()]
+    if dist.get_rank() == 1:
+        assert_close([float(np.mean(loss)) for loss in losses], expected)
+
+
+@pytest.mark.parametrize(("hosts", "schedule"), [("aa", None)])
+def test_a_static_pipeline(new_backend_ranks, hosts, schedule):
+    new_backend_ranks(hosts, train_in_stages, schedule)
+
+
+def train_stages_eagerly():
+    serial, _ = serial_run()
+    mesh = mesh_of([2, 2], ["pp", "mp"])
+    dist.auto_parallel.set_mesh(mesh)
+    net = perceptron()
+    plan = {"0": dist.ColWiseParallel(), "2": dist.RowWiseParallel()}
+    config = {"pp_config": {"split_spec": {"1": dist.SplitPoint.END}}}
+    model, optimizer = dist.parallelize(
+        net, adam(net), config=config | {"mp_config": {"parallelize_plan": plan}}
+    )
+    for x, y in loader([mesh[0], mesh[1]], None)():
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    own_stage = slice(0, 2) if dist.get_rank() < 2 else slice(2, None)
+    pairs = list(zip(model.parameters(), serial.parameters(), strict=True))
+    for own, whole in pairs[own_stage]:
+        assert_close(whole_value(own), whole)
+
+
+def test_parallelize_into_stages(new_backend_ranks):
+    new_backend_ranks("aabb", train_stages_eagerly)
+
+
+def checkpoint_state(kind, dtype, axis, seed):
+    """Return a state dict whose matrix is sharded on `axis`, and this rank's tensors."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    matrix, vector = values(seed, 32, dtype).reshape(4, 8), values(seed, 6, dtype)
+    if kind == "mesh":
+        state = {
+            "matrix": dist.shard_tensor(tensor_of(matrix, dtype), mesh_of([size]), [Shard(axis)]),
+            "vector": dist.shard_tensor(tensor_of(vector, dtype), mesh_of([size]), [Replicate()]),
+        }
+        return state, [tensor._local_value() for tensor in state.values()]
+    own = [tensor_of(np.split(matrix, size, axis)[rank], dtype), tensor_of(vector, dtype)]
+    offset = tuple(rank * own[0].shape[axis] * (each == axis) for each in range(2))
+    state = {
+        "matrix": ShardedWeight("matrix", own[0], tuple(own[0].shape), (4, 8), offset),
+        "vector": ShardedWeight("vector", own[1], (6,), (6,), (0,)),
+    }
+    return state, own
+
+
+def save(kind, dtype, folder):
+    state = checkpoint_state(kind, dtype, 0, seed=0)[0]
+    dist.save_state_dict(state, folder, async_save=dtype == "float64")
+    clear_async_save_task_queue()
+
+
+def load(kind, dtype, folder, options):
+    state, tensors = checkpoint_state(kind, dtype, 1, seed=1)
+    dist.load_state_dict(state, folder, **options)
+    matrix = np.split(values(0, 32, dtype).reshape(4, 8), dist.get_world_size(), 1)
+    assert_holds(tensors[0], matrix[dist.get_rank()])
+    assert_holds(tensors[1], values(0, 6, dtype))
+
+
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [("aabb", "aa"), ("aa", "aabb")])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("mesh", "float32", {}),
+        ("mesh", "float64", {"offload": True}),
+        ("fleet", "float32", {}),
+        ("fleet", "bfloat16", {"offload": True}),
+        ("fleet", "float32", {"comm_method": "send_recv"}),
+        ("fleet", "float32", {"comm_method": "grouped_send_recv"}),
+    ],
+)
+def test_a_checkpoint_loads_at_another_degree(
+    backend_ranks, saved_on, loaded_on, kind, dtype, options, tmp_path
+):
+    backend_ranks(saved_on, save, kind, dtype, str(tmp_path))
+    backend_ranks(loaded_on, load, kind, dtype, str(tmp_path), options)
