@@ -8,12 +8,14 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import paddle
 import paddle.distributed as dist
 import pytest
 from typer.testing import CliRunner
 
 from paddle_comm import _cli
-from paddle_comm._cli import bench, doctor, shell
+from paddle_comm._backends import bridge
+from paddle_comm._cli import bench, demo, doctor, shell
 from paddle_comm._trial import clock, mpi, timing
 
 from .launcher import launch
@@ -35,6 +37,12 @@ def compare_briefly(sizes, with_mpi):
     return bench._compare(sizes, with_mpi)
 
 
+def use_backend_briefly(sizes):
+    patch.setattr(demo, "_ROUNDS", 1)
+    patch.setattr(clock, "_TOTAL_SECONDS", 0)
+    return demo._use_backend(sizes)
+
+
 @pytest.fixture
 def brief_timing(warm_parent, monkeypatch):
     monkeypatch.setattr(bench, "_compare", compare_briefly)
@@ -46,14 +54,31 @@ def without_ranks(monkeypatch):
     row = {"bytes": 4, "paddle_comm_us": 1.0, "gloo_us": 2.0, "agrees": True}
     timings = {"ranks": 2, "path": "shared memory", "sizes": [row]}
     monkeypatch.setattr(bench, "run_ranks", lambda *_: [timings])
-    monkeypatch.setattr(doctor, "run_ranks", lambda *_: [doctor.diagnose()])
+    monkeypatch.setattr(demo, "run_backend_ranks", lambda *_: [demo._use_backend([4])])
+    monkeypatch.setattr(doctor, "run_backend_ranks", lambda *_: [doctor.diagnose()])
 
 
 @pytest.mark.slow
-def test_the_demo_uses_shared_memory_and_agrees_with_gloo(brief_timing):
+def test_the_demo_gives_the_serial_losses_and_gloos_sums(brief_timing, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_use_backend", use_backend_briefly)
     result = json.loads(invoke("demo", "--json").stdout)
+    losses = result["program"]["losses"]
+    assert losses == pytest.approx(result["program"]["serial_losses"], rel=1e-5)
+    assert losses[-1] < losses[0]
+    assert "paddle_comm" not in Path(result["program"]["path"]).read_text()
     assert result["path"].startswith("shared memory")
     assert [row["agrees"] for row in result["sizes"]] == [True] * 4
+    shell.emit(result, demo.render, as_json=False)
+    shown = capsys.readouterr().out
+    assert shown.index("The losses match the serial model's.") < shown.index("speed-up")
+
+
+def test_without_the_backend_the_demo_says_why_and_times_the_rest(without_ranks, monkeypatch):
+    monkeypatch.setattr(bridge, "why_unavailable", lambda: "Paddle is too new")
+    done = invoke("demo")
+    assert done.exit_code == 0
+    assert "cannot run on paddle-comm here: Paddle is too new" in done.stdout
+    assert "vs gloo" in done.stdout
 
 
 @pytest.mark.slow
@@ -164,6 +189,7 @@ def exit_the_rank(*arguments):
 @pytest.mark.parametrize("subcommand", SUBCOMMANDS)
 def test_a_rank_that_exits_is_neither_a_pass_nor_a_finding(warm_parent, monkeypatch, subcommand):
     monkeypatch.setattr(bench, "_compare", exit_the_rank)
+    monkeypatch.setattr(demo, "_use_backend", exit_the_rank)
     monkeypatch.setattr(doctor, "diagnose", exit_the_rank)
     done = invoke(subcommand)
     assert (done.exit_code, done.stdout) == (2, "")
@@ -179,7 +205,7 @@ runpy.run_module("paddle_comm", run_name="__main__")
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "--version", *(f"{name} --help" for name in SUBCOMMANDS)]
+    "arguments", ["--help", "--version", *(f"{name} --help" for name in ["run", *SUBCOMMANDS])]
 )
 def test_help_imports_no_heavy_library(arguments):
     command = [sys.executable, "-c", LIST_HEAVY_IMPORTS, *arguments.split()]
@@ -193,6 +219,26 @@ def test_doctor_finds_nothing_on_a_healthy_machine(warm_parent):
     result = json.loads(done.stdout)
     assert (done.exit_code, result["hosts"], result["findings"]) == (0, [[0, 1, 2]], [])
     assert result["path"].startswith("shared memory")
+    assert result["backend_transport"] == "shared memory"
+    assert result["bridge_paddle"] == result["paddle"]
+
+
+def test_doctor_names_the_transport_between_hosts(backend_ranks):
+    result = backend_ranks("aab", doctor.diagnose)[0]
+    assert (result["backend_transport"], result["findings"]) == ("gloo's TCP, among 2 hosts", [])
+
+
+def diagnose_with_another_paddle():
+    patch.setattr(paddle.version, "commit", "0123456789abcdef")
+    patch.setattr(bridge, "why_unavailable", bridge.why_unavailable.__wrapped__)
+    return doctor.diagnose()
+
+
+def test_doctor_says_why_the_backend_is_off(shared_ranks):
+    result = shared_ranks(2, diagnose_with_another_paddle)[0]
+    assert (result["backend_transport"], result["path"][:13]) == (None, "shared memory")
+    (finding,) = result["findings"]
+    assert "(commit 012345678), and the bridge was built for" in finding
 
 
 def diagnose_as_two_users():
@@ -213,6 +259,7 @@ def test_doctor_runs_under_paddles_launcher(tmp_path):
     status, outputs = launch(tmp_path, 2, Path(sys.executable).with_name("paddle-comm"), "doctor")
     assert status == 0, outputs
     assert ["2 ranks of Paddle" in output for output in outputs] == [True, False]
+    assert "on, through shared memory" in outputs[0]
 
 
 def run_doctor_with_two_ranks():
@@ -224,8 +271,9 @@ def test_in_a_job_doctor_diagnoses_that_job_and_only_rank_0_reports(shared_ranks
     assert (first["ranks"], others) == (3, [None, None])
 
 
-def test_without_paddle_it_says_how_to_install_it(monkeypatch):
+@pytest.mark.parametrize("words", [["demo"], ["run", __file__]], ids=["demo", "run"])
+def test_without_paddle_it_says_how_to_install_it(monkeypatch, words):
     monkeypatch.setitem(sys.modules, "paddle", None)
-    done = invoke("demo")
+    done = invoke(*words)
     assert done.exit_code == 2
     assert "paddlepaddle-gpu" in done.stderr

@@ -1,6 +1,6 @@
 """The `paddle-comm` command. Paddle is imported only by the ranks that a subcommand starts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
 from typing import Annotated
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from paddle_comm import _frameworks
-from paddle_comm._cli import bench, doctor, plot, run, shell
+from paddle_comm._cli import bench, demo, doctor, plot, run, shell
 from paddle_comm._errors import CommError
 from paddle_comm._launcher.job import Job
 from paddle_comm._launcher.launch import launch
@@ -74,10 +74,10 @@ def run_program(
 
 @app.command("demo", epilog="Example: paddle-comm demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """All-reduce between two processes through shared memory, timed beside Paddle's gloo."""
-    with _running_ranks("Timing all-reduces on two ranks"):
-        result = bench.run(2, bench.parse_sizes(bench.DEFAULT_SIZES), with_mpi=False)
-    shell.emit(result, bench.render, as_json=as_json)
+    """Train with an unedited fleet program on two ranks, and time its all-reduce beside gloo."""
+    with _running_ranks("Running a fleet program on two ranks") as announce:
+        result = demo.run(announce)
+    shell.emit(result, demo.render, as_json=as_json)
 
 
 @app.command("bench", epilog="Example: paddle-comm bench --sizes 4K,1M --plot speed.png")
@@ -114,8 +114,8 @@ def run_bench(
 
 @app.command("doctor", epilog="Example: paddle-comm doctor --ranks 4")
 def run_doctor(ranks: Ranks = 2, as_json: shell.JsonFlag = False) -> None:
-    """Report which backend collectives use, and why. Under Paddle's launcher, check that job."""
-    with _running_ranks("Creating a communicator"):
+    """Report the backend and transport in effect, and why. Under a launcher, check that job."""
+    with _running_ranks("Connecting the ranks"):
         result = doctor.run(ranks)
     if result is not None:
         shell.emit(result, doctor.render, as_json=as_json)
@@ -123,12 +123,12 @@ def run_doctor(ranks: Ranks = 2, as_json: shell.JsonFlag = False) -> None:
 
 
 @contextmanager
-def _running_ranks(stage: str) -> Iterator[None]:
+def _running_ranks(stage: str) -> Iterator[Callable[[str], None]]:
     """Announce a stage that starts ranks, and report its failure without a traceback."""
     try:
         _frameworks.require("paddle")
         with shell.progress() as announce:
             announce(stage)
-            yield
+            yield announce
     except (RankError, CommError, ModuleNotFoundError, ValueError) as error:
         shell.refuse(error)

@@ -1,14 +1,16 @@
-"""Creates a communicator, and reports which backend it uses and why."""
+"""Reports whether Paddle's groups are paddle-comm's, and how the ranks reach each other."""
 
 import os
 import warnings
 from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
 
 from paddle_comm._cli import shell
-from paddle_comm._trial.ranks import run_ranks
+from paddle_comm._cli.backend_ranks import run_backend_ranks, try_to_enable, why_off
 
 
 def run(ranks: int) -> dict[str, Any] | None:
@@ -17,19 +19,21 @@ def run(ranks: int) -> dict[str, Any] | None:
     In a launched job, every rank but rank 0 returns None.
     """
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1":
-        result: dict[str, Any] = run_ranks(ranks, diagnose)[0]
+        result: dict[str, Any] = run_backend_ranks(ranks, diagnose)[0]
         return result
     import paddle
 
+    try_to_enable()
     paddle.distributed.init_parallel_env()
     result = diagnose()
     return result if paddle.distributed.get_rank() == 0 else None
 
 
 def diagnose() -> dict[str, Any]:
-    """Create a communicator, and describe it. Every rank calls this."""
+    """Try Paddle's default group and a communicator, and describe them. Every rank calls this."""
     import paddle
 
+    from paddle_comm._backends import bridge
     from paddle_comm._communicator import Communicator
     from paddle_comm._native import instruction_sets, segment_bytes
 
@@ -44,6 +48,16 @@ def diagnose() -> dict[str, Any]:
     if total != size:
         findings.append(f"a test all-reduce gave {total} for {size}")
 
+    off_reason = why_off()
+    if not off_reason:
+        ones = paddle.ones([1], "float32")
+        paddle.distributed.all_reduce(ones)
+        if ones.item() != size:
+            findings.append(f"paddle.distributed.all_reduce gave {ones.item()} for {size}")
+    elif not bridge.has_accelerator_support():
+        findings.append(f"unedited programs cannot use paddle-comm: {off_reason}")
+    transport = "shared memory" if len(hosts) == 1 else f"gloo's TCP, among {len(hosts)} hosts"
+
     if fallback_reasons:
         reason = "; ".join(fallback_reasons)
     elif len(hosts) == 1:
@@ -55,6 +69,9 @@ def diagnose() -> dict[str, Any]:
     return {
         "paddle": paddle.__version__,
         "ranks": size,
+        "bridge_paddle": _bridge_paddle(),
+        "backend_transport": None if off_reason else transport,
+        "backend_off_reason": off_reason,
         "path": communicator.path,
         "reason": reason,
         "hosts": hosts,
@@ -67,21 +84,33 @@ def diagnose() -> dict[str, Any]:
     }
 
 
+def _bridge_paddle() -> str | None:
+    """Return the version of Paddle that the bridge was built for, if there is a bridge."""
+    spec = find_spec("paddle_comm._bridge")
+    if spec is None or spec.origin is None:
+        return None
+    return Path(spec.origin).with_name("_bridge_abi.txt").read_text().split()[0]
+
+
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     isa, isas, cores = result["instruction_set"], result["instruction_sets"], result["cores"]
     why_isa = "the best of" if isa == isas[0] else "chosen by PADDLE_COMM_ISA from"
-    crowded = ", so ranks will sleep and not spin" if len(result["hosts"][0]) > cores else ""
+    crowded = ", so the ranks will take turns" if len(result["hosts"][0]) > cores else ""
+    bridge, transport = result["bridge_paddle"], result["backend_transport"]
+    backend = f"on, through {transport}" if transport else f"off: {result['backend_off_reason']}"
     yield shell.table(
         f"{result['ranks']} ranks of Paddle {result['paddle']}",
         ["check", "result"],
         [
-            ["CPU tensors", result["path"]],
+            ["backend, under run or enable()", backend],
+            ["bridge", f"built for Paddle {bridge}" if bridge else "not in this build"],
+            ["Communicator, CPU tensors", result["path"]],
             ["why", result["reason"]],
             ["ranks that share memory", ", ".join(map(str, result["hosts"]))],
             ["memory on rank 0's host", f"{result['shared_bytes'] >> 10:,} KiB"],
             ["instructions", f"{isa}, {why_isa} {', '.join(isas)}"],
             ["cores for rank 0", f"{cores}{crowded}"],
-            ["GPU tensors", result["gpu_path"] or "Paddle sees no GPU"],
+            ["Communicator, GPU tensors", result["gpu_path"] or "Paddle sees no GPU"],
         ],
     )
     yield "\n".join(f"Finding: {finding}" for finding in result["findings"]) or "No findings."
