@@ -1,0 +1,160 @@
+"""The implementations that bench_peers.py compares. Each runs on two ranks of its own.
+
+A contender's `prepare` returns a call on float32 zeros, and the address of its input.
+"""
+
+import ctypes
+import json
+import os
+import secrets
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from paddle_comm._trial import clock
+from paddle_comm._trial.launch import launch
+
+RANKS = 2
+# In each step of a model, one rank computes for the longer time, and the other for the shorter.
+COMPUTE_SECONDS = 0.003, 0.002
+STEP_PAIRS = 20
+
+
+class PaddleComm:
+    def __init__(self):
+        import paddle
+
+        import paddle_comm
+        from paddle_comm._trial.timing import slowest_of
+
+        self.paddle, self.communicator = paddle, paddle_comm.Communicator()
+        self.rank, self.slowest = self.communicator.rank, slowest_of(self.communicator)
+
+    def zeros(self, count):
+        return self.paddle.zeros([count])
+
+    def prepare(self, collective, count):
+        x, method = self.zeros(count), getattr(self.communicator, collective)
+        counts = {"all_gather": count * RANKS, "reduce_scatter": count // RANKS, "all_to_all": count}
+        if collective not in counts:
+            return lambda: method(x), x.data_ptr()
+        out = self.paddle.zeros([counts[collective]])
+        return lambda: method(x, out=out), x.data_ptr()
+
+
+class PaddleCommEmpty(PaddleComm):
+    def zeros(self, count):
+        return self.communicator.empty([count]).fill_(0)
+
+
+class Gloo(PaddleComm):
+    def prepare(self, collective, count):
+        x, function = self.zeros(count), getattr(self.paddle.distributed, collective)
+        return lambda: function(x), x.data_ptr()
+
+
+class OpenMpi:
+    def __init__(self):
+        from mpi4py import MPI
+
+        self.mpi, self.rank = MPI, MPI.COMM_WORLD.rank
+
+    def slowest(self, seconds):
+        return self.mpi.COMM_WORLD.allreduce(seconds, self.mpi.MAX)
+
+    def prepare(self, collective, count):
+        import numpy as np
+
+        def zeros(count):
+            return np.full(count, 0, np.float32)  # which touches the pages, as `zeros` does not
+
+        world, x = self.mpi.COMM_WORLD, zeros(count)
+        if collective == "broadcast":
+            method = world.Bcast
+            return lambda: method(x), x.ctypes.data
+        method, first, second = {
+            "all_reduce": lambda: (world.Allreduce, self.mpi.IN_PLACE, x),
+            "all_gather": lambda: (world.Allgather, x, zeros(count * RANKS)),
+            "reduce_scatter": lambda: (world.Reduce_scatter_block, x, zeros(count // RANKS)),
+            "all_to_all": lambda: (world.Alltoall, x, zeros(count)),
+        }[collective]()
+        return lambda: method(first, second), x.ctypes.data
+
+
+class DeepSpeed:
+    def __init__(self):
+        import torch
+
+        self.torch, self.rank = torch, int(os.environ["RANK"])
+        self.all_reduce = torch.ops.deepspeed.inference_all_reduce_.default
+
+    def slowest(self, seconds):
+        times = self.torch.zeros(RANKS)
+        times[self.rank] = seconds
+        self.all_reduce(times)
+        return max(times.tolist())
+
+    def prepare(self, collective, count):
+        x, function = self.torch.zeros(count), self.all_reduce
+        return lambda: function(x), x.data_ptr()
+
+
+def measure(kind, cases):
+    """Return the microseconds of each `(collective, bytes, between_steps)`."""
+    contender, times = kind(), []
+    for collective, size, between_steps in cases:
+        call, address = contender.prepare(collective, size // 4)
+        if between_steps:
+            times.append(cost_in_a_step(contender, call, partial(ctypes.memset, address, 0, size)))
+        else:
+            times.append(clock.median_microseconds(call, contender.slowest))
+    return times
+
+
+def cost_in_a_step(contender, call, rewrite):
+    """Return what a call adds to a step that writes its input. The ranks take turns to be late."""
+
+    def two_steps():
+        start = time.perf_counter()
+        for seconds in COMPUTE_SECONDS[:: 1 if contender.rank else -1]:
+            end = time.perf_counter() + seconds
+            rewrite()
+            while time.perf_counter() < end:
+                pass
+            call()
+        return time.perf_counter() - start
+
+    contender.slowest(0)
+    seconds = contender.slowest(median(two_steps() for _ in range(STEP_PAIRS)))
+    return (seconds / 2 - max(COMPUTE_SECONDS)) * 1e6
+
+
+def measure_deepspeed(cases):
+    """Call it in a process that starts no other ranks, since they fork from one that has torch."""
+    job = str(secrets.randbits(32))
+    os.environ.update(LOCAL_SIZE=str(RANKS), MASTER_ADDR="benchmark", MASTER_PORT=job)
+    os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+    try:
+        work = partial(measure, DeepSpeed, cases)
+        return launch(RANKS, join_deepspeed, work, ["deepspeed_shm"])[0]
+    finally:  # DeepSpeed leaves its memory behind.
+        for path in Path("/dev/shm").glob(f"*_benchmark_{job}_*"):
+            path.unlink()
+
+
+def join_deepspeed(rank):
+    from deepspeed_shm import module
+
+    os.environ["RANK"] = str(rank)
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])  # as its launcher can
+    module.initialize(RANKS, rank)
+
+
+if __name__ == "__main__":  # under mpiexec
+    from mpi4py import MPI
+
+    result = measure(OpenMpi, json.loads(sys.argv[1]))
+    if MPI.COMM_WORLD.rank == 0:
+        print(json.dumps(result))
