@@ -89,7 +89,7 @@ class Channels::Ring {
   void wait(WaitHooks& hooks) {
     const Membership& member = peers_->member();
     const auto has_moved = [&] { return theirs_->value.load() != seen_; };
-    for (Spin spin(hooks); !peers_->shares_core(peer_) && spin.may_continue();) {
+    for (Spin spin(hooks); spin.may_continue(peers_->shares_core(peer_));) {
       if (Spin::poll(has_moved)) return;
     }
     hooks.before_long_wait();

@@ -104,15 +104,15 @@ int Exchange::open(const Call& call, bool offers) {
 }
 
 bool Exchange::spin_for(int peer, const Track& track) const {
-  Spin spin(hooks_);
-  do {
-    // Do not spin on the core of a rank that has yet to post, since that rank could not run.
+  for (Spin spin(hooks_);;) {
+    bool shares_core = false;
     for (int other = peer; other < size(); ++other) {
-      if (peers_->shares_core(other) && !has_posted(other, track)) return false;
+      shares_core |= peers_->shares_core(other) && !has_posted(other, track);
     }
-    if (Spin::poll([&] { return has_posted(peer, track); })) return true;
-  } while (spin.may_continue());
-  return false;
+    const auto is_ready = [&] { return has_posted(peer, track); };
+    if (shares_core ? is_ready() : Spin::poll(is_ready)) return true;
+    if (!spin.may_continue(shares_core)) return false;
+  }
 }
 
 void Exchange::sleep_for(int peer, const Track& track) {

@@ -51,9 +51,14 @@ bool yield_core() {
 
 }  // namespace
 
-WaitPolicy::Action WaitPolicy::choose(Clock::time_point start, Clock::time_point now) const {
-  if (now - start < kSpinTime) return kSpin;
-  if (now < shared_until_) return now - woke_peer_at_ < kSharedCoreWakeUpPatience ? kSpin : kSleep;
+// Ranks on one core yield to each other, and do not sleep. Both then stay runnable, so the kernel
+// moves one of them if another core is free.
+WaitPolicy::Action WaitPolicy::choose(Clock::time_point start, Clock::time_point now,
+                                      bool shares_core) const {
+  if (!shares_core && now - start < kSpinTime) return kSpin;
+  if (now < shared_until_) {
+    return !shares_core && now - woke_peer_at_ < kSharedCoreWakeUpPatience ? kSpin : kSleep;
+  }
   return now - start < kPatience || now - woke_peer_at_ < kWakeUpPatience ? kYield : kSleep;
 }
 
@@ -64,11 +69,11 @@ void WaitPolicy::note_lost_core(Clock::time_point start, Clock::time_point now,
   if (lost_ > kSharedCoreLoss) shared_until_ = now + kSharedCoreMemory;
 }
 
-bool Spin::may_continue() {
+bool Spin::may_continue(bool shares_core) {
   const auto now = Clock::now();
   if (start_ == Clock::time_point{}) start_ = now;
   if (now - start_ > kLongWait) hooks_.before_long_wait();
-  const WaitPolicy::Action action = policy.choose(start_, now);
+  const WaitPolicy::Action action = policy.choose(start_, now, shares_core);
   if (action == WaitPolicy::kYield && yield_core()) {
     const auto back = Clock::now();
     policy.note_lost_core(start_, back, back - now);

@@ -20,7 +20,8 @@ class WaitPolicy {
  public:
   enum Action { kSpin, kYield, kSleep };
 
-  Action choose(Clock::time_point start, Clock::time_point now) const;
+  // A peer that `shares_core` with this thread cannot run while it spins.
+  Action choose(Clock::time_point start, Clock::time_point now, bool shares_core) const;
 
   void note_woken_peer(Clock::time_point now) { woke_peer_at_ = now; }
   // Another thread ran for `lost` when this one yielded, in the wait that began at `start`.
@@ -46,7 +47,7 @@ class Spin {
     return false;
   }
   // Call it after each `poll` that fails. Returns false once it is time to sleep.
-  bool may_continue();
+  bool may_continue(bool shares_core);
 
  private:
   static void relax() {

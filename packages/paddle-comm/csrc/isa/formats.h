@@ -105,12 +105,26 @@ struct Float16 {
 #endif
 };
 
+// GCC splits a memcpy of 32 bytes in two, and sends it through the stack.
+template <class Vector>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  Vector value;
+};
+
 // `bytes` may stop short of a vector, which is then padded with zeros.
 template <class Format>
 INLINE typename Format::Stored load(const std::byte* from, size_t bytes) {
-  typename Format::Stored value{};
+  using Stored = typename Format::Stored;
+  if (bytes == sizeof(Stored)) return reinterpret_cast<const Unaligned<Stored>*>(from)->value;
+  Stored value{};
   std::memcpy(&value, from, bytes);
   return value;
+}
+
+template <class Vector>
+INLINE void store(std::byte* to, Vector value, size_t bytes) {
+  if (bytes == sizeof value) reinterpret_cast<Unaligned<Vector>*>(to)->value = value;
+  if (bytes != sizeof value) std::memcpy(to, &value, bytes);
 }
 
 // Returns Kernel::of<the dtype's format>, or null for a dtype that is not a float.

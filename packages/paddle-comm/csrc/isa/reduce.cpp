@@ -44,7 +44,7 @@ INLINE void reduce_at(const Operands& operands, size_t offset, size_t bytes) {
   }
   for (int target = 0; target < operands.target_count; ++target) {
     std::byte* to = operands.targets[target] + offset;
-    for (size_t i = 0; i < kVectors; ++i) std::memcpy(to + i * step, &results[i], bytes);
+    for (size_t i = 0; i < kVectors; ++i) store(to + i * step, results[i], bytes);
   }
 }
 
@@ -89,8 +89,7 @@ Reduce for_dtype(DType dtype) {
 INLINE void copy_line(const std::byte* from, std::byte* to) {
   __builtin_prefetch(from + kPrefetchBytes, 0, 2);
   for (size_t at = 0; at < kLineBytes; at += kWidth) {
-    const Words vector = load<Plain<uint32_t>>(from + at, kWidth);
-    std::memcpy(to + at, &vector, kWidth);
+    store(to + at, load<Plain<uint32_t>>(from + at, kWidth), kWidth);
   }
 }
 
