@@ -9,13 +9,11 @@
 namespace paddle_comm {
 namespace {
 
-size_t tune(const char* name, size_t value) { const char* t = getenv(name); return t ? atol(t) : value; }
 // While a rank reads at most this many bytes from its peers, reducing the full tensor on every rank
 // costs less than a second round.
-const size_t kOneRoundBytes = tune("T_ONE", 32 << 10);
+constexpr size_t kOneRoundBytes = 32 << 10;
 // For less than this, staging costs less than the second round of direct access.
-const size_t kMinDirectBytes = tune("T_DIRECT", 16 << 10);
-const size_t kMinChunk = tune("T_MIN", 16 << 10), kMaxChunk = tune("T_MAX", 64 << 10), kParts = tune("T_PARTS", 4);
+constexpr size_t kMinDirectBytes = 32 << 10;
 
 }  // namespace
 
@@ -70,7 +68,7 @@ void Collectives::reduce(const Tensor& tensor, Op op, int destination) {
               [&](int peer) { return peer == rank() ? mine : track.slot(peer); });
   };
   if (!run_directly(call, flat.span(), reduce_own_shard)) {
-    stream(exchange_, call, total, chunk_bytes(total), turn);
+    stream(exchange_, call, total, slot_bytes(), turn);
   }
   if (receives) flat.write_back();
 }
@@ -90,7 +88,7 @@ void Collectives::broadcast(const Tensor& tensor, int source) {
     if (!sends) copy(track.incoming(source), arrived.bytes, flat.data() + arrived.at);
   };
   if (!run_directly(call, flat.span(), fetch)) {
-    stream(exchange_, call, total, chunk_bytes(total), turn);
+    stream(exchange_, call, total, slot_bytes(), turn);
   }
   if (!sends) flat.write_back();
 }
@@ -116,7 +114,7 @@ void Collectives::reduce_scatter(const Tensor& input, const Tensor& output, Op o
     for_each_peer([&](int peer) { copy_from_block(blocks, peer, next, track.slot(peer)); });
   };
   if (!run_directly(call, flat.span(), fetch)) {
-    stream(exchange_, call, total, chunk_bytes(total), turn);
+    stream(exchange_, call, total, slot_bytes(), turn);
   }
 }
 
@@ -138,7 +136,7 @@ void Collectives::scatter(std::byte* joined, const Tensor& output, int root, int
     for_each_peer([&](int peer) { copy_from_block(blocks, peer, next, track.slot(peer)); });
     copy_from_block(blocks, root, arrived, output.data + arrived.at);
   };
-  stream(exchange_, call, output.bytes(), chunk_bytes(output.bytes()), turn);
+  stream(exchange_, call, output.bytes(), slot_bytes(), turn);
 }
 
 void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
@@ -160,7 +158,7 @@ void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
     copy(flat.data() + own, arrived.bytes, output.data + own);
   };
   if (!run_directly(call, flat.span(), fetch)) {
-    stream(exchange_, call, block, chunk_bytes(block), turn);
+    stream(exchange_, call, block, slot_bytes(), turn);
   }
 }
 
@@ -173,7 +171,7 @@ void Collectives::all_to_all(const Tensor& row, const std::vector<Span>& inputs,
     return Span{block.data + at, std::min(block.bytes - at, chunk.bytes)};
   };
   // A rank whose sizes are wrong never joins the first of these rounds, so no tensor changes.
-  stream(exchange_, call, largest, chunk_bytes(largest),
+  stream(exchange_, call, largest, slot_bytes(),
          [&](const Track& track, Chunk arrived, Chunk next) {
            for_each_peer([&](int peer) {
              const Span received = part(outputs[peer], arrived), sent = part(inputs[peer], next);
@@ -230,7 +228,7 @@ void Collectives::all_reduce_bytes(const Call& call, Reduce reduce, Span values,
   if (run_directly(call, values, reduce_own_shard)) return progress(total);
 
   if (total * (size() - 1) <= kOneRoundBytes) {
-    return stream(exchange_, call, total, exchange_.slot_bytes(),
+    return stream(exchange_, call, total, slot_bytes(),
                   [&](const Track& track, Chunk arrived, Chunk next) {
                     std::byte* mine = values.data + arrived.at;
                     reduce_to(mine, arrived.bytes, reduce, [&](int peer) {
@@ -258,7 +256,7 @@ void Collectives::all_reduce_bytes(const Call& call, Reduce reduce, Span values,
     reduce_to(mine, own.bytes, reduce,
               [&](int peer) { return peer == rank() ? mine : track.slot(peer); }, targets);
   };
-  stream(exchange_, call, total, chunk_bytes(total / size()) * size(), turn, reply);
+  stream(exchange_, call, total, slot_bytes() * size(), turn, reply);
 }
 
 void Collectives::gather_bytes(const Call& call, const Tensor& input, const Blocks& joined,
@@ -278,7 +276,7 @@ void Collectives::gather_bytes(const Call& call, const Tensor& input, const Bloc
     if (sends) copy(flat.data() + next.at, next.bytes, track.outgoing());
   };
   if (!run_directly(call, flat.span(), fetch)) {
-    stream(exchange_, call, total, chunk_bytes(total), turn);
+    stream(exchange_, call, total, slot_bytes(), turn);
   }
 }
 
@@ -320,12 +318,6 @@ void Collectives::reduce_to(std::byte* out, size_t bytes, Reduce reduce, Source 
   for (int peer = 0; peer < size(); ++peer) sources_[peer] = source_of(peer);
   targets_[0] = out;
   reduce({sources_.data(), size(), targets_.data(), 1 + more_targets, bytes, size()});
-}
-
-// Returns how much of the `total` bytes for one peer goes in each round.
-size_t Collectives::chunk_bytes(size_t total) const {
-  const size_t part = (total / kParts + kLineBytes - 1) / kLineBytes * kLineBytes;
-  return std::min(std::clamp(part, kMinChunk, kMaxChunk), exchange_.slot_bytes());
 }
 
 void Collectives::copy_from_block(const Blocks& blocks, int block, Chunk chunk, std::byte* to) {

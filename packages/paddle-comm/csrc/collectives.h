@@ -44,7 +44,7 @@ class Collectives {
  private:
   int rank() const { return exchange_.rank(); }
   int size() const { return exchange_.size(); }
-  size_t chunk_bytes(size_t total) const;
+  size_t slot_bytes() const { return exchange_.slot_bytes(); }
 
   void copy(const std::byte* from, size_t bytes, std::byte* to) { kernels_.copy(from, bytes, to); }
   void copy_from_block(const Blocks& blocks, int block, Chunk chunk, std::byte* to);

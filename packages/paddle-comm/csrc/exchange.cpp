@@ -9,7 +9,8 @@
 namespace paddle_comm {
 namespace {
 
-constexpr size_t kMaxSlotBytes = 256 << 10;
+// Smaller chunks pay more often for the first lines of each, which no prefetch covers.
+constexpr size_t kMaxSlotBytes = 128 << 10;
 constexpr size_t kSlotBytesPerRank = 4 << 20;
 
 size_t slot_bytes_for(int size, size_t slots_per_rank) {

@@ -27,7 +27,7 @@ class Row {
       Wide sum[kParts];
       for (size_t p = 0; p < kParts; ++p) sum[p] = Format::widen(a, p) + Format::widen(b, p);
       const Stored rounded = Format::narrow(sum);
-      std::memcpy(residual_ + at, &rounded, bytes);
+      store(residual_ + at, rounded, bytes);
       for (size_t p = 0; p < kParts; ++p) {
         squares[p][i] += Format::widen(rounded, p) * Format::widen(rounded, p);
       }
@@ -54,7 +54,7 @@ class Row {
       Wide y[kParts];
       for (size_t p = 0; p < kParts; ++p) y[p] = Format::widen(x, p) * scale * Format::widen(w, p);
       const Stored rounded = Format::narrow(y);
-      std::memcpy(values_ + at, &rounded, bytes);
+      store(values_ + at, rounded, bytes);
     };
     size_t at = 0;
     for (; at + kStep <= bytes_; at += kStep) write(at, kStep);
