@@ -58,7 +58,8 @@ endif()
 
 # Without Python's build backend, build the stress test instead of the module.
 if(NOT SKBUILD)
-  add_executable(stress tests/native/stress.cpp tests/native/stress_gpu.cpp)
+  add_executable(stress tests/native/stress.cpp tests/native/stress_gpu.cpp
+                        tests/native/stress_waiting.cpp)
   target_include_directories(stress PRIVATE csrc tests/native/host_cuda)
   target_compile_options(stress PRIVATE -Wall -Wextra -Wno-unknown-pragmas -ffp-contract=off)
   # Optimizing it under a sanitizer takes longer than running it.

@@ -37,7 +37,11 @@ class PaddleComm:
 
     def prepare(self, collective, count):
         x, method = self.zeros(count), getattr(self.communicator, collective)
-        counts = {"all_gather": count * RANKS, "reduce_scatter": count // RANKS, "all_to_all": count}
+        counts = {
+            "all_gather": count * RANKS,
+            "reduce_scatter": count // RANKS,
+            "all_to_all": count,
+        }
         if collective not in counts:
             return lambda: method(x), x.data_ptr()
         out = self.paddle.zeros([counts[collective]])

@@ -6,7 +6,13 @@
 namespace paddle_comm {
 
 const char* name_of(Collective collective) {
-  static const char* const names[] = {"all_reduce", "all_reduce_rms_norm", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "reduce", "gather", "scatter", "send", "recv", "empty"};
+  static const char* const names[] = {"all_reduce",     "all_reduce_rms_norm",
+                                      "reduce_scatter", "all_gather",
+                                      "all_to_all",     "broadcast",
+                                      "barrier",        "reduce",
+                                      "gather",         "scatter",
+                                      "send",           "recv",
+                                      "empty"};
   return names[static_cast<int>(collective)];
 }
 

@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kOneRoundBytes = 32 << 10;
 // For less than this, staging costs less than the second round of direct access.
 constexpr size_t kMinDirectBytes = 32 << 10;
+// A gathered result of this size would leave the cache before it was read.
+constexpr size_t kMinUncachedBytes = 16 << 20;
 
 }  // namespace
 
@@ -143,19 +145,20 @@ void Collectives::all_to_all(const Tensor& input, const Tensor& output) {
   const Call call(Collective::kAllToAll, &input);
   const Contiguous flat(input);
   const size_t block = input.bytes() / size();
+  Copy* write = writer_for(input.bytes());
 
   const auto fetch = [&] {
     for (int peer = 0; peer < size(); ++peer) {
-      copy(operands_[peer] + rank() * block, block, output.data + peer * block);
+      write(operands_[peer] + rank() * block, block, output.data + peer * block);
     }
   };
   const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
     for_each_peer([&](int peer) {
-      kernels_.refill(track.slot(peer), output.data + peer * block + arrived.at, arrived.bytes,
-                      flat.data() + peer * block + next.at, next.bytes);
+      write(track.slot(peer), arrived.bytes, output.data + peer * block + arrived.at);
+      copy(flat.data() + peer * block + next.at, next.bytes, track.slot(peer));
     });
     const size_t own = rank() * block + arrived.at;
-    copy(flat.data() + own, arrived.bytes, output.data + own);
+    write(flat.data() + own, arrived.bytes, output.data + own);
   };
   if (!run_directly(call, flat.span(), fetch)) {
     stream(exchange_, call, block, slot_bytes(), turn);
@@ -171,13 +174,13 @@ void Collectives::all_to_all(const Tensor& row, const std::vector<Span>& inputs,
     return Span{block.data + at, std::min(block.bytes - at, chunk.bytes)};
   };
   // A rank whose sizes are wrong never joins the first of these rounds, so no tensor changes.
-  stream(exchange_, call, largest, slot_bytes(),
-         [&](const Track& track, Chunk arrived, Chunk next) {
-           for_each_peer([&](int peer) {
-             const Span received = part(outputs[peer], arrived), sent = part(inputs[peer], next);
-             kernels_.refill(track.slot(peer), received.data, received.bytes, sent.data, sent.bytes);
-           });
-         });
+  stream(
+      exchange_, call, largest, slot_bytes(), [&](const Track& track, Chunk arrived, Chunk next) {
+        for_each_peer([&](int peer) {
+          const Span received = part(outputs[peer], arrived), sent = part(inputs[peer], next);
+          kernels_.refill(track.slot(peer), received.data, received.bytes, sent.data, sent.bytes);
+        });
+      });
   copy(inputs[rank()].data, inputs[rank()].bytes, outputs[rank()].data);
 }
 
@@ -222,21 +225,21 @@ void Collectives::all_reduce_bytes(const Call& call, Reduce reduce, Span values,
     const Chunk own = Shards({0, total}, size())[rank()];
     int targets = 0;
     for_each_peer([&](int peer) { targets_[++targets] = operands_[peer] + own.at; });
-    reduce_to(operands_[rank()] + own.at, own.bytes, reduce,
-              [&](int peer) { return operands_[peer] + own.at; }, targets);
+    reduce_to(
+        operands_[rank()] + own.at, own.bytes, reduce,
+        [&](int peer) { return operands_[peer] + own.at; }, targets);
   };
   if (run_directly(call, values, reduce_own_shard)) return progress(total);
 
   if (total * (size() - 1) <= kOneRoundBytes) {
-    return stream(exchange_, call, total, slot_bytes(),
-                  [&](const Track& track, Chunk arrived, Chunk next) {
-                    std::byte* mine = values.data + arrived.at;
-                    reduce_to(mine, arrived.bytes, reduce, [&](int peer) {
-                      return peer == rank() ? mine : track.incoming(peer);
-                    });
-                    copy(values.data + next.at, next.bytes, track.outgoing());
-                    if (arrived.bytes) progress(arrived.at + arrived.bytes);
-                  });
+    return stream(
+        exchange_, call, total, slot_bytes(), [&](const Track& track, Chunk arrived, Chunk next) {
+          std::byte* mine = values.data + arrived.at;
+          reduce_to(mine, arrived.bytes, reduce,
+                    [&](int peer) { return peer == rank() ? mine : track.incoming(peer); });
+          copy(values.data + next.at, next.bytes, track.outgoing());
+          if (arrived.bytes) progress(arrived.at + arrived.bytes);
+        });
   }
 
   // Each rank reduces one shard of a chunk, and returns the result in the slots that brought it.
@@ -253,8 +256,9 @@ void Collectives::all_reduce_bytes(const Call& call, Reduce reduce, Span values,
     std::byte* mine = values.data + own.at;
     int targets = 0;
     for_each_peer([&](int peer) { targets_[++targets] = track.slot(peer); });
-    reduce_to(mine, own.bytes, reduce,
-              [&](int peer) { return peer == rank() ? mine : track.slot(peer); }, targets);
+    reduce_to(
+        mine, own.bytes, reduce, [&](int peer) { return peer == rank() ? mine : track.slot(peer); },
+        targets);
   };
   stream(exchange_, call, total, slot_bytes() * size(), turn, reply);
 }
@@ -263,15 +267,19 @@ void Collectives::gather_bytes(const Call& call, const Tensor& input, const Bloc
                                bool sends, bool receives) {
   const Contiguous flat(input);
   const size_t total = input.bytes();
+  const auto place = [&, write = writer_for(total * size())](auto* from, int block, Chunk chunk) {
+    joined.for_each_run(block, chunk,
+                        [&](auto* to, Chunk run) { write(from + run.at, run.bytes, to); });
+  };
   const auto fetch = [&] {
     for (int peer = 0; receives && peer < size(); ++peer) {
-      copy_to_block(operands_[peer], joined, peer, {0, total});
+      place(operands_[peer], peer, {0, total});
     }
   };
   const auto turn = [&](const Track& track, Chunk arrived, Chunk next) {
     if (receives) {
-      for_each_peer([&](int peer) { copy_to_block(track.incoming(peer), joined, peer, arrived); });
-      copy_to_block(flat.data() + arrived.at, joined, rank(), arrived);
+      for_each_peer([&](int peer) { place(track.incoming(peer), peer, arrived); });
+      place(flat.data() + arrived.at, rank(), arrived);
     }
     if (sends) copy(flat.data() + next.at, next.bytes, track.outgoing());
   };
@@ -287,7 +295,8 @@ bool Collectives::run_directly(const Call& call, Span operand, Work work) {
   if (operand.bytes < kMinDirectBytes) return false;
   const auto buffer = SharedBuffer::holding(operand);
   const std::vector<int>& ranks = exchange_.peers()->member().ranks;
-  if (!buffer || !std::all_of(ranks.begin(), ranks.end(), [&](int r) { return buffer->data_of(r); })) {
+  if (!buffer ||
+      !std::all_of(ranks.begin(), ranks.end(), [&](int r) { return buffer->data_of(r); })) {
     return false;
   }
 
@@ -321,11 +330,12 @@ void Collectives::reduce_to(std::byte* out, size_t bytes, Reduce reduce, Source 
 }
 
 void Collectives::copy_from_block(const Blocks& blocks, int block, Chunk chunk, std::byte* to) {
-  blocks.for_each_run(block, chunk, [&](auto* from, Chunk run) { copy(from, run.bytes, to + run.at); });
+  blocks.for_each_run(block, chunk,
+                      [&](auto* from, Chunk run) { copy(from, run.bytes, to + run.at); });
 }
 
-void Collectives::copy_to_block(const std::byte* from, const Blocks& blocks, int block, Chunk chunk) {
-  blocks.for_each_run(block, chunk, [&](auto* to, Chunk run) { copy(from + run.at, run.bytes, to); });
+Copy* Collectives::writer_for(size_t result_bytes) const {
+  return result_bytes < kMinUncachedBytes ? kernels_.copy : kernels_.copy_uncached;
 }
 
 template <class Visit>

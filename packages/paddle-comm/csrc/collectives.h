@@ -48,11 +48,12 @@ class Collectives {
 
   void copy(const std::byte* from, size_t bytes, std::byte* to) { kernels_.copy(from, bytes, to); }
   void copy_from_block(const Blocks& blocks, int block, Chunk chunk, std::byte* to);
-  void copy_to_block(const std::byte* from, const Blocks& blocks, int block, Chunk chunk);
+  Copy* writer_for(size_t result_bytes) const;
   template <class Visit>
   void for_each_peer(Visit visit) const;
   template <class Source>
-  void reduce_to(std::byte* out, size_t bytes, Reduce reduce, Source source_of, int more_targets = 0);
+  void reduce_to(std::byte* out, size_t bytes, Reduce reduce, Source source_of,
+                 int more_targets = 0);
 
   template <class Work>
   bool run_directly(const Call& call, Span operand, Work work);

@@ -5,13 +5,13 @@
 namespace paddle_comm {
 
 // isa/ defines these, once in each instruction set's namespace.
-#define DECLARE_KERNELS(isa)                                            \
-  namespace isa {                                                       \
-  Copy copy;                                                            \
-  Refill refill;                                                        \
-  Reduce reduce(DType, Op);                                             \
-  AddRmsNorm add_rms_norm(DType);                                       \
-  constexpr Kernels kKernels{#isa, copy, refill, reduce, add_rms_norm}; \
+#define DECLARE_KERNELS(isa)                                                           \
+  namespace isa {                                                                      \
+  Copy copy, copy_uncached;                                                            \
+  Refill refill;                                                                       \
+  Reduce reduce(DType, Op);                                                            \
+  AddRmsNorm add_rms_norm(DType);                                                      \
+  constexpr Kernels kKernels{#isa, copy, copy_uncached, refill, reduce, add_rms_norm}; \
   }
 DECLARE_KERNELS(portable)
 #ifdef __x86_64__

@@ -39,6 +39,7 @@ using Refill = void(std::byte* slot, std::byte* out, size_t out_bytes, const std
 struct Kernels {
   const char* name;
   Copy* copy;
+  Copy* copy_uncached;  // writes past the cache, and so need not read the old lines first
   Refill* refill;
   Reduce (*reduce)(DType, Op);
   AddRmsNorm (*add_rms_norm)(DType);

@@ -17,9 +17,9 @@ struct NoReply {};
 
 // Sends `total` bytes in chunks of `chunk_bytes`, and keeps one chunk under way on each track.
 //
-// `turn(track, arrived, next)` reads the chunk that has arrived on a track, and writes the next one.
-// If a chunk takes two rounds, `reply(track, chunk)` runs between them. No chunk arrives until the
-// ranks have agreed on `call`, and they arrive in order.
+// `turn(track, arrived, next)` reads the chunk that has arrived on a track, and writes the next
+// one. If a chunk takes two rounds, `reply(track, chunk)` runs between them. No chunk arrives until
+// the ranks have agreed on `call`, and they arrive in order.
 template <class Turn, class Reply = NoReply>
 void stream(Exchange& exchange, const Call& call, size_t total, size_t chunk_bytes, Turn turn,
             Reply reply = {}) {

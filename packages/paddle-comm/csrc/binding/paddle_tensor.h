@@ -86,7 +86,9 @@ class PaddleTensors {
     auto* owner = new Owner{std::move(memory), tensor, {}};
     Tensor& view = owner->view;
     const auto release = [](dlpack::Owned* self) { delete static_cast<Owner*>(self->owner); };
-    const dlpack::Tensor raw{view.data, dlpack::kCpu, 0, view.ndim, view.dtype.code, view.dtype.bits, 1, view.shape, view.strides, 0};
+    const dlpack::Tensor raw{
+        view.data,  dlpack::kCpu, 0, view.ndim, view.dtype.code, view.dtype.bits, 1,
+        view.shape, view.strides, 0};
     owner->owned = {dlpack::kMajorVersion, 0, owner, release, 0, raw};
     void* made = nullptr;
     if (api_->import_owned(&owner->owned, &made) != 0) throw nb::python_error();

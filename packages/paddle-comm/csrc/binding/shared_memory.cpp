@@ -90,9 +90,9 @@ bool SharedMemory::reduce(Object object, Object destination, int op) {
   Tensor tensor;
   int root;
   return tensors_.read_writable(object, tensor) && kernels_.reduce(tensor.dtype, Op(op)) &&
-         read_rank(destination, root) &&
-         run(Collective::kReduce, tensor.bytes(),
-             [&](Open& open) { open.collectives.reduce(tensor, Op(op), root); });
+         read_rank(destination, root) && run(Collective::kReduce, tensor.bytes(), [&](Open& open) {
+           open.collectives.reduce(tensor, Op(op), root);
+         });
 }
 
 bool SharedMemory::broadcast(Object object, Object source) {
@@ -154,9 +154,10 @@ nb::object SharedMemory::gather(Object object, Object destination, Object axis_o
     return nb::bool_(run(Collective::kGather, input.bytes(),
                          [&](Open& open) { open.collectives.gather(input, nullptr, root, axis); }));
   }
-  return run_into(
-      out, joined, object, &input, Collective::kGather, input.bytes(),
-      [&](Collectives& core, const Tensor& output) { core.gather(input, output.data, root, axis); });
+  return run_into(out, joined, object, &input, Collective::kGather, input.bytes(),
+                  [&](Collectives& core, const Tensor& output) {
+                    core.gather(input, output.data, root, axis);
+                  });
 }
 
 nb::object SharedMemory::scatter(Object object, Object source, Object axis_object, Object out) {
@@ -164,9 +165,10 @@ nb::object SharedMemory::scatter(Object object, Object source, Object axis_objec
   int root, axis;
   if (!read_rank(source, root)) return nb::none();
   const bool sends = rank_ == root;
-  const bool valid = object.is_none() && !sends
-                         ? tensors_.read(out, shard) && read_axis(axis_object, shard, axis)
-                         : tensors_.read(object, input) && shard_shape(shard = input, axis_object, axis);
+  const bool valid =
+      object.is_none() && !sends
+          ? tensors_.read(out, shard) && read_axis(axis_object, shard, axis)
+          : tensors_.read(object, input) && shard_shape(shard = input, axis_object, axis);
   if (!valid) return nb::none();
   return run_into(out, shard, object, sends ? &input : nullptr, Collective::kScatter, shard.bytes(),
                   [&](Collectives& core, const Tensor& output) {
@@ -347,7 +349,8 @@ nb::object SharedMemory::run_into(Object out, Tensor result, Object like, const 
     return made;
   }
   Tensor given;
-  if (!tensors_.read_writable(out, given) || !same_dtype_and_shape(given, result)) return nb::none();
+  if (!tensors_.read_writable(out, given) || !same_dtype_and_shape(given, result))
+    return nb::none();
   run(collective, bytes, [&](Open& open) {
     const bool overlaps = input && given.may_overlap(*input);
     const Contiguous flat(given, overlaps ? Contiguous::kReplace : Contiguous::kOverwrite);

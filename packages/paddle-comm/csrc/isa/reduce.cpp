@@ -101,6 +101,24 @@ void copy(const std::byte* from, size_t bytes, std::byte* to) {
   if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
 }
 
+void copy_uncached(const std::byte* from, size_t bytes, std::byte* to) {
+  size_t at = 0;
+#ifdef __AVX2__
+  if (bytes < kPrefetchBytes) return copy(from, bytes, to);
+  at = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
+  std::memcpy(to, from, at);
+  for (; at + kLineBytes <= bytes; at += kLineBytes) {
+    __builtin_prefetch(from + at + kPrefetchBytes, 0, 2);
+    for (size_t half = at; half < at + kLineBytes; half += sizeof(__m256i)) {
+      const __m256i vector = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half));
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + half), vector);
+    }
+  }
+  _mm_sfence();
+#endif
+  copy(from + at, bytes - at, to + at);
+}
+
 void refill(std::byte* slot, std::byte* out, size_t out_bytes, const std::byte* next,
             size_t next_bytes) {
   size_t at = 0;

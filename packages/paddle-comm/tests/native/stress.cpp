@@ -12,8 +12,10 @@
 #include <random>
 #include <thread>
 
+#include "channels.h"
 #include "collectives.h"
 #include "errors.h"
+#include "shared_buffer.h"
 #include "stress.h"
 
 using namespace paddle_comm;
@@ -32,6 +34,13 @@ class Matrix {
       : data_(new std::byte[rows * columns * dtype.bytes()]),
         tensor{data_.get(), dtype, 2, {rows, columns}, {columns, 1}} {
     if (transposed) tensor.strides[0] = 1, tensor.strides[1] = rows;
+  }
+
+  // Moves it to memory that the other ranks can reach. Every rank must call this.
+  void share(Exchange& exchange) {
+    if (tensor.bytes() == 0) return;
+    shared_ = SharedBuffer::create(exchange, tensor);
+    tensor.data = shared_->data();
   }
 
   void fill(const std::function<float(size_t)>& wanted) {
@@ -72,18 +81,40 @@ class Matrix {
   }
 
   std::unique_ptr<std::byte[]> data_;
+  std::shared_ptr<SharedBuffer> shared_;
 
  public:
   Tensor tensor;
 };
 
-void run_a_step(Collectives& core, std::mt19937& script, bool transposed, int step) {
+// Rank `from` sends `from + 2 * to` rows to rank `to`.
+void run_unequal_all_to_all(Collectives& core, DType dtype, size_t columns, int step) {
   const int rank = core.exchange().rank(), size = core.exchange().size();
-  const int kind = script() % 8, source = script() % size;
+  std::vector<Matrix> sent, received;
+  std::vector<Span> inputs, outputs;
+  for (int peer = 0; peer < size; ++peer) {
+    const Tensor in = sent.emplace_back(dtype, rank + 2 * peer, columns).tensor;
+    const Tensor out = received.emplace_back(dtype, peer + 2 * rank, columns).tensor;
+    sent[peer].fill([&](size_t i) { return value(rank, i + peer, step); });
+    inputs.push_back({in.data, in.bytes()});
+    outputs.push_back({out.data, out.bytes()});
+  }
+  core.all_to_all({nullptr, dtype, 1, {-1}, {1}}, inputs, outputs);
+  for (int peer = 0; peer < size; ++peer) {
+    received[peer].check("all_to_all", [&](size_t i) { return value(peer, i + rank, step); });
+  }
+}
+
+void run_a_step(Collectives& core, Channels& channels, std::mt19937& script, bool transposed,
+                int step) {
+  const int rank = core.exchange().rank(), size = core.exchange().size();
+  const int kind = script() % 13, source = script() % size;
   const DType dtype = kDTypes[script() % (kind == 7 ? 3 : 4)];
   const size_t columns = script() % (1 << script() % 18);
 
+  // A transposed tensor is staged, so some calls mix shared operands with others.
   Matrix mine(dtype, size, columns, transposed);
+  if (script() % 3 == 0 && size > 1) mine.share(core.exchange());
   mine.fill([&](size_t i) { return value(rank, i, step); });
   const auto reduced = [&](size_t i, bool largest = false) {
     int result = 0;
@@ -116,6 +147,24 @@ void run_a_step(Collectives& core, std::mt19937& script, bool transposed, int st
   } else if (kind == 6) {
     core.broadcast(mine.tensor, source);
     mine.check("broadcast", [&](size_t i) { return value(source, i, step); });
+  } else if (kind == 8) {
+    core.reduce(mine.tensor, Op::kSum, source);
+    mine.check("reduce",
+               [&](size_t i) { return rank == source ? reduced(i) : value(rank, i, step); });
+  } else if (kind == 9) {
+    Matrix all(dtype, size * size, columns), back(dtype, size, columns);
+    core.gather(mine.tensor, all.tensor.data, source, 0);
+    core.scatter(all.tensor.data, back.tensor, source, 0);
+    back.check("gather and scatter", [&](size_t i) { return value(rank, i, step); });
+  } else if (kind == 10) {
+    run_unequal_all_to_all(core, dtype, columns / size, step);
+  } else if (kind >= 11) {  // every rank sends before any receives
+    if (size == 1) return;
+    WaitHooks hooks;
+    const int previous = (rank + size - 1) % size;
+    channels.send(mine.tensor, (rank + 1) % size, hooks);
+    channels.receive(mine.tensor, previous, hooks);
+    mine.check("send and receive", [&](size_t i) { return value(previous, i, step); });
   } else {  // the residual brings every sum to 64, so the norm gives the weight
     Matrix residual(dtype, size, columns, !transposed), weight(dtype, 1, columns);
     residual.fill([&](size_t i) { return 64 - reduced(i); });
@@ -142,12 +191,14 @@ void run_a_rank(std::shared_ptr<Segment> segment, int rank, int size, unsigned s
   WaitHooks hooks;
   Collectives core(Exchange(std::move(segment), {rank, ranks, 120}, hooks),
                    kernels[(seed + rank) % kernels.size()]);
+  Channels channels(core.exchange().peers());
 
   std::mt19937 script(seed), own(seed * 100 + rank);
   for (int step = 0; step < 120; ++step) {
     if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 2000));
-    run_a_step(core, script, own() % 4 == 0, step);
+    run_a_step(core, channels, script, own() % 4 == 0, step);
   }
+  channels.flush(hooks);
   if (size == 1) return;
 
   // Every rank then races to report one fault.
@@ -184,6 +235,20 @@ void stall() {
   expect_error([&] { late.round(); }, "rank 2 did not join");
 }
 
+void copy_past_the_cache() {
+  for (const Kernels& kernels : available_kernels()) {
+    for (const size_t offset : {0, 1, 32, 63}) {
+      for (const size_t bytes : {0, 5, 2048, 4096, 10001}) {
+        Matrix from({DType::kInt, 8}, 1, bytes), to({DType::kInt, 8}, 1, offset + bytes);
+        from.fill([](size_t i) { return i % 101; });
+        to.fill([](size_t) { return -1; });
+        kernels.copy_uncached(from.tensor.data, bytes, to.tensor.data + offset);
+        to.check("the copy", [&](size_t i) { return i < offset ? -1.f : (i - offset) % 101; });
+      }
+    }
+  }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -204,4 +269,6 @@ int main(int count, char** arguments) {
     stress_gpu_kernels(seed);
   }
   stall();
+  copy_past_the_cache();
+  stress_waiting();
 }

@@ -11,3 +11,4 @@ inline void expect(bool ok, const std::string& what) {
 }
 
 void stress_gpu_kernels(unsigned seed);
+void stress_waiting();
