@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import paddle.distributed as dist
@@ -30,8 +31,9 @@ def _connect_store() -> Any:
     store = global_store()
     address = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "")
     ports = {os.environ.get("MASTER_PORT"), address.split(",")[0].rpartition(":")[2]}
-    for name in os.listdir("/proc/self/fd"):  # Paddle does not expose the socket.
-        with suppress(OSError), socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as own:
+    # Paddle does not expose the socket.
+    for fd in (int(path.name) for path in Path("/proc/self/fd").iterdir()):
+        with suppress(OSError), socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as own:
             if isinstance(peer := own.getpeername(), tuple) and str(peer[1]) in ports:
                 own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return store
