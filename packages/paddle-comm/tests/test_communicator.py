@@ -446,7 +446,7 @@ def in_a_graph(full_graph):
         communicator.all_to_all(x + 6, out=out)
         return [
             communicator.recv(x * 0, 1 - communicator.rank),
-            x + 0 if gathered is None else gathered,
+            gathered if communicator.rank == 1 else x + 0,
             out,
             communicator.reduce(x + 5, 1, "prod"),
             communicator.scatter(x, 1, axis=1),
