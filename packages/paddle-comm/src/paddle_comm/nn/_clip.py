@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import paddle
 from paddle import Tensor
 
+from paddle_comm.nn._layout import Layout, layout_of
 from paddle_comm.nn._parameters import GroupLike, communicator_for
 
 
@@ -58,7 +59,7 @@ def clip_grad_norm_(
         for parameter, gradient in pairs:
             # Only rank 0 adds a replicated parameter.
             if communicator.rank == 0 or getattr(parameter, "is_distributed", False):
-                squares += _at_least_float32(gradient).square().sum().astype(paddle.float64)
+                squares += own_share_of_norm(gradient, layout_of(parameter))
         norm = communicator.all_reduce(squares).sqrt()
         scale = 1 / (norm / max_norm).clip(min=1.0)
         for _, gradient in pairs:
@@ -66,5 +67,10 @@ def clip_grad_norm_(
     return norm
 
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.element_size() >= 4 else tensor.astype(paddle.float32)
+def own_share_of_norm(gradient: Tensor, layout: Layout | None, order: float = 2) -> Tensor:
+    """Return this rank's term of `sum(abs(gradient) ** order)`, in float64."""
+    values = gradient if gradient.element_size() >= 4 else gradient.astype(paddle.float32)
+    terms = values.square() if order == 2 else values.abs()
+    if layout is not None and layout.shared_spans:
+        terms *= layout.shares(terms)
+    return terms.sum().astype(paddle.float64)

@@ -3,6 +3,7 @@
 The four functions correspond to Megatron's copy, reduce, scatter and gather mappings.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -12,51 +13,76 @@ from paddle.jit.marker import unified
 
 from paddle_comm._communicator import Communicator
 from paddle_comm._static import transform_gradient
+from paddle_comm.nn._layout import Layout
+
+GradientCheck = Callable[[Tensor], None] | None
 
 
-class _SumGradient(PyLayer):
+class CopyToRanks(PyLayer):
     @staticmethod
-    def forward(context: Any, x: Tensor, communicator: Communicator) -> Tensor:
-        context.communicator = communicator
+    def forward(context: Any, x: Tensor, sum_gradient: Callable[[Tensor], Tensor]) -> Tensor:
+        context.sum_gradient = sum_gradient
         return x.clone()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return reduce_from_ranks(gradient.clone(), context.communicator)
+        return context.sum_gradient(gradient)
 
 
-class _Gather(PyLayer):
+class ReduceFromRanks(PyLayer):
     @staticmethod
-    def forward(context: Any, x: Tensor, communicator: Communicator) -> Tensor:
-        context.communicator = communicator
+    def forward(context: Any, x: Tensor, communicator: Communicator, check: GradientCheck) -> Any:
+        context.communicator, context.check = communicator, check
+        return communicator.all_reduce(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        if context.check:
+            context.check(gradient)
+        # Each rank uses the gradient differently, which matters for second-order gradients.
+        return copy_to_ranks(gradient, context.communicator)
+
+
+class GatherFromRanks(PyLayer):
+    @staticmethod
+    def forward(context: Any, x: Tensor, communicator: Communicator, check: GradientCheck) -> Any:
+        context.communicator, context.check = communicator, check
         return communicator.all_gather(x, axis=-1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
+        if context.check:
+            context.check(gradient)
         return scatter_to_ranks(gradient, context.communicator).clone()
 
 
 @unified
 def copy_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     """Return a replicated value that each rank will use differently. Its gradient is summed."""
-    if communicator.size == 1 or not _needs_gradient(x):
+    if communicator.size == 1 or not needs_gradient(x):
         return x
-    result: Tensor
-    if paddle.in_dynamic_mode():
-        result = _SumGradient.apply(x, communicator)  # type: ignore[no-untyped-call]
-    else:
-        result = transform_gradient(x, communicator.all_reduce)
+    return _copy(x, lambda gradient: reduce_from_ranks(gradient.clone(), communicator))
+
+
+@unified
+def copy_shared_heads(parameter: Tensor, layout: Layout) -> Tensor:
+    """Return a shard whose replicated heads get their gradient from all the ranks that use them."""
+    return _copy(parameter, layout.sum_shared) if needs_gradient(parameter) else parameter
+
+
+def _copy(x: Tensor, sum_gradient: Callable[[Tensor], Tensor]) -> Tensor:
+    apply: Any = CopyToRanks.apply if paddle.in_dynamic_mode() else transform_gradient
+    result: Tensor = apply(x, sum_gradient)
     return result
 
 
 @unified
-def reduce_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
+def reduce_from_ranks(x: Tensor, communicator: Communicator, check: GradientCheck = None) -> Tensor:
     """Sum partial values over the ranks, in place. The gradient passes straight through."""
-    communicator.all_reduce(x)
-    if not x.stop_gradient and paddle.in_dynamic_mode():
-        # Each rank uses the gradient differently, which matters for second-order gradients.
-        x.register_hook(lambda gradient: copy_to_ranks(gradient, communicator))
-    return x
+    if x.stop_gradient or not paddle.in_dynamic_mode():
+        return communicator.all_reduce(x)
+    total: Tensor = ReduceFromRanks.apply(x, communicator, check)  # type: ignore[no-untyped-call]
+    return total
 
 
 @unified
@@ -66,12 +92,12 @@ def scatter_to_ranks(x: Tensor, communicator: Communicator) -> Tensor:
 
 
 @unified
-def gather_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
+def gather_from_ranks(x: Tensor, communicator: Communicator, check: GradientCheck = None) -> Tensor:
     """Concatenate the ranks' shards along the last dimension."""
-    if not _needs_gradient(x):
+    if not needs_gradient(x):
         return communicator.all_gather(x, axis=-1)
     if paddle.in_dynamic_mode():
-        full: Tensor = _Gather.apply(x, communicator)  # type: ignore[no-untyped-call]
+        full: Tensor = GatherFromRanks.apply(x, communicator, check)  # type: ignore[no-untyped-call]
         return full
     # In a graph, the gathered tensor has no gradient, so put `x` itself in this rank's place.
     shards = communicator.all_gather(x, axis=-1).split(communicator.size, axis=-1)
@@ -79,5 +105,5 @@ def gather_from_ranks(x: Tensor, communicator: Communicator) -> Tensor:
     return paddle.concat(shards, axis=-1)
 
 
-def _needs_gradient(x: Tensor) -> bool:
+def needs_gradient(x: Tensor) -> bool:
     return not x.stop_gradient and paddle.is_grad_enabled()

@@ -1,19 +1,27 @@
 """The layers. Each holds this rank's shard of the weight that the serial layer would have."""
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.distributed import ShardedWeight
 from paddle.jit.marker import unified
 from paddle.nn import Layer, functional
 
 from paddle_comm._calls import shapes_match
-from paddle_comm.nn._gradients import (
-    copy_to_ranks,
-    gather_from_ranks,
-    reduce_from_ranks,
-    scatter_to_ranks,
+from paddle_comm._private import outside_sot
+from paddle_comm.nn import _patches
+from paddle_comm.nn._checks.layer import (
+    Checks,
+    begin_shards,
+    end_shards,
+    gather_output,
+    reduce_output,
+    take_input,
 )
+from paddle_comm.nn._gradients import copy_shared_heads, copy_to_ranks, scatter_to_ranks
+from paddle_comm.nn._layout import Layout, set_layout
 from paddle_comm.nn._parameters import (
     GroupLike,
     check_divisible,
@@ -21,11 +29,48 @@ from paddle_comm.nn._parameters import (
     communicator_for,
     create_shard,
     set_bias,
-    shard_bounds,
 )
+from paddle_comm.nn._patches.checkpoints import describe_shard
 
 
-class ColumnParallelLinear(Layer):
+class ShardedLayer(Layer):
+    """The base of the layers that hold shards."""
+
+    def _set_up(self, name: str, layouts: dict[str, Layout]) -> None:
+        """Take the layouts of the sharded parameters, by their names. `shard` also calls this."""
+        self.communicator = layouts["weight"].communicator
+        self._layouts, self._checks = layouts, Checks(name, self.communicator)
+        self._shares_heads = bool(layouts["weight"].shared_spans)
+        if self.communicator.size > 1:
+            _patches.install()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "training" and (checks := vars(self).get("_checks")) and checks.region:
+            checks.region.set_training(value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, layout in self._layouts.items():  # The copy of a parameter is a plain one.
+            set_layout(getattr(self, name), layout)
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, ShardedWeight]:
+        """Return the layer's state for `dist.save_state_dict` and `dist.load_state_dict`.
+
+        Args:
+            structured_name_prefix: The text to put before each key.
+
+        Returns:
+            Each parameter, with the shape of the full one and its place there.
+        """
+        state = super().sharded_state_dict(structured_name_prefix)
+        for name, layout in self._layouts.items():
+            key = structured_name_prefix + name
+            state[key] = describe_shard(key, getattr(self, name), layout)
+        return state
+
+
+class ColumnParallelLinear(ShardedLayer):
     """A linear layer whose output features are sharded among the ranks.
 
     Args:
@@ -77,9 +122,14 @@ class ColumnParallelLinear(Layer):
         self.communicator = communicator_for(mp_group)
         self.gather_output = gather_output
         check_divisible("out_features", out_features, self.communicator)
-        self.weight = create_shard(self, [in_features, out_features], axis=1, attr=weight_attr)
-        bias = create_shard(self, [out_features], axis=0, is_bias=True) if has_bias else None
+        layouts, bias = {"weight": Layout.even(self.communicator, 1, out_features)}, None
+        shape = [in_features, out_features]
+        self.weight = create_shard(self, shape, layouts["weight"], attr=weight_attr)
+        if has_bias:
+            layouts["bias"] = layouts["weight"].on_axis(0)
+            bias = create_shard(self, [out_features], layouts["bias"], is_bias=True)
         set_bias(self, bias)
+        self._set_up(self.full_name(), layouts)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer. Every rank must call this.
@@ -91,13 +141,23 @@ class ColumnParallelLinear(Layer):
             All output features if `gather_output` is set, and otherwise this rank's shard of them.
 
         Raises:
-            CommError: The collective failed.
+            CommError: The collective failed, or in the first calls, the ranks' inputs differ.
         """
-        y = _add_bias(paddle.matmul(copy_to_ranks(x, self.communicator), self.weight), self.bias)
-        return gather_from_ranks(y, self.communicator) if self.gather_output else y
+        return _run(self, x)
+
+    def _compute(self, x: Tensor) -> Tensor:
+        weight, bias, checks = self.weight, self.bias, self._checks
+        x = copy_to_ranks(take_input(x, weight, checks, True), self.communicator)
+        if self._shares_heads:
+            weight = copy_shared_heads(weight, self._layouts["weight"])
+            bias = None if bias is None else copy_shared_heads(bias, self._layouts["bias"])
+        y = _add_bias(paddle.matmul(x, weight), bias)
+        if self.gather_output:
+            return gather_output(y, checks)
+        return begin_shards(y, checks, self.training)
 
 
-class RowParallelLinear(Layer):
+class RowParallelLinear(ShardedLayer):
     """A linear layer whose input features are sharded among the ranks. Its output is replicated.
 
     Args:
@@ -149,8 +209,10 @@ class RowParallelLinear(Layer):
         self.communicator = communicator_for(mp_group)
         self.input_is_parallel = input_is_parallel
         check_divisible("in_features", in_features, self.communicator)
-        self.weight = create_shard(self, [in_features, out_features], axis=0, attr=weight_attr)
+        layout = Layout.even(self.communicator, 0, in_features)
+        self.weight = create_shard(self, [in_features, out_features], layout, attr=weight_attr)
         set_bias(self, self.create_parameter([out_features], is_bias=True) if has_bias else None)
+        self._set_up(self.full_name(), {"weight": layout})
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer. Every rank must call this.
@@ -164,14 +226,21 @@ class RowParallelLinear(Layer):
 
         Raises:
             CommError: The collective failed.
+            RuntimeError: The code since the column layer would not train as the serial model does.
         """
-        if not self.input_is_parallel:
+        return _run(self, x)
+
+    def _compute(self, x: Tensor) -> Tensor:
+        weight, checks = self.weight, self._checks
+        x = take_input(x, weight, checks, not self.input_is_parallel)
+        if self.input_is_parallel:
+            x = end_shards(x, checks, self.training)
+        else:
             x = scatter_to_ranks(x, self.communicator)
-        y = reduce_from_ranks(paddle.matmul(x, self.weight), self.communicator)
-        return _add_bias(y, self.bias)
+        return _add_bias(reduce_output(paddle.matmul(x, weight), checks), self.bias)
 
 
-class VocabParallelEmbedding(Layer):
+class VocabParallelEmbedding(ShardedLayer):
     """An embedding whose rows are sharded among the ranks. Its output is replicated.
 
     Args:
@@ -218,7 +287,9 @@ class VocabParallelEmbedding(Layer):
         self.num_embeddings = num_embeddings
         self.padding_idx: int | None = None
         check_one_per_rank("num_embeddings", num_embeddings, self.communicator)
-        self.weight = create_shard(self, [num_embeddings, embedding_dim], axis=0, attr=weight_attr)
+        layout = Layout.even(self.communicator, 0, num_embeddings)
+        self.weight = create_shard(self, [num_embeddings, embedding_dim], layout, attr=weight_attr)
+        self._set_up(self.full_name(), {"weight": layout})
 
     def forward(self, x: Tensor) -> Tensor:
         """Look up ids. Every rank must call this.
@@ -230,16 +301,20 @@ class VocabParallelEmbedding(Layer):
             The replicated embeddings, of shape `[*x.shape, embedding_dim]`.
 
         Raises:
-            CommError: The collective failed.
+            CommError: The collective failed, or in the first calls, the ranks' ids differ.
             ValueError: An id is out of range. Every rank raises this.
         """
-        start, stop = shard_bounds(self.num_embeddings, self.communicator)
+        return _run(self, x)
+
+    def _compute(self, x: Tensor) -> Tensor:
+        x = take_input(x, self.weight, self._checks, True)
+        start, stop = self._layouts["weight"].own_spans[0]
         rows, is_local = _to_local_ids(x, start, stop, self.num_embeddings)
         if self.padding_idx is not None:
             is_local = is_local & (x != self.padding_idx)
         vectors = functional.embedding(rows, self.weight)
         vectors = paddle.where(is_local.unsqueeze(-1), vectors, paddle.zeros([], vectors.dtype))
-        return reduce_from_ranks(vectors, self.communicator)
+        return reduce_output(vectors, self._checks)
 
 
 class ParallelCrossEntropy(Layer):
@@ -275,6 +350,7 @@ class ParallelCrossEntropy(Layer):
         super().__init__()
         self.communicator = communicator_for(mp_group)
         self.ignore_index = ignore_index
+        self._checks = Checks(self.full_name(), self.communicator)
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
         """Compute each label's loss. Every rank must call this.
@@ -287,13 +363,17 @@ class ParallelCrossEntropy(Layer):
             The replicated losses, of shape `[..., 1]`. They are float32, unless `input` is float64.
 
         Raises:
-            CommError: A collective failed.
+            CommError: A collective failed, or in the first calls, the ranks' labels differ.
             ValueError: `label` has the wrong shape. For a label that is out of range, every rank
                 raises Paddle's own `ValueError` or `IndexError`.
         """
-        communicator = self.communicator
+        return _run(self, input, label)
+
+    def _compute(self, input: Tensor, label: Tensor) -> Tensor:
+        communicator, checks = self.communicator, self._checks
+        input = end_shards(input, checks, self.training)
         logits = input if input.dtype == paddle.float64 else input.astype(paddle.float32)
-        label = _as_column(label, logits)
+        label = take_input(_as_column(label, logits), None, checks, True)
         is_counted = label != self.ignore_index
         label = paddle.where(is_counted, label, paddle.zeros_like(label))
 
@@ -309,13 +389,22 @@ class ParallelCrossEntropy(Layer):
         zero = paddle.zeros([], logits.dtype)
         target = paddle.where(is_local, shifted.take_along_axis(columns, -1, broadcast=False), zero)
         terms = paddle.concat([shifted.exp().sum(axis=-1, keepdim=True), target], axis=-1)
-        sum_exp, target = reduce_from_ranks(terms, communicator).split(2, axis=-1)
+        sum_exp, target = reduce_output(terms, checks).split(2, axis=-1)
         return paddle.where(is_counted, sum_exp.log() - target, zero)
 
 
+def _run(layer: Any, *inputs: Tensor) -> Tensor:
+    """SOT may cut its graphs anywhere, which would hide dropout and weights from the checks."""
+    compute: Callable[..., Tensor] = layer._compute
+    if layer.training and layer.communicator.size > 1:
+        return outside_sot(compute, *inputs)
+    return compute(*inputs)
+
+
 def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    # The two dtypes differ under `auto_cast`.
-    return y if bias is None else y + bias.astype(y.dtype)
+    if bias is None:
+        return y
+    return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))  # as under `auto_cast`
 
 
 @unified

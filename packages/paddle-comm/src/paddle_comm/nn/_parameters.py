@@ -1,6 +1,6 @@
 """Creates and shards parameters, and finds the communicator that a group's layers share."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import paddle
@@ -8,7 +8,8 @@ from paddle.distributed.communication.group import Group
 
 from paddle_comm._communicator import Communicator
 from paddle_comm._groups import model_parallel_group
-from paddle_comm._private import is_lazy
+from paddle_comm._private import is_initialized, lazy_initializer, set_lazy_shape
+from paddle_comm.nn._layout import Layout, set_layout
 
 GroupLike = Group | Communicator | None
 
@@ -35,40 +36,45 @@ def check_one_per_rank(name: str, length: int, communicator: Communicator) -> No
         raise ValueError(f"{name} is {length}, which is fewer than the {communicator.size} ranks")
 
 
-def shard_bounds(length: int, communicator: Communicator) -> tuple[int, int]:
-    """Return the start and the end of this rank's shard of a dimension."""
-    rank, size = communicator.rank, communicator.size
-    return length * rank // size, length * (rank + 1) // size
-
-
 def create_shard(
-    layer: Any, shape: list[int], *, axis: int, attr: Any = None, is_bias: bool = False
+    layer: Any, shape: list[int], layout: Layout, *, attr: Any = None, is_bias: bool = False
 ) -> Any:
     """Create this rank's shard of a parameter whose full shape is `shape`."""
-    start, stop = shard_bounds(shape[axis], layer.communicator)
-    shard_shape = [*shape[:axis], stop - start, *shape[axis + 1 :]]
+    shard_shape = layout.shard_shape(shape)
     # Initializing the full parameter reproduces the serial layer's values. If ranks with one seed
     # initialized only their shards, all shards would be equal.
-    can_slice = paddle.in_dynamic_mode() and not is_lazy()
-    parameter = layer.create_parameter(shape if can_slice else shard_shape, attr, is_bias=is_bias)
-    if list(parameter.shape) == shard_shape:  # As in fleet, `attr` may also assign just the shard.
-        _mark_distributed(parameter, axis, layer.communicator)
-    elif list(parameter.shape) == shape:
-        shard_parameter(parameter, axis, layer.communicator)
-    else:
+    first_shape = shape if paddle.in_dynamic_mode() else shard_shape
+    parameter = layer.create_parameter(first_shape, attr, is_bias=is_bias)
+    if list(parameter.shape) not in (shape, shard_shape):  # As in fleet, `attr` may assign either.
         raise ValueError(
             f"weight_attr gave the shape {list(parameter.shape)}. Give the full weight, {shape}, "
             f"or this rank's shard, {shard_shape}."
         )
+    shard_parameter(parameter, layout)
     return parameter
 
 
-def shard_parameter(parameter: Any, axis: int, communicator: Communicator) -> None:
+def shard_parameter(parameter: Any, layout: Layout) -> None:
     """Shard a full parameter in place, so that it keeps its name, its settings and its ties."""
-    start, stop = shard_bounds(parameter.shape[axis], communicator)
-    with paddle.no_grad():
-        parameter.data = paddle.slice(parameter, [axis], [start], [stop]).clone()
-    _mark_distributed(parameter, axis, communicator)
+    set_layout(parameter, layout)
+    shard_shape = layout.shard_shape(parameter.shape)
+    if list(parameter.shape) == shard_shape:
+        return
+    if is_initialized(parameter):
+        parameter.data = layout.take(parameter.detach())
+        return
+    set_lazy_shape(parameter, shard_shape)
+    if initialize := lazy_initializer(parameter):
+        parameter.set_init_func(partial(_initialize_shard, initialize, layout))
+
+
+def _initialize_shard(initialize: Any, layout: Layout, parameter: Any, block: None) -> None:
+    if is_initialized(parameter):
+        parameter.data = paddle.empty(layout.full_shape(parameter.shape), parameter.dtype)
+    else:
+        set_lazy_shape(parameter, layout.full_shape(parameter.shape))
+    initialize(parameter, block)
+    shard_parameter(parameter, layout)
 
 
 def set_bias(layer: Any, bias: Any) -> None:
@@ -78,10 +84,3 @@ def set_bias(layer: Any, bias: Any) -> None:
     """
     vars(layer).pop("bias", None)
     layer.add_parameter("bias", bias)
-
-
-def _mark_distributed(parameter: Any, axis: int, communicator: Communicator) -> None:
-    """Set the attributes that fleet's optimizers and checkpoints read."""
-    parameter.is_distributed = communicator.size > 1
-    if communicator.size > 1:
-        parameter.split_axis = axis

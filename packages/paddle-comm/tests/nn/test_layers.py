@@ -20,14 +20,7 @@ from paddle_comm.nn import (
     shard,
 )
 
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def assert_close(actual, expected, note=""):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), note
-    np.testing.assert_allclose(actual.numpy(), expected.numpy(), 2e-4, 2e-5, err_msg=note)
+from .models import assert_close, compile_as, slow
 
 
 def own_shard(full, parameter):
@@ -49,10 +42,6 @@ def assert_trains_alike(parallel, serial, *inputs):
     for (name, ours), theirs in pairs:
         assert_close(ours, own_shard(theirs, ours), name)
         assert_close(ours.grad, own_shard(theirs.grad, ours), name)
-
-
-def compile_as(model, mode):
-    return model if mode == "eager" else paddle.jit.to_static(model, full_graph=mode == "ast")
 
 
 def build_from_layers(path, mode):
