@@ -13,6 +13,7 @@
 #include "pybind11/stl.h"
 #include "python.h"
 #include "redirect.h"
+#include "reshard.h"
 #include "rings.h"
 
 namespace paddle::pybind {
@@ -77,6 +78,7 @@ std::shared_ptr<Group> across_hosts(const std::string& key, int rank, std::vecto
 void take_over(GroupForRanks group_for_ranks) {
   redirect_rings(std::move(group_for_ranks));
   replace_kernels();
+  ReshardInPlanes::install();
   redirect(Library::kPaddle, "_ZN6paddle6pybind22ThrowExceptionToPython", "",
            translate_for_eager_ops);
 }
@@ -129,6 +131,8 @@ PYBIND11_MODULE(_bridge, module) {
 
   py::class_<Group, dist::ProcessGroup, std::shared_ptr<Group>> group_class(module, "Group");
   bind_list_calls(group_class);
+  // `shutdown_process_group` frees NCCL's GPU memory for a while, and this group has none.
+  group_class.def("shutdown", &Group::synchronize).def("restart", [](Group&) {});
   group_class.def("synchronize", &Group::synchronize)
       .def(
           "flush", [](Group& group) { group.scheduler().flush(); }, unlocked)

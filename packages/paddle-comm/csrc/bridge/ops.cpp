@@ -187,6 +187,16 @@ void c_identity(const Context& context, const DenseTensor& x, int, bool, bool, D
   if (x.numel()) std::memmove(out->data(), x.data(), x.numel() * phi::SizeOf(x.dtype()));
 }
 
+// A graph's collectives are synchronous, so these have nothing to wait for.
+void sync_calc_stream(const Context&, const DenseTensor& x, DenseTensor* out) {
+  if (out != &x) *out = x;
+}
+
+void sync_comm_stream(const Context& context, const std::vector<const DenseTensor*>& xs, int,
+                      std::vector<DenseTensor*> outs) {
+  for (size_t i = 0; i < xs.size(); ++i) sync_calc_stream(context, *xs[i], outs[i]);
+}
+
 void c_scatter(const Context& context, const DenseTensor& x, int ring_id, int root, int ranks, bool,
                DenseTensor* out) {
   allocate(context, out, x, scaled(x.dims(), 0, 1, ranks));
@@ -358,6 +368,8 @@ void replace_kernels() {
   REGISTER(partial_send);
   REGISTER(reduce);
   REGISTER(reduce_scatter);
+  REGISTER(sync_calc_stream);
+  REGISTER(sync_comm_stream);
 #undef REGISTER
   register_kernel<broadcast>("c_broadcast");
   register_kernel<c_allreduce<dist::ReduceOp::MAX>>("c_allreduce_max");

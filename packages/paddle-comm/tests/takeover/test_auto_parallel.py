@@ -8,11 +8,14 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.distributed import Partial, Replicate, Shard
+from paddle.distributed.auto_parallel.pipelining import schedules
+from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
 from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
+from paddle.distributed.fsdp.fully_shard import fully_shard
 from paddle.io import BatchSampler, DataLoader, TensorDataset
 
-from .serial import ROWS, assert_close, batches, perceptron, train
+from .serial import ROWS, assert_close, batches, momentum, perceptron, train
 from .test_collectives import DTYPES, assert_holds, tensor_of, values
 
 PLACEMENTS = {"R": Replicate(), "0": Shard(0), "1": Shard(1), "2": Shard(2), "P": Partial()}
@@ -58,26 +61,42 @@ def test_reshard_between_placements(backend_ranks, hosts, shape, whole_shape, li
     backend_ranks(hosts, reshard_each_way, shape, whole_shape, "float32", limit)
 
 
-# Paddle's `reshard` dispatches on no other dtypes on a CPU.
-@pytest.mark.parametrize("dtype", [each for each in DTYPES if "int" in each] + ["bool", "float64"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_reshard_in_each_dtype(backend_ranks, dtype):
     backend_ranks("aa", reshard_each_way, [2], [4, 6], dtype)
+    backend_ranks("aabb", reshard_each_way, [4], [7], dtype)
+    backend_ranks("aabb", reshard_each_way, [2, 2], [4, 6], dtype, 10)
 
 
-def move_between_meshes():
-    whole = paddle.arange(8.0)
+def move_between_meshes(dtype):
+    whole = tensor_of(np.arange(8.0), dtype)
     x = dist.shard_tensor(whole, dist.ProcessMesh([0, 1]), [Shard(0)])
     moved = dist.reshard(x, dist.ProcessMesh([3, 2]), [Shard(0)])
     joined = dist.reshard(moved, dist.ProcessMesh([3, 2]), [Replicate()])
     if dist.get_rank() >= 2:
-        return moved._local_value().tolist(), joined._local_value().tolist()
-    return None
+        assert_holds(moved._local_value(), np.arange(8).reshape(2, 4)[3 - dist.get_rank()])
+        assert_holds(joined._local_value(), np.arange(8))
+        assert joined.dtype == whole.dtype
 
 
-def test_reshard_to_another_mesh(backend_ranks):
-    whole = list(range(8))
-    expected = [None, None, [whole[4:], whole], [whole[:4], whole]]
-    assert backend_ranks("aabb", move_between_meshes) == expected
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_reshard_to_another_mesh(backend_ranks, dtype):
+    backend_ranks("aabb", move_between_meshes, dtype)
+
+
+def sum_partial_values(dtype, kind):
+    terms = [values(rank, 8, dtype).reshape(4, 2) for rank in range(2)]
+    own = tensor_of(terms[dist.get_rank()], dtype)
+    x = dist.auto_parallel.api.dtensor_from_local(own, mesh_of([2]), [Partial()])
+    total = dist.reshard(x, mesh_of([2]), [PLACEMENTS[kind]])
+    assert_holds(total._local_value(), local_part(terms[0] + terms[1], [2], kind))
+    assert_holds(own, terms[dist.get_rank()])
+
+
+@pytest.mark.parametrize("kind", "R01")
+@pytest.mark.parametrize("dtype", ["int32", "float16", "bfloat16", "float32", "complex128"])
+def test_partial_values_are_summed(backend_ranks, dtype, kind):
+    backend_ranks("aa", sum_partial_values, dtype, kind)
 
 
 def adam(model):
@@ -162,7 +181,7 @@ def train_in_stages(schedule):
     net, data, strategy = Stages(meshes), loader(meshes, None), dist.Strategy()
     if schedule:
         strategy.pipeline.enable, strategy.pipeline.schedule_mode = True, schedule
-        strategy.pipeline.accumulate_steps = 2
+        strategy.pipeline.accumulate_steps = strategy.pipeline.pp_degree = 2
     model = dist.to_static(net, data, nn.MSELoss(), dist.shard_optimizer(adam(net)), strategy)
     model.train()
     losses = [model(x, y) for x, y in data()]
@@ -170,9 +189,69 @@ def train_in_stages(schedule):
         assert_close([float(np.mean(loss)) for loss in losses], expected)
 
 
-@pytest.mark.parametrize(("hosts", "schedule"), [("aa", None)])
+@pytest.mark.parametrize(("hosts", "schedule"), [("aa", None), ("ab", "1F1B"), ("aa", "FThenB")])
 def test_a_static_pipeline(new_backend_ranks, hosts, schedule):
     new_backend_ranks(hosts, train_in_stages, schedule)
+
+
+def merge_gradients(make_optimizer):
+    serial, net, mesh = perceptron(), perceptron(), mesh_of([2], ["dp"])
+    expected = train(serial, make_optimizer(serial))
+    dist.shard_layer(net, mesh)
+    data = loader(mesh, "dp")
+    strategy = dist.Strategy({"gradient_merge": {"enable": True, "k_steps": 2}})
+    model = dist.to_static(net, data, nn.MSELoss(), make_optimizer(net), strategy)
+    model.train()
+    return [float(np.mean(model(x, y))) for x, y in data()], expected
+
+
+def heavy_ball(model):
+    return momentum(model.parameters())
+
+
+@pytest.mark.parametrize("optimizer", [adam, heavy_ball])
+def test_merged_gradients_are_averaged_once_and_before_clipping(new_backend_ranks, optimizer):
+    losses, expected = zip(*new_backend_ranks("aa", merge_gradients, optimizer), strict=True)
+    assert_close(np.mean(losses, 0), expected[0])
+
+
+def schedule_eagerly(name):
+    serial, _ = serial_run()
+    meshes, rank = [dist.ProcessMesh([rank], ["x"]) for rank in range(2)], dist.get_rank()
+    dist.auto_parallel.set_mesh(mesh_of([2, 1], ["pp", "x"]))
+    net = Stages(meshes).net
+    stage = PipelineStage(net[2 * rank : 2 * rank + 2], rank, 2, group=dist.new_group())
+    # Paddle sums the micro-batches' gradients.
+    schedule = getattr(schedules, name)(stage, 4, lambda x, y: nn.functional.mse_loss(x, y) / 4)
+    optimizer = adam(net)
+    for x, y in loader(meshes, None)():
+        schedule.step(x, target=y)
+        optimizer.step()
+        optimizer.clear_grad()
+    pairs = list(zip(net.parameters(), serial.parameters(), strict=True))
+    for own, whole in pairs[2:] if rank else pairs[:2]:
+        assert_close(own._local_value(), whole)
+
+
+@pytest.mark.parametrize("name", ["ScheduleFThenB", "Schedule1F1B"])
+def test_an_eager_pipeline_schedule(new_backend_ranks, name):
+    new_backend_ranks("aa", schedule_eagerly, name)
+
+
+def shard_fully(is_fused):
+    serial, _ = serial_run()
+    net, mesh = perceptron(), mesh_of([2], ["dp"])
+    dist.auto_parallel.set_mesh(mesh)
+    dist.shard_layer(net, mesh)
+    model = fully_shard(net, mesh=mesh, enable_tensor_fusion_and_overlap=is_fused)
+    train(model, adam(net), lambda x: dist.shard_tensor(x, mesh, [Shard(0)]))
+    x = batches()[0][0]
+    assert_close(whole_value(model(dist.shard_tensor(x, mesh, [Shard(0)]))), serial(x))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_fully_shard(new_backend_ranks, is_fused):
+    new_backend_ranks("aa", shard_fully, is_fused)
 
 
 def train_stages_eagerly():

@@ -13,6 +13,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from paddle.distributed.sharding import group_sharded_parallel, save_group_sharded_model
 
 from .serial import (
+    ROWS,
     assert_close,
     assert_same_weights,
     batches,
@@ -147,6 +148,69 @@ def average_narrow_gradients(dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_gradients(backend_ranks, dtype):
     assert backend_ranks("aa", average_narrow_gradients, dtype) == [[1, 0.5, 0.5, 0]] * 2
+
+
+def normalize_batches(layout, is_traced):
+    def build():
+        paddle.seed(0)
+        convolution = nn.Conv1D(4, 4, 1, data_format=layout)
+        return nn.Sequential(convolution, nn.BatchNorm1D(4, data_format=layout), nn.Tanh())
+
+    serial, net = build(), nn.SyncBatchNorm.convert_sync_batchnorm(build())
+    model = paddle.DataParallel(paddle.jit.to_static(net, full_graph=True) if is_traced else net)
+    x = batches()[0][0].reshape([8, 4, 4]) + 3
+    rows = slice(3, None) if dist.get_rank() else slice(3)
+    (expected := serial(x)).pow(3).sum().scale(0.5).backward()
+    (own := model(x[rows].clone())).pow(3).sum().backward()
+    assert_close(own, expected[rows])
+    assert_same_gradients(net, serial)
+    assert_same_weights(net, serial)  # with the running statistics
+    for each in net, serial:
+        each.eval()
+    assert_close(net(x), serial(x))
+
+
+@pytest.mark.parametrize(("layout", "is_traced"), [("NCL", False), ("NLC", False), ("NCL", True)])
+def test_sync_batch_norm_on_unequal_batches(backend_ranks, layout, is_traced):
+    backend_ranks("aa", normalize_batches, layout, is_traced)
+
+
+def fit(rows):
+    net = perceptron()
+    model = paddle.Model(net)
+    model.prepare(momentum(net.parameters()), nn.MSELoss())
+    data = paddle.io.TensorDataset([paddle.concat(list(x)) for x in zip(*batches(), strict=True)])
+    model.fit(data, batch_size=rows, shuffle=False, verbose=0)
+    assert_same_weights(net, trained_serially())
+
+
+def test_the_high_level_model(new_backend_ranks):
+    new_backend_ranks("aa", fit, ROWS // 2)
+
+
+def shard_narrow_table(level, dtype, options):
+    restart()
+    net = nn.Embedding(8, 8, weight_attr=nn.initializer.Constant(1)).to(dtype=dtype)
+    other = nn.Embedding(8, 8, weight_attr=nn.initializer.Constant(1)).to(dtype=dtype)
+    net = Tables([net, other])
+    optimizer = paddle.optimizer.Momentum(0.25, 0.5, net.parameters(), multi_precision=True)
+    model, optimizer, _ = group_sharded_parallel(net, optimizer, level, segment_size=8, **options)
+    for _ in range(2):
+        model(paddle.to_tensor([0, 1 + dist.get_rank()])).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return model(paddle.arange(4))[:, 0].tolist()
+
+
+class Tables(nn.LayerList):
+    def forward(self, ids):
+        return sum(table(ids).astype("float32") for table in self)
+
+
+@pytest.mark.parametrize("level", ["os_g", "p_g_os"])
+def test_offloading_16_bit_weights(backend_ranks, level):
+    results = backend_ranks("aa", shard_narrow_table, level, "float16", {"offload": True})
+    assert results == [[0.75, 1.375, 1.375, 2]] * 2
 
 
 def adam(parameters):

@@ -132,6 +132,17 @@ def test_destroying_a_group_frees_it_and_the_world_can_restart(new_backend_ranks
     assert new_backend_ranks(hosts, destroy_and_restart) == [3, 3]
 
 
+def pause_a_group():
+    group = dist.new_group()
+    dist.shutdown_process_group(group)
+    dist.restart_process_group(group)
+    return total(group)
+
+
+def test_a_group_works_after_a_shutdown_and_a_restart(backend_ranks):
+    assert backend_ranks("aa", pause_a_group) == [3, 3]
+
+
 SPAWNING_PROGRAM = """
 import paddle
 import paddle.distributed as dist

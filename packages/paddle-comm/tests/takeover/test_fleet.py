@@ -9,7 +9,10 @@ import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel as mp
+from paddle.distributed.fleet.layers.mpu.mp_layers import ParallelMultiLabelCrossEntropy
+from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
+from paddle.distributed.fsdp.fully_shard import fully_shard
 from paddle.distributed.utils.moe_utils import global_gather, global_scatter
 from paddle.incubate.distributed.fleet import recompute_hybrid
 
@@ -63,6 +66,11 @@ def fill(layer, seed):
         parameter.set_value(shard_of(whole.astype(parameter.numpy().dtype), parameter).copy())
 
 
+def sole(x):
+    """DualPipeV passes a tensor in a list."""
+    return x[0] if isinstance(x, list) else x
+
+
 # A layer's `split` is None, "tensor" or "sequence". The sequence is the first axis.
 class Words(nn.Layer):
     def __init__(self, split):
@@ -97,6 +105,7 @@ class Block(nn.Layer):
         fill(self, index)
 
     def forward(self, x):
+        x = sole(x)
         return x + self.down(self.up(self.norm(x)).tanh())
 
 
@@ -120,7 +129,7 @@ def tied_head(words, x):
 def loss_for(split):
     if split:
         return lambda logits, labels: mp.ParallelCrossEntropy()(logits, labels).mean()
-    return lambda logits, y: nn.functional.cross_entropy(logits, y, reduction="none").mean()
+    return lambda x, y: nn.functional.cross_entropy(sole(x), y, reduction="none").mean()
 
 
 def token_batches():
@@ -219,6 +228,14 @@ CASES = {
     "pp-unbatched": ({"pp": 2}, {"pp_configs": UNBATCHED | {"enable_timer": True}}),
     "pp-interleaved": ({"pp": 4}, {"layer": INTERLEAVED}),
     "pp-forward-first": ({"pp": 4}, {"layer": INTERLEAVED, "micro_batch": 4}),
+    "pp-balanced": (
+        {"pp": 4},
+        {"layer": INTERLEAVED, "micro_batch": 4, "pp_configs": {"best_unbalanced_scheduler": True}},
+    ),
+    "pp-dualpipev": (
+        {"pp": 2},
+        {"layer": {"use_dualpipev": True}, "pp_configs": {"use_dualpipev": True}},
+    ),
     "pp-overlapped": (
         {"pp": 4},
         {"layer": INTERLEAVED, "pp_configs": UNBATCHED | {"overlap_p2p_comm": True}},
@@ -370,6 +387,66 @@ def use_narrow_layers(dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_embedding_and_cross_entropy_in_16_bits(backend_ranks, dtype):
     backend_ranks("aa", use_narrow_layers, dtype)
+
+
+def weigh_several_labels(is_summed):
+    init_fleet({"mp": 2})
+    whole = batches()[0][0]
+    own = whole.chunk(2, 1)[dist.get_rank()].clone()
+    whole.stop_gradient = own.stop_gradient = False
+    labels = paddle.to_tensor(np.random.default_rng(0).integers(0, WIDTH, [ROWS, 3]))
+    weights = paddle.to_tensor([[0.5, 0.3, 0.2]] * ROWS)
+    expected = -weights * nn.functional.log_softmax(whole).take_along_axis(labels, 1)
+    expected = expected.sum(1, keepdim=True) if is_summed else expected
+    loss = ParallelMultiLabelCrossEntropy(sum_multi_label_loss=is_summed)(own, labels, weights)
+    assert_close(loss, expected)
+    for each in loss, expected:
+        each.square().mean().backward()
+    assert_close(own.grad, whole.grad.chunk(2, 1)[dist.get_rank()])
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_cross_entropy_with_several_labels(backend_ranks, is_summed):
+    backend_ranks("aa", weigh_several_labels, is_summed)
+
+
+def sample_classes():
+    labels = paddle.to_tensor([5, 1, 5])
+    with pytest.raises(NotImplementedError, match="group=False"):
+        nn.functional.class_center_sample(labels, 6, 2)
+    return [each.tolist() for each in nn.functional.class_center_sample(labels, 6, 2, False)]
+
+
+def test_sampling_sharded_classes_is_refused(backend_ranks):
+    assert backend_ranks("aa", sample_classes) == [[[1, 0, 1], [1, 5]]] * 2
+
+
+def use_utilities():
+    init_fleet({"dp": 2})
+    own = [dist.get_rank() + 1, 5]
+    fleet.barrier_worker()
+    totals = [fleet.util.all_reduce(own, mode).tolist() for mode in ("sum", "max")]
+    return *totals, fleet.util.all_gather(own[0]), fleet.metrics.sum(np.array(own)).tolist()
+
+
+def test_fleets_utilities_and_metrics_span_the_ranks(backend_ranks):
+    assert backend_ranks("aa", use_utilities) == [[[3, 10], [2, 5], [1, 2], [3, 10]]] * 2
+
+
+def train_fully_sharded():
+    init_fleet({"sharding": 2})
+    serial, net = perceptron(), perceptron()
+    train(serial, momentum(serial.parameters()))
+    model = fully_shard(net)
+    mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+    # This wrapper is the one place in which Paddle shards the optimizer to match.
+    optimizer = mix_precision_utils.MixPrecisionOptimizer(momentum(model.parameters()))
+    train(model, optimizer, own_rows)
+    assert_close(model(batches()[0][0]), serial(batches()[0][0]))
+
+
+def test_fully_shard(new_backend_ranks):
+    new_backend_ranks("aa", train_fully_sharded)
 
 
 def look_up_a_missing_word():

@@ -8,6 +8,7 @@ from paddle import _C_ops, static
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel as mp
 from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.nn.functional import relu
 
 from paddle_comm import CommError
 
@@ -99,6 +100,61 @@ def start_in_static_mode(start):
 @pytest.mark.parametrize("start", ["init_parallel_env", "fleet"])
 def test_a_program_may_start_in_static_mode(new_backend_ranks, start):
     assert new_backend_ranks("aa", start_in_static_mode, start) == [[[3]]] * 2
+
+
+def minimize(settings):
+    """Return the losses of a perceptron's graph. With no `settings`, each rank trains alone."""
+    data = np.random.default_rng(0).standard_normal([3, 4, 4]).astype("float32")
+    weights = np.random.default_rng(1).standard_normal([2, 4, 4]).astype("float32")
+    rank, is_split = dist.get_rank(), "tensor_parallel" in (settings or {})
+    if is_split:
+        weights = [np.split(weights[0], 2, 1)[rank], np.split(weights[1], 2)[rank]]
+    elif settings is not None:
+        data = np.split(data, 2, 1)[rank]
+    first, second = (paddle.ParamAttr(initializer=paddle.nn.initializer.Assign(w)) for w in weights)
+    paddle.enable_static()
+    with (
+        paddle.pir_utils.OldIrGuard(),
+        static.program_guard(main := static.Program(), startup := static.Program()),
+    ):
+        optimizer = paddle.optimizer.Momentum(0.1)
+        if settings is not None:
+            strategy = fleet.DistributedStrategy()
+            for name, value in settings.items():
+                setattr(strategy, name, value)
+            fleet.init(is_collective=True, strategy=strategy)
+            optimizer = fleet.distributed_optimizer(optimizer)
+        x = static.data("x", data[0].shape)
+        if is_split:
+            x = relu(dist.split(x, (4, 4), "linear", 1, 2, False, first, False))
+            x = dist.split(x, (4, 4), "linear", 0, 2, True, second, False)
+        else:
+            x = relu(paddle.nn.Linear(4, 4, first, False)(x))
+            x = paddle.nn.Linear(4, 4, second, False)(x)
+        optimizer.minimize(loss := paddle.mean(x * x))
+        executor = static.Executor()
+        executor.run(startup)
+        return [float(executor.run(main, {"x": x.copy()}, [loss])[0]) for x in data]
+
+
+def minimize_both_ways(settings):
+    return minimize(None), minimize(settings)
+
+
+STRATEGIES = {
+    "dp": {},
+    "dp-unfused": {"fuse_all_reduce_ops": False},
+    "mp": {"tensor_parallel": True, "tensor_parallel_configs": {"tensor_parallel_degree": 2}},
+    "sharding": {"sharding": True, "sharding_configs": {"sharding_degree": 2}},
+}
+
+
+# On any device, Paddle's `fleet.minimize` takes only the older graphs.
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_fleet_minimizes_a_graph(new_backend_ranks, name):
+    results = new_backend_ranks("aa", minimize_both_ways, STRATEGIES[name])
+    expected, losses = zip(*results, strict=True)
+    assert_close(np.mean(losses, 0), expected[0])
 
 
 def run_each_op(dtype):

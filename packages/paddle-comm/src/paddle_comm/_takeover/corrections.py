@@ -14,6 +14,8 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_h
 
 from paddle_comm._takeover.patching import View, module, wrap
 
+_OPTIMIZER_ROLE = int(module("fleet.meta_optimizers.common").OpRole.Optimize)
+
 
 def install() -> None:
     wrap(hybrid_parallel_util.broadcast_input_data, _broadcast_inputs)
@@ -23,6 +25,7 @@ def install() -> None:
     wrap(PipelineLayer._synchronize_shared_weights, _mark_tied_weights)
     wrap(PipelineParallel._broadcast_final_loss, _broadcast_losses)
     wrap(dist.ProcessMesh.get_rank_by_dim_and_process_id, _find_coordinate)
+    wrap(module("passes.auto_parallel_gradient_merge")._pir_append_scale_op, _average_merged)
 
     wrap(tensor_fusion_helper.FusedCommBuffer._record_addr, _mark_fused_gradients)
     EagerParamBase.clear_gradient = _clear_gradient
@@ -100,6 +103,18 @@ def _find_coordinate(find: Callable[..., int], mesh: Any, dim: Any, process_id: 
         return find(mesh, dim, process_id)
     axis = dim if isinstance(dim, int) else mesh.dim_names.index(dim)
     return int(np.argwhere(mesh.mesh == process_id)[0, axis])
+
+
+def _average_merged(_: object, program: Any, pairs: list[tuple[Any, Any]], steps: int) -> None:
+    """Paddle divides a sum of gradients after clipping it, or, for most optimizers, many times."""
+    ops = program.global_block().ops
+    for _parameter, total in pairs:
+        users = {op.id() for op in total.all_used_ops() if op.op_role == _OPTIMIZER_ROLE}
+        first_user = next(op for op in ops if op.id() in users)
+        paddle.pir.set_insertion_point(first_user)
+        scale = paddle._C_ops.scale_(total, 1 / steps, 0.0, False).get_defining_op()
+        scale.op_role = scale.operand_source(1).get_defining_op().op_role = _OPTIMIZER_ROLE
+    paddle.pir.set_insertion_point_to_block_end(program.global_block())
 
 
 def _mark_fused_gradients(record: Callable[..., None], buffer: Any) -> None:

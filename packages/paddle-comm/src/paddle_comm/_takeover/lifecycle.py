@@ -32,6 +32,10 @@ def install() -> None:
     graph_groups._new_ring_id = lambda: _FIRST_GRAPH_RING
     graph_groups.ProcessGroup.instantiate = _instantiate
 
+    optimizer_rings = module("fleet.meta_optimizers.common").CollectiveHelper
+    wrap(optimizer_rings._init_communicator, _connect_optimizer_ring)
+    wrap(optimizer_rings._wait, lambda *arguments: None)  # for NCCL's servers
+
 
 def has_stock_groups() -> bool:
     """Return whether Paddle has started. Its own `destroy_process_group` does not undo that."""
@@ -83,6 +87,23 @@ def _instantiate(graph_group: Any) -> None:
         if graph_group.id != 0 and len(ranks) > 1 and dist.get_rank() in ranks:
             groups.connect_ring(ranks, "static graph's group", graph_group.id)
         graph_group._is_instantiate = True
+
+
+def _connect_optimizer_ring(
+    _: object,
+    helper: Any,
+    program: object,
+    current_endpoint: str | None,
+    endpoints: list[str],
+    rank: int,
+    ring_id: int,
+    *arguments: object,
+    **options: object,
+) -> None:
+    """Connect one of the rings of `fleet.minimize`. Its ring 0 need not be the world."""
+    if current_endpoint is not None:
+        everyone = helper.role_maker._get_trainer_endpoints()
+        groups.connect_ring(list(map(everyone.index, endpoints)), "optimizer's group", ring_id)
 
 
 def _destroy(destroy: Callable[..., None], group: Group | None = None) -> None:
