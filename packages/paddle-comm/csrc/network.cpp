@@ -1,6 +1,8 @@
 #include "network.h"
 
 #include <array>
+#include <future>
+#include <set>
 
 #include "errors.h"
 
@@ -17,8 +19,16 @@ constexpr auto kWatchInterval = 50ms;
 constexpr auto kTellingLimit = 2s;
 // A peer's last words precede the loss of its connection, but another thread reads them.
 constexpr auto kLastWordsLimit = 250ms;
+constexpr auto kPollLimit = 100ms;
 
 Span span_of(Cause& cause) { return {reinterpret_cast<std::byte*>(cause.data()), cause.size()}; }
+
+// The link cannot be polled, and reaching the limit of a wait would break it.
+bool is_complete(Link::Transfer& transfer) {
+  auto result = std::async(std::launch::async, [&] { return transfer.wait(kForever); });
+  if (result.wait_for(kPollLimit) == std::future_status::timeout) transfer.abort();
+  return result.get();
+}
 
 }  // namespace
 
@@ -53,7 +63,17 @@ void Network::transfer(Tag tag, const std::vector<Piece>& sends, const std::vect
       peer = piece.peer;
       transfers.emplace_back(peer, link_->send(piece.span, peer, tag));
     }
-    for (auto& [other, started] : transfers) wait(*started, peer = other, duty);
+    // Every late peer is named, since the first may only be waiting for another on its host.
+    StallTimer stall;
+    std::set<int> late;
+    for (auto& [other, started] : transfers) {
+      peer = other;
+      if (late.count(peer)) continue;
+      if (!(late.empty() ? wait(*started, stall) : is_complete(*started))) late.insert(peer);
+    }
+    std::string names;
+    for (const int each : late) names += (names.empty() ? "" : " and ") + member_.name(each);
+    if (!late.empty()) fail(names + " did not " + duty + " " + member_.within_timeout());
   } catch (const CommError&) {
     throw;
   } catch (const std::bad_alloc&) {
@@ -66,25 +86,27 @@ void Network::transfer(Tag tag, const std::vector<Piece>& sends, const std::vect
   }
 }
 
-void Network::wait(Link::Transfer& transfer, int peer, const std::string& duty) {
+// Returns false at the timeout.
+bool Network::wait(Link::Transfer& transfer, StallTimer& stall) {
   std::unique_lock lock(mutex_);
   if (!failure_.empty()) transfer.abort();
-  const std::string cause = member_.name(peer) + " did not " + duty;
-  const auto entry = waits_.insert(waits_.end(), {&transfer, StallTimer(), cause});
+  const auto entry = waits_.insert(waits_.end(), {&transfer, &stall});
   lock.unlock();
 
   std::exception_ptr error;
-  bool is_complete = false;
+  bool has_finished = false;
   try {
-    is_complete = transfer.wait(kForever);
+    has_finished = transfer.wait(kForever);
   } catch (...) {
     error = std::current_exception();
   }
   lock.lock();
   waits_.erase(entry);
+  const bool has_failed = !failure_.empty();
   lock.unlock();
   if (error) std::rethrow_exception(error);
-  if (!is_complete) fail("");  // only a fault aborts a wait
+  if (!has_finished && has_failed) fail("");
+  return has_finished;
 }
 
 void Network::throw_if_failed() const {
@@ -153,11 +175,8 @@ void Network::listen() {
 void Network::watch() {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWatchInterval, [&] { return is_closing_; })) {
-    for (Wait& wait : waits_) {
-      if (!wait.stall.exceeds(member_.timeout_seconds)) continue;
-      const std::string cause = wait.cause_if_late + " " + member_.within_timeout();
-      lock.unlock();
-      return record_fault(cause);
+    for (const Wait& wait : waits_) {
+      if (wait.stall->exceeds(member_.timeout_seconds)) wait.transfer->abort();
     }
   }
 }

@@ -32,7 +32,8 @@ class Network {
 
   const Membership& member() const { return member_; }
 
-  // Runs the transfers at once. `duty` is what a peer fails to do, as in "send to rank 0".
+  // Runs the transfers at once, under one timeout. `duty` is what a peer fails to do, as in "send
+  // to rank 0".
   void transfer(Tag tag, const std::vector<Piece>& sends, const std::vector<Piece>& receives,
                 const std::string& duty);
 
@@ -43,11 +44,10 @@ class Network {
  private:
   struct Wait {
     Link::Transfer* transfer;
-    StallTimer stall;
-    std::string cause_if_late;
+    StallTimer* stall;
   };
 
-  void wait(Link::Transfer& transfer, int peer, const std::string& duty);
+  bool wait(Link::Transfer& transfer, StallTimer& stall);
   bool adopt_fault(const std::string& cause);
   void tell_peers(const std::string& cause);
   void listen();
