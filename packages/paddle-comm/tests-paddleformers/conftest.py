@@ -11,8 +11,9 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from tests import ranks
 from tests.conftest import backend_ranks, new_backend_ranks, new_ranks, shared_ranks  # noqa: F401
+
+from tests import ranks
 
 MODELS = "llama", "ernie4_5", "phi3", "gemma3_text"
 
