@@ -11,6 +11,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[1]
 # Each would let a command see more than its own environment.
@@ -76,8 +77,20 @@ def try_source(package: str, extra: str, url: str, environment: Path) -> None:
         if [refusal.count(f"For {device}: pip install") for device in ("CPU", "GPU")] != [1, 1]:
             sys.exit(f"{refusal}With no framework, it must say once how to install one.")
         run(*install, f"{package}[{extra}] @ {url}")
-    if not json.loads(run(*demo).stdout):
+    result = json.loads(run(*demo).stdout)
+    if not result:
         sys.exit("The demo gave no result.")
+    if package == "paddle-comm":
+        try_bridge(environment / "bin" / package, result["program"])
+
+
+def try_bridge(command: Path, program: dict[str, Any]) -> None:
+    """The demo passes without the bridge, which was built against another copy of Paddle."""
+    if not program.get("agrees"):
+        sys.exit(f"The demo's fleet program did not give the serial losses: {program}")
+    run(command, "doctor")
+    if "on 2 ranks" not in run(command, "run", "--ranks=2", program["path"]).stdout:
+        sys.exit("The fleet program printed no loss under paddle-comm run.")
 
 
 if __name__ == "__main__":
