@@ -1,11 +1,8 @@
-"""Times the collectives from Python, with every check on, beside their alternatives."""
+"""Times the dtypes, the fused norm, more ranks than cores, and ranks on two hosts."""
 
-import subprocess
-import sys
-from contextlib import ExitStack
 from functools import partial
 
-from paddle_comm._cli import bench, shell
+from paddle_comm._cli import bench
 from paddle_comm._trial.ranks import run_ranks
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -90,7 +87,6 @@ def report(title, ranks, *make_calls):
 
 
 def main():
-    shell.emit(bench.run(2, bench.parse_sizes(bench.DEFAULT_SIZES)), bench.render, as_json=False)
     for size in 64 * KIB, MIB, 16 * MIB:
         report(f"all_reduce of {bench.format_size(size)}", 2, each_float_dtype, size)
     for rows in 1, 64:
@@ -100,11 +96,6 @@ def main():
     report("all_reduce of 4 KiB", 4, beside_gloo, 4 * KIB)
     for size in 4 * KIB, MIB:
         report(f"all_reduce of {bench.format_size(size)} on two hosts", 4, across_hosts, 2, size)
-    with ExitStack() as stack:
-        for _ in range(2):
-            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
-            stack.callback(busy.kill)
-        report("all_reduce of 4 KiB beside two busy processes", 2, beside_gloo, 4 * KIB)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from statistics import median
 
 import contenders
 
+from paddle_comm._cli.backend_ranks import run_backend_ranks
 from paddle_comm._cli.bench import format_size
 from paddle_comm._trial import mpi
 from paddle_comm._trial.ranks import run_ranks
@@ -26,11 +27,13 @@ HERE = Path(__file__).parent
 RUNS = int(os.environ.get("RUNS", 5))
 SIZES = 4 << 10, 64 << 10, 1 << 20, 16 << 20
 OURS, EMPTY, LATE = "paddle-comm", "paddle-comm, empty", "paddle-comm, late wake-ups"
+BACKEND = "paddle.distributed, enabled"
 ON_PADDLE = {
     OURS: contenders.PaddleComm,
     EMPTY: contenders.PaddleCommEmpty,
     LATE: contenders.PaddleComm,
-    "gloo": contenders.Gloo,
+    BACKEND: contenders.PaddleDistributed,
+    "gloo": contenders.PaddleDistributed,
 }
 
 
@@ -43,14 +46,15 @@ def beside_a_busy_process():
             process.kill()
 
 
-EVERYONE = OURS, EMPTY, LATE, "Open MPI", "DeepSpeed", "gloo"
+EVERYONE = OURS, EMPTY, LATE, BACKEND, "Open MPI", "DeepSpeed", "gloo"
 OTHERS = "all_gather", "reduce_scatter", "all_to_all", "broadcast"
 # Each has a collective, whether the ranks compute between calls, the contenders, and their setting.
 SECTIONS = {
     "all_reduce": ("all_reduce", False, EVERYONE, nullcontext),
-    "between steps": ("all_reduce", True, EVERYONE, nullcontext),
+    "between steps": ("all_reduce", True, (OURS, EMPTY, "Open MPI", "DeepSpeed"), nullcontext),
     "beside a busy process": ("all_reduce", False, (OURS, "gloo"), beside_a_busy_process),
-    **{name: (name, False, (OURS, EMPTY, "Open MPI"), nullcontext) for name in OTHERS},
+    **{name: (name, False, (OURS, "Open MPI"), nullcontext) for name in OTHERS},
+    "DataParallel": ("step", False, (BACKEND, "gloo"), nullcontext),
 }
 
 
@@ -75,19 +79,20 @@ class Runner:
         arguments = contenders.RANKS, contenders.measure, ON_PADDLE[name], cases
         if name == LATE:
             return self.late.submit(run_ranks, *arguments).result()[0]
-        return run_ranks(*arguments)[0]
+        return (run_backend_ranks if name == BACKEND else run_ranks)(*arguments)[0]
 
 
 def report(title, runs):
-    """Print each median and range, and the median's ratio to paddle-comm's."""
-    print(f"\n{title}: µs (fastest to slowest run), and times paddle-comm's")
-    print(" " * 27 + "".join(f"{format_size(size):>36}" for size in SIZES))
+    """Print each median and range, and the median's ratio to the first contender's."""
+    print(f"\n{title}: µs (fastest to slowest run), and times the first row")
+    first = next(iter(runs.values()))
+    print(" " * 28 + "".join(f"{format_size(size):>36}" for size in SIZES))
     for name, rows in runs.items():
         cells = []
-        for times, ours in zip(zip(*rows, strict=True), zip(*runs[OURS], strict=True), strict=True):
+        for times, ours in zip(zip(*rows, strict=True), zip(*first, strict=True), strict=True):
             ratio = median(times) / median(ours)
             cells.append(f"{median(times):.5g} ({min(times):.4g} to {max(times):.4g}) {ratio:.2f}x")
-        print(f"{name:27}" + "".join(f"{cell:>36}" for cell in cells), flush=True)
+        print(f"{name:28}" + "".join(f"{cell:>36}" for cell in cells), flush=True)
 
 
 def main():

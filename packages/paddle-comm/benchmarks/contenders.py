@@ -53,10 +53,29 @@ class PaddleCommEmpty(PaddleComm):
         return self.communicator.empty([count]).fill_(0)
 
 
-class Gloo(PaddleComm):
+class PaddleDistributed(PaddleComm):
+    """Paddle's own functions, on whichever backend the ranks have."""
+
     def prepare(self, collective, count):
+        if collective == "step":
+            return self.training_step(count), None
         x, function = self.zeros(count), getattr(self.paddle.distributed, collective)
         return lambda: function(x), x.data_ptr()
+
+    def training_step(self, count):
+        """Return a step of a DataParallel MLP of about `count` parameters, on 16 samples."""
+        paddle, width = self.paddle, int((count / 4) ** 0.5)
+        layers = [(paddle.nn.Linear(width, width), paddle.nn.ReLU()) for _ in range(4)]
+        model = paddle.DataParallel(paddle.nn.Sequential(*sum(layers, ())))
+        optimizer = paddle.optimizer.SGD(1e-3, model.parameters())
+        batch = paddle.randn([16, width])
+
+        def step():
+            model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+        return step
 
 
 class OpenMpi:
