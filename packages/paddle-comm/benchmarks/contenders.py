@@ -5,8 +5,10 @@ A contender's `prepare` returns a call on float32 zeros, and the address of its 
 
 import ctypes
 import json
+import multiprocessing
 import os
 import secrets
+import signal
 import sys
 import time
 from functools import partial
@@ -20,6 +22,7 @@ RANKS = 2
 # In each step of a model, one rank computes for the longer time, and the other for the shorter.
 COMPUTE_SECONDS = 0.003, 0.002
 STEP_PAIRS = 20
+MOST_SECONDS = 20
 
 
 class PaddleComm:
@@ -159,20 +162,25 @@ def measure_deepspeed(cases):
     job = str(secrets.randbits(32))
     os.environ.update(LOCAL_SIZE=str(RANKS), MASTER_ADDR="benchmark", MASTER_PORT=job)
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+    paths = [str(Path(__file__).parent), *sys.path]  # The ranks' parent does not inherit sys.path.
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    join = partial(join_deepspeed, multiprocessing.get_context("forkserver").Barrier(RANKS))
     try:
         work = partial(measure, DeepSpeed, cases)
-        return launch(RANKS, join_deepspeed, work, ["deepspeed_shm"])[0]
+        return launch(RANKS, join, work, ["deepspeed_shm"])[0]
     finally:  # DeepSpeed leaves its memory behind.
         for path in Path("/dev/shm").glob(f"*_benchmark_{job}_*"):
             path.unlink()
 
 
-def join_deepspeed(rank):
+def join_deepspeed(barrier, rank):
     from deepspeed_shm import module
 
     os.environ["RANK"] = str(rank)
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])  # as its launcher can
     module.initialize(RANKS, rank)
+    barrier.wait()  # A rank must not read its peer's state before the peer has set it.
+    signal.alarm(MOST_SECONDS)  # DeepSpeed has no timeout.
 
 
 if __name__ == "__main__":  # under mpiexec
