@@ -29,12 +29,16 @@ def new():
     "name",
     [
         *("plan", "cluster", "hazard", "verification", "sharding", "steps", "strategy"),
-        *("policy", "wishes", "functions"),
+        *("policy", "wishes"),
     ],
 )
 def test_a_value_equals_one_made_today(name, old, new):
     assert type(old[name]) is type(new[name])
     assert old[name] == new[name]
+
+
+def test_the_functions_are_todays(old, new):
+    assert old["functions"].items() <= new["functions"].items()
 
 
 def test_a_plan_can_be_checked_propagated_and_saved(old, new, tmp_path):

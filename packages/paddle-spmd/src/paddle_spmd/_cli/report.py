@@ -16,6 +16,7 @@ from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.check import check
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.propagate import Evaluation
+from paddle_spmd._planning.results import Collective
 from paddle_spmd._planning.schedule import Schedule
 
 Report = dict[str, Any]
@@ -25,29 +26,36 @@ TOP_LAYER = "(model)"
 
 def summarize(plan: Plan, model: str) -> Report:
     """Build the report. Repeated layers share a row, whose `seconds` cover all of them."""
-    collectives = fold(map(asdict, plan.collectives), ["seconds"])
+    collectives = fold(map(_collective_row, plan.collectives), ["seconds"])
+    sources = resolve_annotations(plan.graph, plan.mesh, plan.shardings)
+    run = Evaluation(Schedule(plan.graph, plan.mesh), sources, plan.cluster, dynamic=plan.dynamic)
     return {
         "model": model,
         "mesh": dict(plan.mesh),
         "training": plan.graph.training,
         "mode": "dynamic" if plan.dynamic else "static",
         "seconds": plan.seconds,
-        "communication_seconds": fsum(collective.seconds for collective in plan.collectives),
+        "communication_seconds": run.exposed_seconds,
         "memory_bytes": plan.memory_bytes,
         "memory": plan.memory._asdict(),
         "shardings": shardings_file.folded(plan.shardings),
         "collectives": sorted(collectives, key=lambda row: -row["seconds"]),
         "hazards": sorted(fold(map(asdict, check(plan))), key=lambda row: row["kind"] != "wrong"),
         "unknown_ops": plan.unknown_ops,
-        "layers": fold(_layers(plan), ["compute_seconds", "communication_seconds"]),
+        "layers": fold(_layers(plan, run), ["compute_seconds", "communication_seconds"]),
     }
 
 
-def _layers(plan: Plan) -> Iterator[Row]:
+def _collective_row(collective: Collective) -> Row:
+    """A report counts only the time that a collective adds to the step."""
+    row = asdict(collective)
+    row["seconds"] = row.pop("exposed_seconds")
+    return row
+
+
+def _layers(plan: Plan, run: Evaluation) -> Iterator[Row]:
     """Yield a row for each layer, with only its own ops' costs, in the order of finishing."""
-    graph, schedule = plan.graph, Schedule(plan.graph, plan.mesh)
-    sources = resolve_annotations(graph, plan.mesh, plan.shardings)
-    run = Evaluation(schedule, sources, plan.cluster, dynamic=plan.dynamic)
+    graph, schedule = plan.graph, run.schedule
 
     def tensor(name: str, value: Value) -> Row:
         sharding = run.sharding_of(value)
@@ -84,7 +92,7 @@ def _layers(plan: Plan) -> Iterator[Row]:
                 for (kind, axis, phase), count in kinds.items()
             ],
             "compute_seconds": compute[layer],
-            "communication_seconds": fsum(collective.seconds for collective in collectives[layer]),
+            "communication_seconds": fsum(item.exposed_seconds for item in collectives[layer]),
         }
 
 

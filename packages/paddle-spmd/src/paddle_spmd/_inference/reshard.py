@@ -34,7 +34,7 @@ class Step(NamedTuple):
     sent: float
 
 
-def bytes_sent(kind: str, size: int, devices: int) -> float:
+def bytes_sent(kind: str, size: float, devices: int) -> float:
     """Return the bytes that each device of a ring sends, for an input of `size` bytes."""
     others = devices - 1
     shares = {"all_gather": devices, "all_reduce": 2, "reduce_scatter": 1, "all_to_all": 1}

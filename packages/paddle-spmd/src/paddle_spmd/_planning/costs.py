@@ -1,12 +1,11 @@
 """The time and memory that one op takes on a device."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from paddle_spmd._graph import Value
-from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.cluster import Cluster, group_of, group_seconds
 from paddle_spmd._prediction.execution import OpExecution, Port
 from paddle_spmd._prediction.predictor import OPTIMIZER_OP
 from paddle_spmd._sharding import Mesh, Shape, Sharding
@@ -14,6 +13,8 @@ from paddle_spmd._sharding import Mesh, Shape, Sharding
 _VIEWS = {"flatten", "reshape", "share_data", "squeeze", "unsqueeze"}
 _LINEAR = {"add", "concat", "expand", "mean", "pad", "roll", "slice", "stack", "subtract", "sum"}
 _MOMENT_BYTES = 4
+FLASH_BACKWARD_RATIO = 2.5
+"""Flash attention runs two products forward, and five backward, since it recomputes the scores."""
 
 
 class Transfer(NamedTuple):
@@ -25,6 +26,8 @@ class Transfer(NamedTuple):
     seconds: float
     position: int
     """The position of the resharded tensor among the execution's ports."""
+    overlaps: bool
+    """Whether the tensor is a weight or its gradient, which no computation waits for at once."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,13 @@ class Cost:
     copies: int
     """The bytes of the resharded copies that exist while the op runs."""
 
-    @cached_property
-    def seconds(self) -> float:
-        return self.compute_seconds + sum(transfer.seconds for transfer in self.transfers)
+    @property
+    def blocking_seconds(self) -> float:
+        return sum(transfer.seconds for transfer in self.transfers if not transfer.overlaps)
+
+    @property
+    def overlapped_seconds(self) -> float:
+        return sum(transfer.seconds for transfer in self.transfers if transfer.overlaps)
 
 
 def local_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
@@ -62,8 +69,11 @@ def cost_of(execution: OpExecution, cluster: Cluster) -> Cost:
     transfers = []
     for port, (kind, axis, before) in execution.collectives:
         size = local_bytes(port.value, before, mesh)
-        seconds = cluster.collective_seconds(kind, axis, size, mesh)
-        transfers.append(Transfer(kind, axis, size, seconds, execution.ports.index(port)))
+        position = execution.ports.index(port)
+        overlaps = position in execution.context.weights and cluster.overlap > 0
+        group, link = group_of(mesh, axis), cluster.links.get(axis)
+        seconds = group_seconds(cluster, kind, size, group, link=link, is_bucketed=overlaps)
+        transfers.append(Transfer(kind, axis, size, seconds, position, overlaps))
     kernel_shardings = [(port, port.after) for port in execution.operands] + [
         (p, p.before) for p in execution.results
     ]

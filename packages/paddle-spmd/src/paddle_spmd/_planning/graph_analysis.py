@@ -43,8 +43,11 @@ class GraphAnalysis:
             Op(OPTIMIZER_OP, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
             for value, gradient in graph.gradients.items()
         ]
+        weights = [graph.sources[name] for name in graph.parameters]
         self.kinds: list[StepKind] = []
-        self.steps = list(self._steps([*graph.ops, *updates]))
+        self.steps = list(
+            self._steps([*graph.ops, *updates], [*weights, *graph.gradients.values()])
+        )
         self.derived = set(graph.sources.values())
         """The values that depend on a source. In dynamic mode, the others are plain tensors."""
         self.distributed_kinds: set[int] = set()
@@ -63,8 +66,8 @@ class GraphAnalysis:
         idiom = self.kinds[step.kind].context.idiom
         return idiom is Idiom.TENSOR_ARGUMENT or not self.derived.isdisjoint(step.reads)
 
-    def _steps(self, ops: Sequence[Op]) -> Iterator[GraphStep]:
-        neighbours = ContextFinder(ops)
+    def _steps(self, ops: Sequence[Op], weights: list[Value]) -> Iterator[GraphStep]:
+        neighbours = ContextFinder(ops, weights)
         numbers: dict[Hashable, int] = {}
         kind_of: dict[Op, int] = {}
         for op in ops:

@@ -1,13 +1,14 @@
 """Carries shardings through a graph as Paddle will, and adds up what that costs."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import fsum
 
 from paddle_spmd._graph import Graph, Value, all_values
 from paddle_spmd._planning.annotations import Annotations, resolve_annotations
-from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.cluster import Cluster, as_cluster, exposed_seconds
 from paddle_spmd._planning.completion import complete_shardings
 from paddle_spmd._planning.costs import cost_of, local_bytes
 from paddle_spmd._planning.plan import Plan
@@ -70,7 +71,7 @@ def propagate(
 
 
 def resolve_cluster(cluster: Cluster | str, mesh: Mesh) -> Cluster:
-    cluster = cluster if isinstance(cluster, Cluster) else Cluster.preset(str(cluster))
+    cluster = as_cluster(cluster)
     cluster.check(mesh)
     return cluster
 
@@ -92,6 +93,15 @@ class Evaluation:
         self.costs = list(
             map(cache(lambda execution: cost_of(execution, cluster)), self.executions)
         )
+        counts = Counter(map(id, self.costs))
+        counted = [(cost, counts.pop(id(cost))) for cost in self.costs if id(cost) in counts]
+        self.compute_seconds = fsum(count * cost.compute_seconds for cost, count in counted)
+        self.overlapped_seconds = fsum(n * cost.overlapped_seconds for cost, n in counted)
+        blocking = fsum(count * cost.blocking_seconds for cost, count in counted)
+        unhidden = exposed_seconds(cluster, self.overlapped_seconds, self.compute_seconds)
+        self._exposed_share = unhidden / (self.overlapped_seconds or 1)
+        self.exposed_seconds = blocking + unhidden
+        """The time of the collectives that computation does not hide."""
 
     def sharding_of(self, value: Value) -> Sharding:
         return self._shardings.get(value) or Sharding.replicated(len(value.shape))
@@ -110,7 +120,7 @@ class Evaluation:
                 name: self._sources.get(value, self.sharding_of(value)).spec
                 for name, value in graph.sources.items()
             },
-            seconds=fsum(cost.seconds for cost in self.costs),
+            seconds=self.compute_seconds + self.exposed_seconds,
             memory=memory,
             cluster=self.cluster,
             dynamic=self.dynamic,
@@ -139,10 +149,11 @@ class Evaluation:
     def _collectives(self) -> Iterator[Collective]:
         """Look up each step's own values, since steps that are alike share one execution."""
         reason_for = cache(_reason)
+        alone = cache(partial(self.cluster.collective_seconds, mesh=self.schedule.mesh))
         for step, execution, cost in zip(
             self.schedule.steps, self.executions, self.costs, strict=True
         ):
-            for kind, axis, size, seconds, position in cost.transfers:
+            for kind, axis, size, seconds, position, overlaps in cost.transfers:
                 value = [*all_values(step.op.operands), *step.results][position]
                 if -1 in value.shape:
                     raise ValueError(
@@ -159,7 +170,8 @@ class Evaluation:
                     layer=layer,
                     reason=reason,
                     phase=step.phase,
-                    seconds=seconds,
+                    seconds=alone(kind, axis, size),
+                    exposed_seconds=seconds * self._exposed_share if overlaps else seconds,
                 )
 
 

@@ -1,6 +1,6 @@
 """The parts of a plan's prediction: its collectives, and its use of memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -16,7 +16,9 @@ class Collective:
             that needs another sharding.
         reason: Which op needs which tensor resharded, from what and to what.
         phase: `forward`, `backward` or `optimizer`.
-        seconds: The modelled time.
+        seconds: The modelled time of the collective on its own.
+        exposed_seconds: What it adds to the step. That is less than `seconds` for a weight or its
+            gradient, whose collectives are bucketed, and overlap with computation.
     """
 
     kind: str
@@ -26,6 +28,7 @@ class Collective:
     reason: str
     phase: str = "forward"
     seconds: float = 0.0
+    exposed_seconds: float = field(default=0.0, compare=False)
 
 
 class Memory(NamedTuple):

@@ -4,7 +4,7 @@ Dynamic mode runs some Python expressions with other kernels than the ops that t
 idioms are recognized by their pattern of ops, so the same ops written out by hand match too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -43,12 +43,14 @@ class Context(NamedTuple):
     """In a subscript, the dimension of the op's `x` that is the first of `t`."""
     unread: tuple[int, ...] = ()
     """The positions of a gradient op's results that nothing needs."""
+    weights: tuple[int, ...] = ()
+    """The positions, among operands and then results, of weights and of their gradients."""
 
 
 class ContextFinder:
     """Indexes the producers and users of a graph's values, to find each op's `Context`."""
 
-    def __init__(self, ops: Sequence[Op]) -> None:
+    def __init__(self, ops: Sequence[Op], weights: Iterable[Value]) -> None:
         self._producer = {value: op for op in ops for value in all_values(op.results)}
         self._first_use = {v: op.name for op in reversed(ops) for v in all_values(op.operands)}
         self._plain: set[Value] = set()
@@ -56,6 +58,10 @@ class ContextFinder:
         for op in ops:
             if self._has_plain_results(op):
                 self._plain.update(all_values(op.results))
+        self._weights = set(weights)
+        for op in ops:  # `auto_cast` puts a cast between a weight and its use
+            if op.name == "cast" and not self._weights.isdisjoint(ends := _ports(op)):
+                self._weights.update(ends)
 
     def _has_plain_results(self, op: Op) -> bool:
         operands = all_values(op.operands)
@@ -66,6 +72,10 @@ class ContextFinder:
         return self._plain.issuperset(operands)
 
     def context(self, op: Op) -> Context:
+        weights = [at for at, value in enumerate(_ports(op)) if value in self._weights]
+        return self._neighbours(op)._replace(weights=tuple(weights))
+
+    def _neighbours(self, op: Op) -> Context:
         if op.backward:
             results = enumerate(all_values(op.results))
             return Context(
@@ -106,3 +116,7 @@ class ContextFinder:
         if self._producer_name(value) == "full_like":
             value = all_values(self._producer[value].operands)[1]
         return bool(value.constant == 0)
+
+
+def _ports(op: Op) -> list[Value]:
+    return all_values(op.operands) + all_values(op.results)

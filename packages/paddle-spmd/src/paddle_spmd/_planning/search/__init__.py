@@ -92,6 +92,11 @@ def search(
             found = Evaluation(schedule, sources, hardware, dynamic=dynamic)
             step_index, memory = found.peak_memory()
             if not for_memory and (limit is None or sum(memory) <= limit):
+                lacks_computation = (
+                    hardware.overlap * found.overlapped_seconds > found.compute_seconds
+                )
+                if lacks_computation and program.bound_overlap():
+                    continue
                 return found
             if not program.bound_memory_at(step_index):
                 if for_memory:

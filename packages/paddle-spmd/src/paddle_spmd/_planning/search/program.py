@@ -4,9 +4,10 @@ Variables:
     x[t, r] in [0, 1]: whether table t takes its row r. It is an integer only in the tables of the
         sources. Every other table is determined by those, so its variables follow.
     peak >= 0: an upper bound on a device's memory.
+    excess >= 0: the time of the overlapped collectives for which no computation is left.
 
 Objective, in `solve`:
-    Minimize the sum of seconds[t, r] * x[t, r], over all tables and rows.
+    Minimize `excess` plus the sum of seconds[t, r] * x[t, r], over all tables and rows.
     To find the least memory that any plan needs, minimize `peak` instead.
 
 Constraints:
@@ -18,11 +19,13 @@ Constraints:
         at most `peak`, which `solve` bounds by the limit.
     4. A rejected answer is not repeated (`exclude_last`): the sum of its k integer variables is at
         most k - 1.
+    5. Overlap needs computation (`bound_overlap`): the sum of excess[t, r] * x[t, r] is at most
+        `excess`.
 
 Hazards need no constraint, because their rows have been removed from the tables. Constraint 3 is
 added lazily, since few steps are ever the peak: `search` evaluates each answer exactly, and bounds
 the step at which it exceeds the limit. Constraint 4 is for an answer that met the limit only within
-the solver's tolerance.
+the solver's tolerance. Constraint 5 is added only once an answer violates it.
 """
 
 import warnings
@@ -53,9 +56,11 @@ class Program:
             self._index[table] = {row: var for var, row in enumerate(table.alive, len(seconds))}
             seconds += (table.seconds[row] for row in table.alive)
         least = sum(min((t.seconds[row] for row in t.alive), default=0) for t in tables.tables)
-        self._seconds = np.array([*seconds, 0]) * (_SCALE / (least or 1))
+        self._time_scale = _SCALE / (least or 1)
+        self._seconds = np.append(np.array(seconds) * self._time_scale, [0, 1])
+        self._is_overlap_bounded = False
         self._peak = len(seconds)
-        """The index of the variable `peak`, which follows those of the rows."""
+        """The index of the variable `peak`, which follows those of the rows. `excess` is next."""
         self._bounded_steps: set[int] = set()
         self._unit = 0.0
         """The bytes in one unit of `peak`. The first memory constraint sets it."""
@@ -64,8 +69,8 @@ class Program:
         self._solver = solver = highspy.Highs()
         for option, value in ("output_flag", False), ("mip_rel_gap", 0.0), ("threads", 1):
             solver.setOptionValue(option, value)
-        count = self._peak + 1
-        solver.addVars(count, np.zeros(count), np.array([1.0] * self._peak + [np.inf]))
+        count = self._peak + 2
+        solver.addVars(count, np.zeros(count), np.array([1.0] * self._peak + [np.inf] * 2))
         for table, index in self._index.items():
             self._choose_one_row(table)
             if table.is_choice:
@@ -101,6 +106,19 @@ class Program:
         self._add_constraint({**terms, self._peak: -1}, -np.inf, -constant / self._unit)
         return True
 
+    def bound_overlap(self) -> bool:
+        """Charge for the collectives that outlast the computation. Return False if it does."""
+        if self._is_overlap_bounded:
+            return False
+        self._is_overlap_bounded = True
+        terms = {
+            variable: table.excess[row] * self._time_scale
+            for table, index in self._index.items()
+            for row, variable in index.items()
+        }
+        self._add_constraint({**terms, self._peak + 1: -1}, -np.inf, 0)
+        return True
+
     def exclude_last(self) -> None:
         """Forbid the answer that `solve` last returned."""
         terms = {self._index[table][row]: 1 for table, row in self._last.items()}
@@ -112,7 +130,7 @@ class Program:
 
         if not all(self._index.values()):
             return None
-        solver, variables = self._solver, np.arange(self._peak + 1, dtype=np.int32)
+        solver, variables = self._solver, np.arange(self._peak + 2, dtype=np.int32)
         costs = (variables == self._peak).astype(float) if for_memory else self._seconds
         solver.changeColsCost(len(variables), variables, costs)
         # Half a byte of slack keeps rounding from excluding a plan that fits exactly.

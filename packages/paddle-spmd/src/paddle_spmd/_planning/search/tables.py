@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
 
     results: tuple[Layout, ...]
     seconds: float
+    excess: float
     copies: int
 
 
@@ -47,6 +48,9 @@ class Table:
     """The rows that have not led to a hazard."""
     columns: dict[Value, Sequence[Layout]]
     seconds: list[float]
+    """Each row's time, if the step has enough computation to hide its overlapped collectives."""
+    excess: list[float]
+    """The time that each row is assumed to hide, less the computation that it offers for that."""
     is_choice: bool = False
     agreements: list[int] = field(default_factory=list)
 
@@ -84,6 +88,7 @@ class Tables:
         self.schedule, self._modes = schedule, modes(dynamic)
         on_cpu = may_run_on_cpu(schedule.graph, cluster)
         self._is_safe = cache(lambda execution: not any(find_faults(execution, on_cpu=on_cpu)))
+        self._overlap = cluster.overlap
         self._cost = cache(lambda execution: cost_of(execution, cluster))
         self._layouts: list[tuple[Sharding, ...]] = []
         self._layout_numbers: dict[tuple[Sharding, ...], Layout] = {}
@@ -114,6 +119,7 @@ class Tables:
         for outcomes_of_step, count in Counter(self._step_outcomes.values()).items():
             for row, outcome in outcomes_of_step.outcomes.items():
                 outcomes_of_step.table.seconds[row] += count * outcome.seconds
+                outcomes_of_step.table.excess[row] += count * outcome.excess
         self._prune()
 
     def choices(self, rows: Mapping[Table, int]) -> dict[Value, Sharding]:
@@ -275,7 +281,7 @@ class Tables:
         return table
 
     def _add_table(self, columns: dict[Value, Sequence[Layout]], size: int) -> Table:
-        table = Table(list(range(size)), columns, [0.0] * size)
+        table = Table(list(range(size)), columns, [0.0] * size, [0.0] * size)
         self.tables.append(table)
         for value in columns:
             self._tables_of[value].append(table)
@@ -302,7 +308,13 @@ class Tables:
         results = zip(
             *([port.after for port in execution.results] for execution in executions), strict=True
         )
-        return Outcome(tuple(map(self._layout_of, results)), cost.seconds, cost.copies)
+        hidden = self._overlap * cost.overlapped_seconds
+        return Outcome(
+            results=tuple(map(self._layout_of, results)),
+            seconds=cost.compute_seconds + cost.blocking_seconds + cost.overlapped_seconds - hidden,
+            excess=hidden - cost.compute_seconds,
+            copies=cost.copies,
+        )
 
     def _layout_of(self, shardings: tuple[Sharding, ...]) -> Layout:
         layout = self._layout_numbers.setdefault(shardings, len(self._layouts))
