@@ -1,5 +1,7 @@
 """Explains, checks and plans a Paddle model's parallelism, on one CPU and with no weights.
 
+`tune` and `estimate` choose the degrees of parallelism for a decoder, from its config alone.
+
 `trace` records a model as a graph. `propagate` predicts what given shardings lead to, and `search`
 finds the best ones. Both return a `Plan`, which `check`, `verify` and `apply` take. Only `trace`,
 `verify` and `apply` need Paddle. `paddle_spmd.rules` is about single ops.
@@ -15,21 +17,28 @@ __path__.append(str(Path(__file__).with_name("_pickle_compat")))
 __all__ = [
     "Cluster",
     "Collective",
+    "Estimate",
     "Graph",
     "Hazard",
+    "Layout",
     "Link",
     "Memory",
     "Mesh",
+    "ModelSpec",
     "NoPlanError",
     "Plan",
     "Sharding",
+    "Traffic",
     "Verification",
     "VerificationError",
     "apply",
+    "calibrate",
     "check",
+    "estimate",
     "propagate",
     "search",
     "trace",
+    "tune",
     "verify",
 ]
 
@@ -37,21 +46,28 @@ __all__ = [
 _MODULE_OF = {
     "Cluster": "_planning.cluster",
     "Collective": "_planning.results",
+    "Estimate": "_tuning.estimate",
     "Graph": "_graph",
     "Hazard": "_planning.check",
+    "Layout": "_tuning.layout",
     "Link": "_planning.cluster",
     "Memory": "_planning.results",
     "Mesh": "_sharding",
+    "ModelSpec": "_tuning.model_spec",
     "NoPlanError": "_planning.search",
     "Plan": "_planning.plan",
     "Sharding": "_sharding",
+    "Traffic": "_tuning.estimate",
     "Verification": "_verify",
     "VerificationError": "_simulator",
     "apply": "_apply",
+    "calibrate": "_tuning.estimate",
     "check": "_planning.check",
+    "estimate": "_tuning.estimate",
     "propagate": "_planning.propagate",
     "search": "_planning.search",
     "trace": "_trace",
+    "tune": "_tuning.tune",
     "verify": "_verify",
 }
 
@@ -67,6 +83,10 @@ if TYPE_CHECKING:
     from paddle_spmd._sharding import Mesh, Sharding
     from paddle_spmd._simulator import VerificationError
     from paddle_spmd._trace import trace
+    from paddle_spmd._tuning.estimate import Estimate, Traffic, calibrate, estimate
+    from paddle_spmd._tuning.layout import Layout
+    from paddle_spmd._tuning.model_spec import ModelSpec
+    from paddle_spmd._tuning.tune import tune
     from paddle_spmd._verify import Verification, verify
 else:  # a type checker that saw `__getattr__` would accept any misspelled name
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_spmd._cli import model_commands, shell
+from paddle_spmd._cli import model_commands, shell, tune_command
 from paddle_spmd._cli.refusal import refusing
 
 app = shell.make_app(
@@ -19,6 +19,10 @@ MeshOption = Annotated[str, typer.Option("--mesh", help="The devices, such as dp
 
 
 _EXAMPLE = "Example: paddle-spmd {} model.py:build --mesh dp=2,mp=4 --training {}".format
+app.command(
+    epilog="Example: paddle-spmd tune config.json --devices 64 --cluster h100 --global-batch 256 "
+    "--seq-len 4096"
+)(tune_command.tune)
 app.command(epilog=_EXAMPLE("explain", "--shardings tp.toml --html tp.html"))(
     model_commands.explain
 )

@@ -13,24 +13,31 @@ _WIDTH, _HEIGHT = 32, 18
 
 
 def render_page(report: Report) -> str:
-    title = escape(heading(report))
+    return page(heading(report), _sections(report))
+
+
+def page(title: str, sections: Iterable[str]) -> str:
+    title = escape(title)
     style = files("paddle_spmd._cli").joinpath("html_report.css").read_text("utf-8")
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{style}</style>\n'
-        f"<h1>{title}</h1>\n" + "\n".join(_sections(report)) + "\n</html>\n"
+        f"<h1>{title}</h1>\n" + "\n".join(sections) + "\n</html>\n"
     )
+
+
+def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
+    cells = (
+        f"<div>{name}<strong>{value}</strong><small>{detail}</small></div>"
+        for name, value, detail in figures
+    )
+    return f'<div class="totals">{"".join(cells)}</div>'
 
 
 def _sections(report: Report) -> Iterator[str]:
     mesh = report["mesh"]
-    tiles = (
-        f"<div>{name}<strong>{value}</strong><small>{detail}</small></div>"
-        for name, value, detail in totals(report)
-    )
-    yield f'<div class="totals">{"".join(tiles)}</div>'
-
+    yield tiles(totals(report))
     yield f"<h2>Hazards</h2><p>{escape(verdict(report))}</p>"
     for hazard in report["hazards"]:
         yield (
@@ -45,14 +52,14 @@ def _sections(report: Report) -> Iterator[str]:
     )
     layers = report["layers"]
     longest = max((r["compute_seconds"] + r["communication_seconds"] for r in layers), default=0)
-    yield _table(
+    yield table(
         ["Layer", "Weights", "Result", "Communication", "Time"],
         (_layer_cells(row, mesh, longest or 1) for row in layers),
     )
 
     if report["collectives"]:
         yield "<h2>Collectives, the costliest first</h2>"
-        yield _table(
+        yield table(
             ["Layer", "Collective", "Phase", "Each rank", "Time", "Why"],
             (_collective_cells(row, mesh) for row in report["collectives"]),
         )
@@ -89,7 +96,7 @@ def _collective_cells(row: Row, mesh: Mapping[str, int]) -> str:
     )
 
 
-def _table(headers: Iterable[str], rows: Iterable[str]) -> str:
+def table(headers: Iterable[str], rows: Iterable[str]) -> str:
     head = "".join(f"<th>{header}" for header in headers)
     body = "\n".join(f"<tr>{row}" for row in rows)
     return f'<div class="scroll"><table><tr>{head}\n{body}</table></div>'

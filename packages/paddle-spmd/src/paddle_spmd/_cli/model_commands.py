@@ -13,7 +13,7 @@ from rich.console import RenderableType
 
 from paddle_spmd._cli import options, shell, units
 from paddle_spmd._cli.refusal import refusing
-from paddle_spmd._planning.files import check_writable, write_atomically
+from paddle_spmd._planning.files import write_atomically
 
 
 def explain(
@@ -43,7 +43,7 @@ def explain(
         cluster=cluster,
         links=links,
     )
-    page = _output_path(html)
+    page = options.output_path(html)
     result = _predict(asked, complete=complete)
     _show(result, partial(report.render_costs, top=top), page, as_json=as_json)
 
@@ -74,7 +74,7 @@ def check(
         cluster=cluster,
         links=links,
     )
-    page = _output_path(html)
+    page = options.output_path(html)
     result = _predict(asked, complete=complete)
     _show(result, report.render_hazards, page, as_json=as_json)
     if result["hazards"]:
@@ -111,7 +111,7 @@ def plan(
         cluster=cluster,
         links=links,
     )
-    plan_path, page = _output_path(output), _output_path(html)
+    plan_path, page = options.output_path(output), options.output_path(html)
     try:
         with refusing(but=NoPlanError), shell.progress() as announce:
             limit = None if memory is None else units.parse_size(memory)
@@ -134,16 +134,6 @@ def plan(
         shell.emit(failure, report.render_failure, as_json=as_json)
         raise typer.Exit(1) from None
     _show(result, partial(report.render_plan, top=top), page, as_json=as_json)
-
-
-def _output_path(text: str | None) -> Path | None:
-    """Expand and check a path to write to, before any slow work starts."""
-    if text is None:
-        return None
-    path = shell.expand_path(text)
-    with refusing():
-        check_writable(path)
-    return path
 
 
 def _predict(asked: options.ModelOptions, *, complete: bool) -> dict[str, Any]:

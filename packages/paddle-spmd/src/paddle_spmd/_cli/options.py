@@ -3,11 +3,15 @@
 Paths are taken as text, since `Path` would drop the `./` that keeps `./~name` from being expanded.
 """
 
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
+from paddle_spmd._cli import shell
+from paddle_spmd._cli.refusal import refusing
 from paddle_spmd._planning.cluster import LINKS, PRESETS
+from paddle_spmd._planning.files import check_writable
 
 Model = Annotated[
     str,
@@ -57,3 +61,13 @@ class ModelOptions(NamedTuple):
     dynamic: bool
     cluster: str | None
     links: list[str] | None
+
+
+def output_path(text: str | None) -> Path | None:
+    """Expand and check a path to write to, before any slow work starts."""
+    if text is None:
+        return None
+    path = shell.expand_path(text)
+    with refusing():
+        check_writable(path)
+    return path
