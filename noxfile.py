@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 # Sessions with `allow_parallel` run side by side, one for each core. The long ones start first.
 nox.options.parallel = "auto"
-nox.options.sessions = ["lint", "integration", "tests", "simulated_gpu"]
+nox.options.sessions = ["lint", "integration", "tests", "paddleformers", "simulated_gpu"]
 nox.options.sessions += ["types", "sanitizers", "docs"]
 if shutil.which("nvcc"):
     nox.options.sessions.append("cuda_build")
@@ -32,6 +32,8 @@ PADDLE_INDEX = os.environ.get("PADDLE_INDEX") or "https://www.paddlepaddle.org.c
 PADDLE_CUDA = os.environ.get("PADDLE_CUDA") or "13.0"
 
 PADDLE_GPU = "paddlepaddle-gpu>=3.3.1"
+# PaddleFormers needs NumPy 1, which pyarrow 24 and later refuse. It imports pip without saying so.
+PADDLEFORMERS = "paddlepaddle==3.3.1", "paddleformers==1.2.0", "pyarrow<24", "pip"
 CONDA_FORGE = ["--override-channels", "--channel=conda-forge"]
 
 # The frameworks' GPU builds cannot share an environment. By folder, pytest's arguments.
@@ -149,6 +151,31 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
     run_tests(session, package, extra)
 
 
+@nox.session(allow_parallel=True)
+def paddleformers(session: nox.Session) -> None:
+    """Run each package's tests on PaddleFormers' models. Arguments after `--` go to pytest."""
+    packages = [folder.parent for folder in sorted(ROOT.glob("packages/*/tests-paddleformers"))]
+    tools = "hypothesis>=6.100", "pytest>=9", "pytest-timeout>=2.3"
+    session.install(*PADDLEFORMERS, *tools, *(f"--editable={package}" for package in packages))
+    # A selection may leave a package with no test, for which pytest exits 5.
+    passing = [0, 5] if session.posargs else [0]
+    for package in packages:
+        with session.chdir(package):
+            session.run("pytest", "tests-paddleformers", *session.posargs, success_codes=passing)
+
+
+@nox.session
+def namespaces(session: nox.Session) -> None:
+    """Test paddle-comm between network namespaces. It needs `ip`, and root or sudo."""
+    enter(session, "paddle-comm", "cpu", "test")
+    pytest = f"{session.bin}/pytest", "tests-namespaces", *session.posargs
+    if os.geteuid() == 0:
+        session.run(*pytest)
+    else:  # Root must leave no file of its own in the checkout.
+        as_root = "sudo", "env", "PYTHONDONTWRITEBYTECODE=1"
+        session.run(*as_root, *pytest, "-p", "no:cacheprovider", external=True)
+
+
 @nox.session(venv_backend="none", requires=["venv"], allow_parallel=True)
 @nox.parametrize("package", [nox.param(package, id=package) for package in PACKAGES])
 def coverage(session: nox.Session, package: str) -> None:
@@ -234,8 +261,11 @@ def install(session: nox.Session, package: str, extra: str | None) -> None:
 def dist(session: nox.Session) -> None:
     """Build what a tag releases into dist/, as in `-- step-timer-v0.1.0`. It publishes nothing."""
     sync(session, "--only-group=release")
-    package = session.run("python", "scripts/release.py", *session.posargs, silent=True).strip()
-    build = "uv", "build", f"--package={package}", "--no-sources", "--clear", "--out-dir=dist"
+    source = Path(session.create_tmp(), "source")
+    shutil.rmtree(source, ignore_errors=True)
+    stage = "python", "scripts/release.py", *session.posargs, "--copy-to", source
+    package = session.run(*stage, silent=True, stderr=None).strip()
+    build = "uv", "build", source, "--no-sources", "--clear", "--out-dir=dist"
     if package == "paddle-comm":
         session.run(*build, "--sdist")
         session.run("cibuildwheel", "--output-dir=dist", *Path("dist").glob("*.tar.gz"))
@@ -339,5 +369,7 @@ def bench(session: nox.Session, package: str, extra: str | None) -> None:
     """Run one package's benchmarks. Keep the machine otherwise idle."""
     has_peers = package == "tensor-registry" or extra == "torch"
     enter(session, package, extra, "bench" if has_peers else "demo")
+    if package == "paddle-comm":  # DeepSpeed needs torch, so it stays out of the package's groups.
+        session.install("deepspeed>=0.19")
     for script in sorted(Path("benchmarks").glob("bench_*.py")):
         session.run("python", str(script))

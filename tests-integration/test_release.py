@@ -1,5 +1,6 @@
 """A tag releases one package, and only at the version that its changelog describes."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -25,6 +26,25 @@ def test_each_package_can_be_released_at_its_version(settings):
     project = tomllib.loads(settings.read_text())["project"]
     result = release(f"{project['name']}-v{project['version']}")
     assert (result.returncode, result.stdout) == (0, f"{project['name']}\n"), result.stderr
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("packages/*")), ids=lambda path: path.name)
+def test_a_released_readme_links_to_its_tag(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("REPOSITORY_URL", "https://example.com/us/toolkit.git")
+    version = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["version"]
+    tag = f"{folder.name}-v{version}"
+    assert release(tag, "--copy-to", tmp_path / "copy").returncode == 0
+
+    before, after = ((path / "README.md").read_text() for path in (folder, tmp_path / "copy"))
+    assert "REPOSITORY_URL" not in after
+    for old, new in zip(
+        *(re.findall(r"\]\((\S+?)\)", text) for text in (before, after)), strict=True
+    ):
+        if "://" in old:
+            assert new == old
+            continue
+        path = re.fullmatch(rf"https://example.com/us/toolkit/(?:blob|raw)/{tag}/(.*)", new)[1]
+        assert ROOT / path == (folder / re.sub("^#", "README.md#", old)).resolve()
 
 
 def test_a_refusal_exits_2_and_names_no_package():

@@ -29,6 +29,8 @@ jobs:
           package=$(python scripts/release.py "$GITHUB_REF_NAME")
           echo "package=$package" >>"$GITHUB_OUTPUT"
       - run: scripts/nox -s dist -- "$GITHUB_REF_NAME"
+        env:
+          REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02  # v4.6.2
         with:
           name: dist
@@ -55,4 +57,4 @@ jobs:
         with:
           name: dist
           path: dist
-      - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e  # v1.13.0
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33  # v1.14.2
