@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -243,6 +244,13 @@ def integration(session: nox.Session) -> None:
     session.run("pytest", *session.posargs)
 
 
+@nox.session(venv_backend="none", requires=["venv"])
+def compatibility(session: nox.Session) -> None:
+    """Open what release 0.1.0 stores, and run its documented examples. It needs the git history."""
+    use_venv(session)
+    session.run("pytest", "tests-compatibility", *session.posargs)
+
+
 @nox.session
 def record_api(session: nox.Session) -> None:
     """Record new public names, parameters and options. It refuses to forget one."""
@@ -261,16 +269,15 @@ def install(session: nox.Session, package: str, extra: str | None) -> None:
 def dist(session: nox.Session) -> None:
     """Build what a tag releases into dist/, as in `-- step-timer-v0.1.0`. It publishes nothing."""
     sync(session, "--only-group=release")
-    source = Path(session.create_tmp(), "source")
-    shutil.rmtree(source, ignore_errors=True)
-    stage = "python", "scripts/release.py", *session.posargs, "--copy-to", source
-    package = session.run(*stage, silent=True, stderr=None).strip()
-    build = "uv", "build", source, "--no-sources", "--clear", "--out-dir=dist"
+    # The copy lies outside the checkout, whose .gitignore would hide it from the build backend.
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "source")
+        stage = "python", "scripts/release.py", *session.posargs, "--copy-to", source
+        package = session.run(*stage, silent=True, stderr=None).strip()
+        build = "uv", "build", source, "--no-sources", "--clear", "--out-dir=dist"
+        session.run(*build, *(["--sdist"] if package == "paddle-comm" else []))
     if package == "paddle-comm":
-        session.run(*build, "--sdist")
         session.run("cibuildwheel", "--output-dir=dist", *Path("dist").glob("*.tar.gz"))
-    else:
-        session.run(*build)
     session.run("twine", "check", "--strict", *Path("dist").glob("*-*"))
 
 
