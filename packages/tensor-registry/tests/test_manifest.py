@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tensor_registry import Manifest, RegistryError, diff, digest, scan
 from tensor_registry._scan.exclusion import Exclusion
-from tensor_registry._transfer.receiver import Receiver
+from tensor_registry._transfer.plan import Plan, Source
 from tensor_registry._transfer.target import Target
 
 from .mutations import spoiled_bytes, spoiled_json
@@ -72,6 +72,7 @@ def test_fuzzed_input_is_usable_or_refused(text):
         manifest = Manifest.from_json(text)
         assert Manifest.from_json(manifest.to_json()) == manifest
         diff(manifest, MODEL)
-        Receiver(Target(MODEL, Exclusion()), manifest, lambda p: dict.fromkeys(p, ""))
+        source = Source(manifest, lambda paths: dict.fromkeys(paths, ""))
+        Plan(Target(stored_model(), Exclusion()), source, strict=True)
     except RegistryError:
         pass

@@ -15,7 +15,7 @@ import torch
 import trustme
 
 from tensor_registry import RegistryError, diff, pull, serve
-from tensor_registry._network import client, nixl, wire
+from tensor_registry._network import connection, listener, nixl, wire
 
 from .ranks import PROCESSES
 from .relay import relay
@@ -136,8 +136,8 @@ def test_a_source_that_stops(transport, how, monkeypatch):
     def stop():
         os.kill(process.pid, how)
         stopped.set()
-        for connection in connections:
-            connection.settimeout(0.05)
+        for watched_socket in connections:
+            watched_socket.settimeout(0.05)
 
     def now():
         return next(fast_clock) if stopped.is_set() else time.monotonic()
@@ -189,9 +189,57 @@ def test_every_pull_from_a_trainer_gets_one_whole_step():
 
 def test_a_pull_that_is_held_off_too_long_says_so(monkeypatch):
     now = itertools.count(step=40).__next__
-    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=now, perf_counter=now))
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=now))
     with serve([]) as server, server.updating(), pytest.raises(RegistryError, match="updating"):
         pull([], server.address, timeout=60)
+
+
+def test_a_client_that_queues_is_served_or_told_why_not(monkeypatch):
+    monkeypatch.setattr(listener, "_MAX_WORKING", 1)
+    source, queued, waits = model(0, 8), model(1, 8), threading.Event()
+
+    def queue_behind_this_pull():
+        with monkeypatch.context() as patch:
+            clock = SimpleNamespace(monotonic=itertools.count(step=40).__next__)
+            patch.setattr(connection, "time", clock)
+            with pytest.raises(RegistryError, match="busy with other clients"):
+                pull(queued, server.address)
+        clock = SimpleNamespace(monotonic=lambda: waits.set() or 0)
+        monkeypatch.setattr(connection, "time", clock)
+        later.append(pool.submit(pull, queued, server.address))
+        waits.wait()
+
+    with serve(source) as server, ThreadPoolExecutor(1) as pool:
+        later = []
+        pull(model(1, 8), server.address, progress=once(queue_behind_this_pull))
+        later[0].result()
+    assert not stale(source, queued)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_closes_the_server_leaves_it_running():
+    target = [torch.zeros(1)]
+    with serve([torch.ones(1)]) as server:
+        if not (child := os.fork()):
+            try:
+                server.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        pull(target, server.address)
+    assert target[0].item() == 1
+
+
+def test_strings_are_compared_and_never_sent():
+    source, target = ({"t": torch.ones(1), "key": f"secret-{n}", "same": "a"} for n in (1, 2))
+    with (
+        serve(source) as server,
+        relay(server.address) as (address, _, received),
+        pytest.raises(RegistryError) as refusal,
+    ):
+        pull(target, address, strict=True)
+    assert list(refusal.value.problems) == ["['key']"]
+    assert b"secret" not in received
 
 
 def test_an_update_may_cut_off_a_slow_pull():
@@ -257,11 +305,11 @@ def test_tls():
 def test_an_idle_or_oversized_client_is_dropped(greeting):
     with (
         serve([], timeout=0.3) as server,
-        socket.create_connection(server.address.split(":"), 30) as connection,
+        socket.create_connection(server.address.split(":"), 30) as client,
         suppress(ConnectionError),  # it may hang up with the greeting unread
     ):
-        connection.sendall(greeting)
-        assert b"Welcome" not in connection.makefile("rb").read()
+        client.sendall(greeting)
+        assert b"Welcome" not in client.makefile("rb").read()
 
 
 @pytest.mark.parametrize("address", ["localhost", ":1", "a:b", "http://a:1", 5, None, "a:99999"])

@@ -20,6 +20,7 @@ __all__ = [
     "Manifest",
     "Registry",
     "RegistryError",
+    "RegistryWarning",
     "Server",
     "TensorInfo",
     "Transfer",
@@ -41,6 +42,7 @@ _MODULE_OF = {
     "Manifest": "_metadata.manifest",
     "Registry": "_registry",
     "RegistryError": "_errors",
+    "RegistryWarning": "_errors",
     "Server": "_network.server",
     "TensorInfo": "_metadata.manifest",
     "Transfer": "_network.client",
@@ -60,7 +62,7 @@ if TYPE_CHECKING:
     from tensor_registry._copy import copy
     from tensor_registry._diff import Difference, diff
     from tensor_registry._digest import digest
-    from tensor_registry._errors import RegistryError
+    from tensor_registry._errors import RegistryError, RegistryWarning
     from tensor_registry._files.saving import load, save
     from tensor_registry._metadata.manifest import Manifest, TensorInfo
     from tensor_registry._network.broadcast import broadcast

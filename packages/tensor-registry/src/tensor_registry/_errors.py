@@ -1,8 +1,11 @@
-"""The package's exceptions."""
+"""The package's exceptions, and its warning."""
 
+import inspect
+import warnings
 from collections.abc import Mapping
 
 _MAX_SHOWN = 20
+_INTERNAL = ("tensor_registry.", "contextlib")
 
 
 class RegistryError(RuntimeError):
@@ -34,16 +37,62 @@ class RegistryError(RuntimeError):
     def __init__(self, summary: str, problems: Mapping[str, str] | None = None) -> None:
         self.summary = summary
         self.problems = dict(problems or {})
-        lines = [_escape(line) for line in summary.split("\n")]
-        for path, cause in list(self.problems.items())[:_MAX_SHOWN]:
-            lines.append(_escape(f"  {path}: {cause}"))
-        if len(self.problems) > _MAX_SHOWN:
-            lines.append(f"  and {len(self.problems) - _MAX_SHOWN} more")
-        super().__init__("\n".join(lines))
+        super().__init__(_message(summary, self.problems))
 
 
 class DamagedFileError(RegistryError):
     """A file exists and is readable, but its contents are corrupt or incomplete."""
+
+
+class RegistryWarning(UserWarning):
+    """The warning that a call may not do all that its caller expects.
+
+    A transfer warns before its first write. With `strict=True` it raises `RegistryError` instead.
+
+    Args:
+        summary: What may be wrong, and what to do about it.
+        problems: The cause for each path, pattern or file in doubt.
+
+    Attributes:
+        summary: The message without its list of paths.
+        problems: Maps everything in doubt to its cause.
+
+    Example:
+        ```python
+        import warnings
+
+        import torch
+        import tensor_registry
+
+        source, target = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        source.tp_rank, target.tp_rank = 0, 1
+        with warnings.catch_warnings(record=True) as caught:
+            tensor_registry.copy(source, target)
+        print(caught[0].message.problems)  # {'tp_rank': '0 in the source, 1 in the target'}
+        ```
+    """
+
+    def __init__(self, summary: str, problems: Mapping[str, str] | None = None) -> None:
+        self.summary = summary
+        self.problems = dict(problems or {})
+        super().__init__(_message(summary, self.problems))
+
+
+def warn(summary: str, problems: Mapping[str, str]) -> None:
+    """Issue a `RegistryWarning` at the user's line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(RegistryWarning(summary, problems), stacklevel=level)
+
+
+def _message(summary: str, problems: Mapping[str, str]) -> str:
+    lines = [_escape(line) for line in summary.split("\n")]
+    for path, cause in list(problems.items())[:_MAX_SHOWN]:
+        lines.append(_escape(f"  {path}: {cause}"))
+    if len(problems) > _MAX_SHOWN:
+        lines.append(f"  and {len(problems) - _MAX_SHOWN} more")
+    return "\n".join(lines)
 
 
 def _escape(line: str) -> str:

@@ -1,8 +1,10 @@
-"""Every use of a private name of torch."""
+"""Every use of a private name of torch, or of a library that models are built with."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +28,19 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 BUFFER_FLAGS = ("persistent", "_is_buffer")
 """The attributes that `nn.Buffer` gives a tensor. Moving a module to another device drops them."""
+
+CHECKPOINT_WRAPPED, COMPILED = "_checkpoint_wrapped_module", "_orig_mod"
+"""The names under which activation checkpointing and `torch.compile` keep a module."""
+
+BOOKKEEPING = (
+    *BUFFER_FLAGS,
+    *(r"__composable_api_\w+", r"_torchdynamo_\w+", "gradient_checkpointing", "checkpoint_fn"),
+    *("transformers_version", "_commit_hash", "_weight_conversions", "_is_hf_initialized"),
+    *("hf_device_map", "warnings_issued", r"config\.(?:model_type|dtype|architectures|use_cache)"),
+    *("peft_version", "inference_mode"),
+    *("compute_type_is_set", r"state\.is_training"),  # bitsandbytes sets these in `forward`
+)
+"""Patterns for the attributes that say how a model was loaded or run, and not what it computes."""
 
 PER_PROCESS_NAME = re.compile(r"^(__composable_api_[a-z]+_key)_.*")
 """The attributes that hold FSDP2's state. A random suffix follows the captured group."""
@@ -114,3 +129,33 @@ def is_opaque(obj: object) -> bool:
 
 def _offers_state(script_object: Any) -> bool:
     return bool(script_object._has_method("__getstate__"))
+
+
+def _library(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise RegistryError(
+            f"this version of {module} has no {name}. Upgrade it and tensor-registry."
+        ) from error
+
+
+def buffer_tables(module: Any) -> tuple[dict[str, Any], set[str]]:
+    """Return a module's buffers, and the names of those that `state_dict` leaves out."""
+    attributes = vars(module)
+    return attributes.get("_buffers", {}), attributes.get("_non_persistent_buffers_set", set())
+
+
+def offloaded_weights(objects: Iterable[Any]) -> list[tuple[set[str], set[str]]]:
+    """For each of Accelerate's stores of weights, return the names in memory and those on disk."""
+    offload = sys.modules.get("accelerate.utils.offload")
+    if offload is None:
+        return []
+    stores = (obj for obj in objects if safe_isinstance(obj, offload.OffloadedWeightsLoader))
+    return [(set(store.state_dict), set(store.index)) for store in stores]
+
+
+def pack_4bit_for_cpu(weight: Any) -> None:
+    """Repack a bitsandbytes weight, as the first forward pass does on a CPU with AVX-512."""
+    pack = _library("bitsandbytes.functional", "_convert_weight_packed_for_cpu")
+    weight.data, _ = pack(weight.data, weight.quant_state)

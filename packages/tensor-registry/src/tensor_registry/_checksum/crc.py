@@ -24,6 +24,7 @@ T = TypeVar("T")
 SPAN_BYTES = 16 << 20
 """The number of bytes that a thread takes at a time."""
 
+_SMALL_BYTES = 256 << 10  # handing this much to a thread takes longer than its CRC
 _MAX_THREADS = 8  # about as many as it takes to fill the memory bus
 
 
@@ -76,14 +77,19 @@ def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """Return the digest of each dense tensor, computed on its GPU or on several threads."""
     streams.wait_for(tensors.values())
     on_gpus = {name: tensor for name, tensor in tensors.items() if gpu.handles(tensor)}
+    small = {
+        name: to_hex(crc64nvme(as_memoryview(tensor)))
+        for name, tensor in tensors.items()
+        if is_cpu_row_major(tensor) and tensor.nbytes <= _SMALL_BYTES
+    }
     spans = [
         Span(name, chunk.nbytes, partial(_host_crc, chunk))
         for name, tensor in tensors.items()
-        if name not in on_gpus
+        if name not in on_gpus and name not in small
         for chunk in iter_chunks(to_strided(tensor.detach()), SPAN_BYTES // tensor.element_size())
     ]
-    values = gpu.crcs(list(on_gpus.values()))
-    return span_digests(tensors, spans) | dict(zip(on_gpus, map(to_hex, values), strict=True))
+    values = map(to_hex, gpu.crcs(list(on_gpus.values())))
+    return span_digests(tensors, spans) | small | dict(zip(on_gpus, values, strict=True))
 
 
 def span_digests(names: Iterable[str], spans: Sequence[Span]) -> dict[str, str]:
@@ -101,7 +107,7 @@ def combine(parts: Iterable[Part]) -> dict[str, str]:
     """Return each name's digest, given its parts in order."""
     joined: dict[str, int] = {}
     for name, size, value in parts:
-        joined[name] = combine_crc64nvme(joined.get(name, 0), value, size)
+        joined[name] = combine_crc64nvme(joined[name], value, size) if name in joined else value
     return {name: to_hex(value) for name, value in joined.items()}
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 
 import msgspec
+import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import DamagedFileError, RegistryError
@@ -20,6 +21,7 @@ from tensor_registry._metadata.manifest import (
     unique_tensors,
     with_digests,
 )
+from tensor_registry._tensors.chunks import as_memoryview
 
 Location = str | os.PathLike[str]
 
@@ -77,6 +79,12 @@ class Checkpoint:
     def cursor(self, path: str) -> Cursor:
         key = key_of(first_path(self.manifest, path))
         return self._reader_of[key].cursor(key)
+
+    def read(self, path: str) -> torch.Tensor:
+        info = self.manifest.tensors[path]
+        tensor = torch.empty(info.shape, dtype=info.torch_dtype, device="cpu")
+        self.cursor(path).read_into(as_memoryview(tensor))
+        return tensor
 
     def verified(self) -> Manifest:
         """Read every byte and return the manifest with digests. Raise if stored ones differ."""

@@ -20,11 +20,13 @@ from tensor_registry._files.checkpoint import (
     to_path,
 )
 from tensor_registry._metadata.manifest import stored_digests
-from tensor_registry._metadata.snapshot import SCALARS, Snapshot
+from tensor_registry._metadata.snapshot import Snapshot
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._tensors.chunks import fill_chunks, is_cpu_row_major, read_chunks
-from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import OPAQUE, Target, incomplete_on_error
+from tensor_registry._transfer.arguments import require_model, warn_of_unmatched
+from tensor_registry._transfer.plan import Plan, Source
+from tensor_registry._transfer.target import OPAQUE, Device, Target
+from tensor_registry._transfer.writes import incomplete_on_error
 
 
 def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
@@ -52,7 +54,9 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
         ```
     """
     path = to_path(path)
-    snapshot = Snapshot(model, Exclusion(exclude), SCALARS)
+    require_model(model)
+    snapshot = Snapshot(model, Exclusion(exclude))
+    warn_of_unmatched(snapshot.state)
     if opaque := snapshot.manifest.opaque:
         raise RegistryError(
             "some of the model's state cannot be saved.", dict.fromkeys(opaque, OPAQUE)
@@ -75,7 +79,14 @@ def save(model: object, path: Location, *, exclude: Patterns = ()) -> None:
             )
 
 
-def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
+def load(
+    model: object,
+    path: Location,
+    *,
+    exclude: Patterns = (),
+    strict: bool = False,
+    device: Device = None,
+) -> None:
     """Make a model equal to the one that `save` wrote, in place, with the guarantees of `copy`.
 
     Every digest in the file is checked before the model is changed.
@@ -85,6 +96,9 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
         path: A file that `save` wrote.
         exclude: Patterns for the paths to leave unchanged, as for `scan`. They must cover
             whatever `save` excluded.
+        strict: Whether to raise, and not warn, if the target may not compute as the source does.
+        device: Where to allocate a model that is on the meta device. The default is torch's
+            default device.
 
     Raises:
         RegistryError: The file is missing, damaged or not from `save`, or does not fit the
@@ -110,19 +124,21 @@ def load(model: object, path: Location, *, exclude: Patterns = ()) -> None:
                 "ordinary checkpoint with safetensors.torch.load_model."
             )
         digests = stored_digests(checkpoint.manifest)
-        target = Target(model, Exclusion(exclude))
-        receiver = Receiver(target, checkpoint.manifest, lambda _: digests)
-        checkpoint.verified()
+        target = Target(model, Exclusion(exclude), device)
+        with target.reverting():
+            source = Source(checkpoint.manifest, lambda _: digests, checkpoint.read)
+            plan = Plan(target, source, strict=strict)
+            checkpoint.verified()
         with incomplete_on_error("Load it again."):
             arrived = {}
-            for name, destination in receiver.destinations.items():
+            for name, destination in plan.destinations.items():
                 buffers, read_into = fill_chunks(destination), checkpoint.cursor(name).read_into
                 if is_cpu_row_major(destination):
                     arrived[name] = crc.to_hex(crc.transfer_with_crc(buffers, read_into))
                 else:  # it is staged, so `finish` digests the tensor itself
                     for buffer in buffers:
                         read_into(buffer)
-            receiver.finish(digests, arrived)
+            plan.finish(digests, arrived)
 
 
 @contextmanager

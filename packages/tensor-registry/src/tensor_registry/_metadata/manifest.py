@@ -115,6 +115,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The paths of objects whose state could not be read."""
     is_complete: bool = True
     """False for an ordinary checkpoint, which names tied tensors once and stores no numbers."""
+    caches: dict[str, str] = {}
+    """In the source of a copy, the tensors that a target may lack, and how each is held."""
+    unportable: dict[str, str] = {}
+    """In the source of a copy, the tensors that cannot be copied, with the cause of each."""
 
     def __repr__(self) -> str:
         return f"<Manifest of {len(self.tensors)} tensors and {len(self.floats)} floats>"
@@ -211,6 +215,11 @@ def first_path(manifest: Manifest, path: str) -> str:
     return path if first is None else first
 
 
+def all_paths(manifest: Manifest) -> list[str]:
+    tables = manifest.tensors, manifest.forms, manifest.aliases, manifest.floats, manifest.scalars
+    return [path for table in (*tables, manifest.opaque) for path in table]
+
+
 def with_digests(manifest: Manifest, digests: Mapping[str, str]) -> Manifest:
     """Return the manifest with digests, given those of its `unique_tensors`."""
     tensors = {
@@ -227,10 +236,11 @@ def stored_digests(manifest: Manifest) -> dict[str, str]:
 
 def structure_mismatches(a: Manifest, b: Manifest) -> Iterator[tuple[str, str, str]]:
     """Yield each path at which the structures differ, with a description of each side."""
-    in_a, in_b = ({p: str(t) for p, t in m.tensors.items()} | m.forms for m in (a, b))
+    in_a, in_b = a.tensors | a.forms, b.tensors | b.forms
     for path in in_a | in_b:
-        if in_a.get(path) != in_b.get(path):
-            yield path, in_a.get(path, "nothing"), in_b.get(path, "nothing")
+        left, right = in_a.get(path, "nothing"), in_b.get(path, "nothing")
+        if left != right and str(left) != str(right):  # the text has no strides, digest or ties
+            yield path, str(left), str(right)
     for path, first in a.aliases.items():
         if b.aliases.get(path, first) != first:
             yield path, f"the object at {first!r}", f"the object at {b.aliases[path]!r}"

@@ -1,12 +1,14 @@
-"""Applies `exclude` to a manifest, with the same result as passing it to the scan."""
+"""Rewrites a manifest's paths, as if its model had been scanned with `exclude`, or unwrapped."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tensor_registry._metadata.manifest import Manifest, first_path
+from tensor_registry._metadata.manifest import Manifest, all_paths, first_path
+from tensor_registry._private import CHECKPOINT_WRAPPED
 from tensor_registry._scan.exclusion import STEP_START, Exclusion
+from tensor_registry._scan.paths import without_wrappers
 
 T = TypeVar("T")
 
@@ -39,6 +41,43 @@ def apply_exclusion(manifest: Manifest, exclusion: Exclusion) -> Manifest:
         floats=routes.kept(manifest.floats),
         scalars=routes.kept(manifest.scalars),
         opaque=tuple(routes.kept(dict.fromkeys(manifest.opaque))),
+        caches=routes.kept(manifest.caches),
+        unportable=routes.kept(manifest.unportable),
+    )
+
+
+def align_wrappers(manifest: Manifest, other: Manifest) -> Manifest:
+    """Return the manifest with activation checkpointing's wrappers where `other` has them.
+
+    As after `apply_exclusion`, `first_path` still returns a path in the original manifest.
+    """
+    ours, theirs = ({p for p in m.tensors if CHECKPOINT_WRAPPED in p} for m in (manifest, other))
+    if ours == theirs:
+        return manifest
+    spellings = {without_wrappers(path): path for path in all_paths(other)}
+
+    def rename(path: str) -> str:
+        return spellings.get(without_wrappers(path), without_wrappers(path))
+
+    def renamed(table: Mapping[str, T]) -> dict[str, T]:
+        return {rename(path): value for path, value in table.items()}
+
+    tensors = {
+        rename(path): replace(info, alias_of=first_path(manifest, path))
+        for path, info in manifest.tensors.items()
+    }
+    floats = renamed(manifest.floats)
+    if (len(tensors), len(floats)) != (len(manifest.tensors), len(manifest.floats)):
+        return manifest  # a wrapper and its module have state of the same name
+    return replace(
+        manifest,
+        tensors=tensors,
+        forms=renamed(manifest.forms),
+        aliases={rename(path): rename(first) for path, first in manifest.aliases.items()},
+        floats=floats,
+        scalars=renamed(manifest.scalars),
+        caches=renamed(manifest.caches),
+        unportable=renamed(manifest.unportable),
     )
 
 

@@ -1,12 +1,15 @@
 """Builds manifests from scans, and holds a live model as the source of a copy."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from tensor_registry._checksum import crc
+from tensor_registry._metadata import roles
 from tensor_registry._metadata.manifest import (
     Manifest,
     TensorInfo,
@@ -16,7 +19,7 @@ from tensor_registry._metadata.manifest import (
     with_digests,
 )
 from tensor_registry._scan.exclusion import Exclusion
-from tensor_registry._scan.state import State, find_state
+from tensor_registry._scan.state import State, find_state, gc_paused
 from tensor_registry._tensors import streams
 from tensor_registry._tensors.memory import View, group_overlapping, has_data
 from tensor_registry._tensors.parts import dtype_name
@@ -29,19 +32,21 @@ _SCALAR_CHARACTERS = 4 << 20
 
 _MAX_TEXT_BYTES = 200
 
+CONCEALED = "sha256:"
+
 
 class Snapshot:
     """A model's structure and numbers at one moment. Its tensors are live, and may still change."""
 
-    def __init__(self, model: object, exclusion: Exclusion, scalars: tuple[type, ...]) -> None:
+    def __init__(self, model: object, exclusion: Exclusion, *, is_rescan: bool = False) -> None:
         self._model = model
         self.state = find_state(model, exclusion)
-        self.manifest = build_manifest(self.state, scalars)
+        streams.wait_for(entry.tensor for entry in self.state.entries.values())
+        self.manifest = build_manifest(self.state) if is_rescan else describe_source(self.state)
         # Detaching keeps the memory alive for a reader, even after `parameter.data = other`.
         self.tensors = {
             path: self.state.entries[path].tensor.detach() for path in unique_tensors(self.manifest)
         }
-        streams.wait_for(self.tensors.values())
 
     def digests(self, paths: Iterable[str]) -> dict[str, str]:
         return crc.digests({path: self.tensors[path] for path in paths})
@@ -50,7 +55,7 @@ class Snapshot:
         return manifest_with_digests(self.manifest, self.tensors)
 
     def rescan(self) -> "Snapshot":
-        return Snapshot(self._model, self.state.exclusion, ())
+        return Snapshot(self._model, self.state.exclusion, is_rescan=True)
 
     def changes(self, later: "Snapshot") -> dict[str, str]:
         """Return the paths that differ in a later snapshot, ignoring the tensors' values."""
@@ -70,6 +75,23 @@ def manifest_with_digests(manifest: Manifest, tensors: Mapping[str, torch.Tensor
     return with_digests(manifest, crc.digests({p: tensors[p] for p in unique_tensors(manifest)}))
 
 
+def describe_source(state: State) -> Manifest:
+    """Return all that a target needs to know of its source, apart from the digests."""
+    manifest = build_manifest(state, SCALARS)
+    return replace(manifest, caches=roles.caches(state), unportable=roles.unportable(state))
+
+
+def for_other_processes(manifest: Manifest) -> str:
+    """Return a manifest's JSON with hashes for its strings, which may be secret."""
+    scalars = {p: conceal(x) if isinstance(x, str) else x for p, x in manifest.scalars.items()}
+    return replace(manifest, scalars=scalars).to_json()
+
+
+def conceal(text: str) -> str:
+    return CONCEALED + hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@gc_paused()
 def build_manifest(state: State, scalars: tuple[type, ...] = ()) -> Manifest:
     """Return a manifest without digests. It has the nearest scalars of the given types that fit."""
     found, room = {}, _SCALAR_CHARACTERS

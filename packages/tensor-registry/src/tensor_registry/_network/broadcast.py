@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tensor_registry._errors import RegistryError
 from tensor_registry._metadata.manifest import Manifest, stored_digests, unique_tensors
-from tensor_registry._metadata.snapshot import INTEGERS, Snapshot
+from tensor_registry._metadata.snapshot import Snapshot, for_other_processes
 from tensor_registry._network.wire import Refusal
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._tensors import groups
@@ -25,8 +25,10 @@ from tensor_registry._tensors.chunks import (
     writable_view,
 )
 from tensor_registry._tensors.memory import ALIGNMENT
-from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import Target, incomplete_on_error
+from tensor_registry._transfer.arguments import require_model, warn_of_unmatched
+from tensor_registry._transfer.plan import Plan, Source
+from tensor_registry._transfer.target import Device, Target
+from tensor_registry._transfer.writes import incomplete_on_error
 
 _BUCKET_BYTES = 16 << 20
 _LARGE_CHUNK_BYTES = _BUCKET_BYTES // 8
@@ -37,7 +39,13 @@ _Bucket = list[tuple[int, int, torch.Tensor | None]]
 
 
 def broadcast(
-    model: object, src: int = 0, group: dist.ProcessGroup | None = None, *, exclude: Patterns = ()
+    model: object,
+    src: int = 0,
+    group: dist.ProcessGroup | None = None,
+    *,
+    exclude: Patterns = (),
+    strict: bool = False,
+    device: Device = None,
 ) -> None:
     """Make every rank's model equal to that of rank `src`, in place, with the guarantees of `copy`.
 
@@ -48,6 +56,9 @@ def broadcast(
         src: The source's global rank, as in `torch.distributed.broadcast`.
         group: The process group. The default is all ranks.
         exclude: Patterns for the paths to leave unchanged, as for `scan`.
+        strict: Whether to raise, and not warn, if the target may not compute as the source does.
+        device: Where to allocate a model that is on the meta device. The default is torch's
+            default device.
 
     Raises:
         RegistryError: There is no process group, `src` or this rank is outside the group, a
@@ -71,15 +82,17 @@ def broadcast(
     if dist.get_rank() == src:
         _send(model, exclude, collectives)
     else:
-        _receive(model, exclude, collectives)
+        _receive(model, exclude, collectives, strict, device)
 
 
 def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
     with collectives.sharing_errors():
-        snapshot = Snapshot(model, Exclusion(exclude), INTEGERS)
+        require_model(model)
+        snapshot = Snapshot(model, Exclusion(exclude))
+        warn_of_unmatched(snapshot.state)
         collectives.locate(snapshot.tensors.values())
         manifest = snapshot.manifest_with_digests()
-    collectives.broadcast_bytes(manifest.to_json().encode())
+    collectives.broadcast_bytes(for_other_processes(manifest).encode())
     device = collectives.agree_on_bucket_device()
     with collectives.sharing_errors():  # the other ranks check the manifest here, and may raise
         staging = _new_staging(manifest, device)
@@ -96,26 +109,28 @@ def _send(model: object, exclude: Patterns, collectives: "_Collectives") -> None
                 raise RegistryError("the source changed during the broadcast.", changes)
 
 
-def _receive(model: object, exclude: Patterns, collectives: "_Collectives") -> None:
+def _receive(
+    model: object, exclude: Patterns, collectives: "_Collectives", strict: bool, home: Device
+) -> None:
     with collectives.sharing_errors():
-        target = Target(model, Exclusion(exclude))
+        target = Target(model, Exclusion(exclude), home)
         collectives.locate(entry.tensor for entry in target.state.entries.values())
     text, edits = collectives.broadcast_bytes(b""), ExitStack()
     device = collectives.agree_on_bucket_device()
-    with collectives.sharing_errors():
+    with target.reverting(), collectives.sharing_errors():
         manifest = Manifest.from_json(text)
         digests = stored_digests(manifest)
-        receiver = Receiver(target, manifest, lambda _: digests)
+        plan = Plan(target, Source(manifest, lambda _: digests), strict=strict)
         destinations = {
             path: edits.enter_context(writable_view(tensor))
-            for path, tensor in receiver.destinations.items()
+            for path, tensor in plan.destinations.items()
         }
         staging = _new_staging(manifest, device)
     with incomplete_on_error("Broadcast again to repair it."):
         collectives.broadcast_buckets(_buckets(manifest, destinations), staging, is_source=False)
         with collectives.sharing_errors():
             edits.close()
-            receiver.finish(digests, {})
+            plan.finish(digests, {})
 
 
 def _new_staging(manifest: Manifest, device: torch.device) -> torch.Tensor:

@@ -1,29 +1,25 @@
 """`pull`: fills a model from one that another process serves."""
 
-import hmac
-import ipaddress
-import secrets
-import socket
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Literal, TypeVar
-from urllib.parse import urlsplit
 
 import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._metadata.manifest import Manifest, unique_tensors
-from tensor_registry._network import nixl, wire
+from tensor_registry._network import connection, nixl, wire
 from tensor_registry._network.direct import read_directly
 from tensor_registry._network.progress import Progress, reporting
 from tensor_registry._scan.exclusion import Exclusion, Patterns
 from tensor_registry._tensors.chunks import fill_chunks
-from tensor_registry._transfer.receiver import Receiver
-from tensor_registry._transfer.target import Target, incomplete_on_error
+from tensor_registry._transfer.arguments import require_model
+from tensor_registry._transfer.plan import Plan, Source
+from tensor_registry._transfer.target import Device, Target
+from tensor_registry._transfer.writes import incomplete_on_error
 
 T = TypeVar("T")
 
@@ -59,6 +55,8 @@ def pull(
     progress: Progress = None,
     transport: Literal["tcp", "nixl"] = "tcp",
     timeout: float = 60.0,
+    strict: bool = False,
+    device: Device = None,
 ) -> Transfer:
     """Make a model equal to the one served at `address`, in place, with the guarantees of `copy`.
 
@@ -75,7 +73,10 @@ def pull(
             total. By default there is a bar if standard error is a terminal.
         transport: `"tcp"`, or `"nixl"` to read the source's memory directly. The latter needs
             NIXL on both sides.
-        timeout: The seconds for which the server may stall, or delay the pull during an update.
+        timeout: The seconds for which the server may stall, or keep the pull waiting.
+        strict: Whether to raise, and not warn, if the target may not compute as the source does.
+        device: Where to allocate a model that is on the meta device. The default is torch's
+            default device.
 
     Returns:
         How much was transferred, and how long that took.
@@ -98,17 +99,21 @@ def pull(
     """
     started = time.perf_counter()
     wire.check_settings(token, ssl, timeout)
-    if transport not in ("tcp", "nixl"):
-        raise RegistryError(f"transport is 'tcp' or 'nixl', not {transport!r}.")
+    connection.check_transport(transport)
+    require_model(model)
     exclusion = Exclusion(exclude)
-    with _connected(address, ssl, timeout) as channel:
-        agent = nixl.agent("client", is_local=_is_local(channel)) if transport == "nixl" else None
-        _log_in(channel, token)
-        target = Target(model, exclusion)  # the server scans its own model meanwhile
+    with connection.connected(address, ssl, timeout) as channel:
+        agent = None
+        if transport == "nixl":
+            agent = nixl.agent("client", is_local=connection.is_local(channel))
+        connection.log_in(channel, wire.PROTOCOL, token)
+        target = Target(model, exclusion, device)  # the server scans its own model meanwhile
         source = _Source(channel)
-        receiver = Receiver(target, source.manifest, source.digests, skip_matching=skip_matching)
-        destinations = receiver.destinations
-        regions = source.regions(destinations) if agent else None
+        with target.reverting():
+            described = Source(source.manifest, source.digests, source.values)
+            plan = Plan(target, described, strict=strict, skip_matching=skip_matching)
+            regions = source.regions(plan.destinations) if agent else None
+        destinations = plan.destinations
         total = sum(destination.nbytes for destination in destinations.values())
         with (
             reporting(progress, total) as advance,
@@ -126,61 +131,10 @@ def pull(
             # Equal digests from a second reading show that the source did not change.
             channel.send(wire.Rescan())
             channel.expect(wire.Alive)
-            expected = source.digests(receiver.origins)
+            expected = source.digests(plan.origins)
             channel.send(wire.Done())
-            receiver.finish(expected, arrived)
-    return Transfer(len(destinations), total, receiver.skipped, time.perf_counter() - started)
-
-
-@contextmanager
-def _connected(address: str, ssl: SSLContext | None, timeout: float) -> Iterator[wire.Channel]:
-    host, port = _parse(address)
-    try:
-        connection = socket.create_connection((host, port), timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if ssl:
-            connection = ssl.wrap_socket(connection, server_hostname=host)
-    except (OSError, ValueError) as error:
-        raise RegistryError(
-            f"cannot connect to {address}: {error}. Check that the server is running"
-            + (", with TLS and a certificate for that host." if ssl else ".")
-        ) from error
-    with connection:
-        yield wire.Channel(connection, f"the source at {address.strip()}", timeout)
-
-
-def _parse(address: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(f"//{address.strip().removeprefix('tcp://')}")
-        if parts.hostname and parts.port and not (parts.path or parts.username):
-            return parts.hostname, parts.port
-    except (ValueError, AttributeError, TypeError):
-        pass
-    raise RegistryError(f"an address is 'HOST:PORT', as in server.address, not {address!r}.")
-
-
-def _is_local(channel: wire.Channel) -> bool:
-    return ipaddress.ip_address(channel.connection.getsockname()[0]).is_loopback
-
-
-def _log_in(channel: wire.Channel, token: str | None) -> None:
-    try:
-        hello = channel.expect(wire.Hello, wire.GREETING_LIMIT)
-    except RegistryError as error:
-        raise RegistryError(f"{error} If it was given ssl=, pull needs ssl= too.") from error
-    if (hello.protocol, hello.version) != (wire.PROTOCOL, wire.VERSION):
-        raise RegistryError(
-            f"{channel.peer} speaks version {hello.version} of the protocol, and this release "
-            f"speaks {wire.VERSION}. Install the same tensor-registry on both sides."
-        )
-    if hello.needs_token != (token is not None):
-        fault = "needs a token" if hello.needs_token else "has no token, so it cannot prove itself"
-        raise RegistryError(f"{channel.peer} {fault}. Pass the same token= to serve and pull.")
-    nonce = secrets.token_bytes(32)
-    channel.send(wire.Login(nonce, wire.proof(token, "client", hello.nonce, nonce)))
-    welcome = channel.expect(wire.Welcome, wire.GREETING_LIMIT)
-    if not hmac.compare_digest(welcome.proof, wire.proof(token, "server", hello.nonce, nonce)):
-        raise RegistryError(f"{channel.peer} does not know the token. Check the address.")
+            plan.finish(expected, arrived)
+    return Transfer(len(destinations), total, plan.skipped, time.perf_counter() - started)
 
 
 class _Source:
@@ -188,13 +142,7 @@ class _Source:
 
     def __init__(self, channel: wire.Channel) -> None:
         self._channel = channel
-        deadline = time.monotonic() + channel.timeout
-        while isinstance(offer := channel.receive(wire.Offer | wire.Wait), wire.Wait):
-            if time.monotonic() > deadline:
-                raise RegistryError(
-                    f"{channel.peer} has been updating its model for {channel.timeout:g} s. Pull "
-                    "again later, or pass a longer timeout=."
-                )
+        offer = connection.wait_for_reply(channel, wire.Offer, "has been updating its model")
         self.manifest = Manifest.from_json(bytes(offer.manifest))
         self._positions = {path: index for index, path in enumerate(unique_tensors(self.manifest))}
 
@@ -205,6 +153,12 @@ class _Source:
             self._channel.send(wire.AskDigests(self._indices(batch)))
             found |= self._by_path(batch, self._channel.expect(wire.Digests).digests)
         return found
+
+    def values(self, path: str) -> torch.Tensor:
+        info = self.manifest.tensors[path]
+        tensor = torch.empty(info.shape, dtype=info.torch_dtype, device="cpu")
+        self.stream({path: tensor}, lambda _: None)
+        return tensor
 
     def regions(self, paths: Collection[str]) -> tuple[bytes, dict[str, wire.Region | None]]:
         self._channel.send(wire.AskRegions(self._indices(paths)))

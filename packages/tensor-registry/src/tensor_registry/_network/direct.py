@@ -1,15 +1,18 @@
-"""The part of a pull that goes over NIXL."""
+"""The part of a transfer that goes over NIXL."""
 
+import selectors
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
+from ssl import SSLSocket
 from typing import NamedTuple
 
 import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._checksum.threads import thread_map
+from tensor_registry._errors import RegistryError
 from tensor_registry._network import nixl, wire
 from tensor_registry._tensors.chunks import as_bytes, as_memoryview, bump_version
 
@@ -27,6 +30,23 @@ class _Move(NamedTuple):
     chunk: torch.Tensor
     to: wire.Region
     origin: wire.Region
+
+
+def serving_agent(channel: wire.Channel, *, is_local: bool) -> nixl.Agent:
+    if isinstance(channel.connection, SSLSocket):
+        raise RegistryError("NIXL would send the weights outside TLS. Use transport='tcp'.")
+    return nixl.agent("server", is_local=is_local)
+
+
+def poll_until_request(agent: nixl.Agent, channel: wire.Channel) -> None:
+    """Drive NIXL's progress on the server until the client sends its next request."""
+    deadline = time.monotonic() + channel.timeout
+    with selectors.DefaultSelector() as selector:
+        selector.register(channel.connection, selectors.EVENT_READ)
+        while not selector.select(0.001):
+            agent.poll()
+            if time.monotonic() > deadline:
+                raise RegistryError("the transfer stalled.")
 
 
 def read_directly(

@@ -14,6 +14,7 @@ from tensor_registry._errors import RegistryError
 from tensor_registry._metadata.manifest import Count, Digest
 
 PROTOCOL, VERSION = "tensor-registry", 1
+SYNC_PROTOCOL = "tensor-registry weights"
 
 GREETING_LIMIT = 4096
 """The largest message, in bytes, that is accepted before its sender has logged in."""
@@ -53,7 +54,9 @@ class Refusal(Message):
 
 
 class Wait(Message):
-    """The source is being updated, and the offer will follow."""
+    """The reply will follow. The source is being updated, unless it is busy with other clients."""
+
+    is_busy: bool = False
 
 
 class Offer(Message):
@@ -128,6 +131,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, peer: str, timeout: float) -> None:
         self.connection, self.peer, self.timeout = connection, peer, timeout
+        self.is_streaming = False
         connection.settimeout(timeout)
 
     def send(self, message: Message) -> None:
@@ -170,6 +174,14 @@ class Channel:
                 if not count:
                     raise ConnectionResetError(0, "it was closed")
                 buffer = buffer[count:]
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Send raw bytes in the block. If it raises, the peer can read no further message."""
+        self.is_streaming = True
+        with self.failures():
+            yield
+        self.is_streaming = False
 
     @contextmanager
     def failures(self) -> Iterator[None]:

@@ -63,11 +63,14 @@ _PROCESS_WIDE = (
 _DATA = (torch.Tensor, np.ndarray)
 _NATIVE_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
+ClassCache = dict[int, tuple[Any, dict[str, Any], bool]]
+"""By id, what `_summarize` found in each class during one walk. Most classes share their bases."""
+
 
 class EdgeReader:
     """Lists the edges of one class's instances."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, classes: ClassCache) -> None:
         self.cls = cls
         self.handler = handler_for(cls)
         self.enters = bool(self.handler) or not issubclass(cls, _PROCESS_WIDE)
@@ -76,14 +79,15 @@ class EdgeReader:
         self.contents = next((_CONTENTS[base] for base in cls.__mro__ if base in _CONTENTS), None)
         self.instance_dict: Any = None
         self.slots: dict[str, Any] = {}
+        self.class_has_state = False
         for base in reversed(cls.__mro__):
-            for name, member in vars(base).items():
-                if name == "__dict__" and safe_isinstance(member, _NATIVE_DESCRIPTORS):
-                    self.instance_dict = member
-                elif type(member) is types.MemberDescriptorType:
-                    self.slots[name] = member
+            if id(base) not in classes:
+                classes[id(base)] = _summarize(base)
+            instance_dict, slots, has_state = classes[id(base)]
+            self.instance_dict = instance_dict or self.instance_dict
+            self.slots |= slots
+            self.class_has_state |= has_state
         self.scratch = _private.scratch_attributes(cls)
-        self.class_has_state = bool(_class_state(cls))
         # A tensor's native part holds its gradient and graph, which are not the model's state.
         self.has_native_part = any(map(is_native, cls.__mro__[:-1])) and not issubclass(cls, _DATA)
 
@@ -131,10 +135,11 @@ class EdgeReader:
                 items.pop(name, None)
             if self.is_module:  # registered names come first, and are formatted as attributes
                 for name in _private.MODULE_TABLES:
-                    if safe_isinstance(items.get(name), dict) and (table := items.pop(name)):
+                    if issubclass(type(items.get(name)), dict) and (table := items.pop(name)):
                         registered = list(dict.items(table))
                         yield Edges(registered, paths.attribute, table, dict.__setitem__)
-            yield Edges(items.items(), paths.attribute, namespace, dict.__setitem__)
+            if items:
+                yield Edges(items.items(), paths.attribute, namespace, dict.__setitem__)
         if self.slots:
             filled = []
             for name, slot in self.slots.items():
@@ -148,16 +153,33 @@ class EdgeReader:
         self.slots[name].__set__(obj, value)
 
 
+def _summarize(cls: type) -> tuple[Any, dict[str, Any], bool]:
+    """Return a class's own `__dict__` descriptor, its own slots, and whether it holds state."""
+    members = vars(cls)
+    descriptor = members.get("__dict__")
+    slots = {name: x for name, x in members.items() if type(x) is types.MemberDescriptorType}
+    slots.pop("__dict__", None)
+    is_native_descriptor = safe_isinstance(descriptor, _NATIVE_DESCRIPTORS)
+    return descriptor if is_native_descriptor else None, slots, bool(_own_state(cls))
+
+
 def _class_state(cls: type) -> list[tuple[str, Any]]:
     """Return a class's attributes. For an importable class, return only its tensors and arrays."""
-    state = {}
+    state: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        if not is_native(base):
-            shared = is_importable(base)
-            for name, value in vars(base).items():
-                if safe_isinstance(value, _DATA) or not (shared or name.startswith("__")):
-                    state[name] = value
+        state |= _own_state(base)
     return list(state.items())
+
+
+def _own_state(cls: type) -> dict[str, Any]:
+    if is_native(cls):
+        return {}
+    shared = is_importable(cls)
+    return {
+        name: value
+        for name, value in vars(cls).items()
+        if issubclass(type(value), _DATA) or not (shared or name.startswith("__"))
+    }
 
 
 def _function(function: types.FunctionType) -> list[Edges]:

@@ -4,6 +4,7 @@ Each formatter takes a key and its position in its container, and returns one st
 """
 
 import enum
+import re
 import types
 from typing import Any
 
@@ -14,11 +15,20 @@ from tensor_registry import _private
 from tensor_registry._introspect import safe_isinstance
 
 _LITERALS = (str, bytes, int, bool, float, type(None), torch.dtype, torch.device)
+_WRAPPER_STEP = re.compile(rf"\.{_private.CHECKPOINT_WRAPPED}\b")
+
+
+def without_wrappers(path: str) -> str:
+    """Return the path that an object would have with no activation checkpointing."""
+    if _private.CHECKPOINT_WRAPPED not in path:
+        return path
+    return _WRAPPER_STEP.sub("", f".{path}").removeprefix(".")
 
 
 def attribute(name: Any, _: int) -> str:
     """Format an attribute, as `.weight`."""
-    unstable = _private.PER_PROCESS_NAME.match(name) if type(name) is str else None
+    is_dunder = type(name) is str and name[:2] == "__"
+    unstable = _private.PER_PROCESS_NAME.match(name) if is_dunder else None
     return f".{unstable[1] if unstable else name}"
 
 

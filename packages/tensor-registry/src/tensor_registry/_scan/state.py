@@ -2,7 +2,7 @@
 
 import array
 import gc
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from tensor_registry._introspect import safe_isinstance
 from tensor_registry._scan.edges import Edges
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.handlers import handler_for
-from tensor_registry._scan.walk import Node, is_constant, walk
+from tensor_registry._scan.walk import Node, PathCache, is_constant, walk
 from tensor_registry._tensors.parts import decompose
 
 ARRAYS = (torch.Tensor, np.ndarray, array.array, bytearray, torch.UntypedStorage)
@@ -51,6 +51,23 @@ class State:
     """The edges of every object that was entered."""
     exclusion: Exclusion = field(default_factory=Exclusion)
     excluded: list[Node] = field(default_factory=list)
+    matched_paths: set[str] = field(default_factory=set)
+    """The paths of the nodes that the exclusion matched."""
+
+    def objects(self) -> Iterator[object]:
+        return (node.value for node in self.first.values())
+
+    def unmatched_patterns(self) -> list[str]:
+        """Return the patterns of the exclusion that name nothing, not even a None or a scalar."""
+        suspects = self.exclusion.unmatched(self.matched_paths)
+        if not suspects:
+            return []
+        others = [path for path, _ in self._children((object,))]
+        return [
+            pattern
+            for pattern in Exclusion(suspects).unmatched(others)
+            if not any(pattern.startswith((f"{p}.", f"{p}[")) for p in self.matched_paths)
+        ]
 
     def aliases(self) -> dict[str, str]:
         """Map each later path of an object that holds tensors or floats to its first path."""
@@ -62,41 +79,51 @@ class State:
                 node = node.parent
         repeats = (node for node in self.repeats if id(node.value) in holders)
         repeats = (node for node in repeats if not is_constant(node.value))
-        return {node.path: self.first.get(id(node.value), node).path for node in repeats}
+        path = PathCache().path
+        return {path(node): path(self.first.get(id(node.value), node)) for node in repeats}
 
     def scalars(self, kinds: tuple[type, ...]) -> Iterator[tuple[str, Node]]:
         """Yield the scalars of the given types, nearest first. They are too many to store."""
+        found = self._children(kinds)
+        if self.exclusion:
+            return ((path, node) for path, node in found if not self.exclusion.matches(path))
+        return found
+
+    def _children(self, kinds: tuple[type, ...]) -> Iterator[tuple[str, Node]]:
+        paths = PathCache()
         for parent, edges in self.references:
             for position, (key, value) in enumerate(edges.items):
                 if issubclass(type(value), kinds):
                     node = parent.child(value, edges, key, position)
-                    if not self.exclusion.matches(path := node.path):
-                        yield path, node
+                    yield paths.path(node), node
 
 
 def find_state(model: object, exclusion: Exclusion) -> State:
     """Walk a model, leaving out what `exclusion` matches, and return its state."""
     references: list[tuple[Node, Edges]] = []
     matches: dict[int, Node] = {}
+    matched_paths: set[str] = set()
+    paths = PathCache()
 
     def skip(node: Node) -> bool:
-        if not exclusion.matches(node.path):
+        if not exclusion.matches(path := paths.path(node)):
             return id(node.value) in matches
+        matched_paths.add(path)
         if not (safe_isinstance(node.value, _FLOATS) or is_constant(node.value)):
             matches.setdefault(id(node.value), node)
         return True
 
-    with _gc_paused():
+    with gc_paused():
         if exclusion:  # a first walk finds the matches, which an earlier route may also reach
             deque(walk(model, skip=skip), maxlen=0)
         state = collect(walk(model, skip=skip if exclusion else None, references=references))
     state.references, state.exclusion = references, exclusion
-    state.excluded = list(matches.values())
+    state.excluded, state.matched_paths = list(matches.values()), matched_paths
     return state
 
 
 @contextmanager
-def _gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause garbage collection, which would double the time of a walk and free nothing."""
     if was_enabled := gc.isenabled():  # if it is off, another thread's walk may enable it soon
         gc.disable()
@@ -109,19 +136,20 @@ def _gc_paused() -> Iterator[None]:
 
 def collect(nodes: Iterable[Node]) -> State:
     """Sort nodes into a `State`. A path that is already taken gets a suffix, such as `~2`."""
-    state, uses = State(), Counter[str]()
+    state, paths = State(), PathCache()
+    uses: dict[str, int] = {}
 
     def unique(path: str) -> str:
-        uses[path] += 1
-        return path if uses[path] == 1 else f"{path}~{uses[path]}"
+        count = uses[path] = uses.get(path, 0) + 1
+        return path if count == 1 else f"{path}~{count}"
 
     for node in nodes:
         cls = type(node.value)
         if issubclass(cls, _FLOATS):
-            state.floats[unique(node.path)] = node
+            state.floats[unique(paths.path(node))] = node
             continue
         if issubclass(cls, ARRAYS) and not handler_for(cls):
-            path, parts = unique(node.path), decompose(node.value)
+            path, parts = unique(paths.path(node)), decompose(node.value)
             if parts.form:
                 state.forms[path] = parts.form
             for name, tensor in parts.tensors.items():

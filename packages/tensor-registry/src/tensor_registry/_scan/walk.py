@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensor_registry._errors import RegistryError
-from tensor_registry._scan.edges import EdgeReader, Edges
+from tensor_registry._scan.edges import ClassCache, EdgeReader, Edges
 
 # These hold ids, since hashing a class can run its metaclass's code.
 _STATELESS = frozenset(map(id, [str, bytes, type(None), bool, int]))
 _NUMBERS = frozenset(map(id, [float, complex]))
 _CONTAINERS = frozenset(map(id, [dict, OrderedDict, list, tuple, set]))
 _MAX_CONSTANT_LENGTH = 16
+_MAX_CACHED_DEPTH = 64
 
 
 class Node(NamedTuple):
@@ -33,8 +34,9 @@ class Node(NamedTuple):
     def child(self, value: Any, edges: Edges, key: Any, position: int) -> "Node":
         reason = self.readonly_reason or edges.readonly_reason
         is_handled = self.is_handled or bool(edges.commit)
-        # This runs for every reference, and keyword arguments would slow a scan down.
-        return Node(value, self, edges, key, position, self.depth + 1, reason, is_handled)
+        # This runs for every reference, and the class's own constructor would slow a scan down.
+        fields = value, self, edges, key, position, self.depth + 1, reason, is_handled
+        return tuple.__new__(Node, fields)
 
     @property
     def step(self) -> str:
@@ -56,6 +58,26 @@ class Node(NamedTuple):
         except Exception as error:
             cause = f"{failure}: {type(error).__name__}: {error}"
             raise RegistryError("a handler failed.", {self.path: cause}) from error
+
+
+class PathCache:
+    """Formats the paths of many nodes, and each holder's only once."""
+
+    def __init__(self) -> None:
+        self._prefixes: dict[int, tuple[Node, str]] = {}
+
+    def path(self, node: Node) -> str:
+        if node.depth > _MAX_CACHED_DEPTH:  # a long chain's prefixes would take quadratic memory
+            return node.path
+        return self._steps(node).removeprefix(".")
+
+    def _steps(self, node: Node) -> str:
+        parent = node.parent
+        if parent is None or node.edges is None:
+            return ""
+        if (known := self._prefixes.get(id(parent))) is None:
+            known = self._prefixes[id(parent)] = parent, self._steps(parent)
+        return known[1] + node.edges.format_step(node.key, node.position)
 
 
 def is_constant(value: Any) -> bool:
@@ -87,6 +109,7 @@ def walk(
     """
     seen = set() if seen is None else seen
     readers: dict[int, EdgeReader] = {}
+    classes: ClassCache = {}
     modules: deque[tuple[Node, EdgeReader]] = deque()
     others: deque[tuple[Node, EdgeReader]] = deque()
     sets: deque[tuple[Node, EdgeReader]] = deque()
@@ -97,7 +120,7 @@ def walk(
         cls = type(value)
         if (id(value) in seen and not is_constant(value)) or node.depth >= max_depth:
             return
-        reader = readers.get(id(cls)) or readers.setdefault(id(cls), EdgeReader(cls))
+        reader = readers.get(id(cls)) or readers.setdefault(id(cls), EdgeReader(cls, classes))
         if reader.enters:
             seen.add(id(value))
             entered.append(value)

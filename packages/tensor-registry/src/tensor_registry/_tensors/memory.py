@@ -46,7 +46,8 @@ class View(NamedTuple):
             return cls(f"mkldnn {id(tensor)}", 0, 1, Layout(tensor.dtype, (), ()))
         start, signs = tensor.data_ptr(), (tensor.is_conj(), tensor.is_neg())
         layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), signs)
-        return cls(str(tensor.device), start, start + extent(tensor), layout)
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        return cls(device, start, start + extent(tensor), layout)
 
     @property
     def address(self) -> tuple[str, int]:

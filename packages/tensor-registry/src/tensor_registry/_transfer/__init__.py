@@ -1,4 +1,5 @@
 """What every kind of copy does to its target, apart from moving the bytes.
 
-This layer checks that an exact copy is possible before the first write, and verifies it afterwards.
+`Plan` checks that a whole model can be copied exactly, before the first write. It builds on
+`Writes`, which does so for any set of tensors, and verifies them afterwards.
 """

@@ -1,6 +1,6 @@
 """Finds, before any write, target tensors whose shared memory cannot hold their new values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -88,22 +88,7 @@ def _keeps_layout(assignment: Assignment) -> bool:
     return assignment.destination.layout == assignment.origin.layout
 
 
-def conflicts(pairs: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[str]:
-    """Yield the paths that a copy would leave wrong. Each pair is a target and its source."""
-    assignments = []
-    for path, (target, source) in pairs.items():
-        origin = View.of(source)
-        assignments.append((Assignment(path, View.of(target), origin), target))
-        # The source must keep its own values, in case the target shares its memory.
-        assignments.append((Assignment(path, origin, origin), source))
-    for group in group_overlapping(assignments, lambda item: item[0].destination):
-        if any(clashes([assignment for assignment, _ in group])):
-            writes = [(destination, pairs[assignment.path][1]) for assignment, destination in group]
-            if not _dry_run_succeeds(writes):
-                yield from (assignment.path for assignment, _ in group)
-
-
-def _dry_run_succeeds(writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+def dry_run_succeeds(writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """Make clashing writes in scratch memory, and return whether their values happen to agree."""
     if writes[0][0].is_mkldnn:
         return len({tensor_crc(value) for _, value in writes}) == 1

@@ -1,7 +1,7 @@
-"""The target of a copy: its structure checks, its floats and its handlers."""
+"""The target of a copy: its structure, its floats and its handlers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,27 +9,21 @@ import torch
 from tensor_registry._checksum import crc
 from tensor_registry._errors import RegistryError
 from tensor_registry._introspect import safe_isinstance
+from tensor_registry._metadata import roles
 from tensor_registry._metadata.manifest import Manifest, is_same_number, structure_mismatches
-from tensor_registry._metadata.snapshot import INTEGERS, build_manifest
+from tensor_registry._metadata.snapshot import INTEGERS, SCALARS, build_manifest
 from tensor_registry._scan.exclusion import Exclusion
 from tensor_registry._scan.state import ARRAYS, State, collect, find_state
 from tensor_registry._scan.walk import Node, walk
 from tensor_registry._tensors import streams
 from tensor_registry._tensors.memory import has_data
+from tensor_registry._transfer import allocation
+from tensor_registry._transfer.arguments import require_model
+from tensor_registry._transfer.writes import raise_if_any
 
 OPAQUE = "keeps its state in C++, where it cannot be read. Exclude it, or use register_handler"
-SHARED = "shares memory in the target with elements that need other values"
-WRONG_DIGEST = "its digest is not the source's"
 
-
-def raise_if_any(problems: Mapping[str, str], remedy: str | None = None) -> None:
-    """Raise an error that lists the problems and says that the target was not changed."""
-    if problems:
-        raise RegistryError(
-            "the target cannot be made equal to the source, and was not changed. "
-            + (remedy or "Build both in the same way, or pass exclude= for scratch state."),
-            problems,
-        )
+Device = torch.device | str | int | None
 
 
 def _wrapper_remedy(source: Manifest, target: Manifest) -> str | None:
@@ -43,51 +37,94 @@ def _wrapper_remedy(source: Manifest, target: Manifest) -> str | None:
     return None
 
 
-@contextmanager
-def incomplete_on_error(remedy: str) -> Iterator[None]:
-    """Add to any exception from the block that the target is now incomplete."""
+def _cache_remedy(source: Manifest, problems: Mapping[str, str]) -> str | None:
+    if problems.keys() <= source.caches.keys():
+        return (
+            "Build both in the same way. If these are caches, run the same input through both: "
+            "excluding a cache is safe only if nothing that is copied depends on it."
+        )
+    return None
+
+
+def _to_device(device: Device) -> torch.device | None:
     try:
-        yield
-    except RegistryError as error:
-        summary = f"{error.summary} The target is incomplete. {remedy}"
-        raise RegistryError(summary, error.problems) from error.__cause__
-    except BaseException as error:
-        error.add_note(f"The target is incomplete. {remedy}")
-        raise
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise RegistryError(f"device takes a torch.device or its name, not {device!r}.") from error
 
 
 class Target:
-    """A scanned model that is about to be written. Call `match`, write tensors, then `commit`."""
+    """A scanned model that is about to be written, by a `Plan`."""
 
-    def __init__(self, model: object, exclusion: Exclusion) -> None:
-        self._model = model
-        self.state = find_state(model, exclusion)
-        self.manifest = build_manifest(self.state)
+    def __init__(self, model: object, exclusion: Exclusion, device: Device = None) -> None:
+        require_model(model)
+        self._model, self.exclusion, self._device = model, exclusion, _to_device(device)
         self._floats: dict[str, tuple[Node, Any]] = {}
+        self._undo = ExitStack()
+        self._scan()
+
+    def _scan(self) -> None:
+        self.state = find_state(self._model, self.exclusion)
+        self.manifest = build_manifest(self.state, SCALARS)
         streams.wait_for(entry.tensor for entry in self.state.entries.values())
 
+    @contextmanager
+    def reverting(self) -> Iterator[None]:
+        """Undo what `allocate` did if the block raises. The block must write no tensor."""
+        with self._undo:
+            yield
+            self._undo.pop_all()
+
+    def allocate(self, source: Manifest, local: State | None) -> None:
+        """Give the model the source's tensors that it lacks. They have no values yet."""
+
+        def device_of(origin: str) -> torch.device:
+            default = local.entries[origin].tensor.device if local else torch.get_default_device()
+            return self._device or (torch.device("cpu") if default.type == "meta" else default)
+
+        with torch.inference_mode(False):  # the model may be trained later
+            if allocation.materialize(self.state, source, device_of, self._undo):
+                self._scan()
+            if allocation.prepare_quantized_layers(self.state, source, self._undo):
+                self._scan()
+            if allocation.add_caches(self.state, source, self._undo):
+                self._scan()
+
     def match(
-        self, source: Manifest, floats: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
+        self,
+        source: Manifest,
+        floats: Mapping[str, Any],
+        *,
+        kept: tuple[str, ...],
+        problems: Mapping[str, str],
     ) -> dict[str, Node]:
-        """Raise if the source has another structure. Return the floats that `commit` assigns."""
-        problems = {
+        """Raise if the source has another structure, or if there are `problems` already.
+
+        Return the floats that `commit` assigns. Those whose paths start as in `kept` are left out.
+        """
+        found = {
             path: f"{there} in the source, {here} in the target"
             for path, there, here in structure_mismatches(source, self.manifest)
         }
-        for path in source.opaque + self.manifest.opaque:
-            problems[path] = OPAQUE
-        if problems := problems | dict(self._plan_floats(floats, integers)):
-            raise_if_any(problems, _wrapper_remedy(source, self.manifest))
+        found |= dict.fromkeys(source.opaque + self.manifest.opaque, OPAQUE)
+        found |= dict(self._plan_floats(source, floats, kept))
+        if known := {**problems, **source.unportable, **roles.on_disk(self.state)}:
+            raise_if_any(found | known, "These are known to come out wrong.")
+        if found:
+            raise_if_any(
+                found, _wrapper_remedy(source, self.manifest) or _cache_remedy(source, found)
+            )
         return {path: node for path, (node, _) in self._floats.items()}
 
     def _plan_floats(
-        self, source: Mapping[str, Any], integers: Callable[[], Mapping[str, Any]]
+        self, manifest: Manifest, source: Mapping[str, Any], kept: tuple[str, ...]
     ) -> Iterator[tuple[str, str]]:
         """Record the floats to assign, and yield the path and cause of each that cannot be."""
         target = self.state.floats
-        paths = {**source, **target}
+        paths = [path for path in {**source, **target} if not path.startswith(kept)]
         if source.keys() != target.keys():  # one side may have written 1 where the other has 0.5
-            source = {**integers(), **source}
+            integers = {path: n for path, n in manifest.scalars.items() if isinstance(n, int)}
+            source = {**integers, **source}
             target = dict(self.state.scalars(INTEGERS)) | target
         wanted: dict[tuple[int, int], str] = {}  # two closures may capture one variable
         for path in paths:
