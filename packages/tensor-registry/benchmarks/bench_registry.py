@@ -7,13 +7,14 @@ from statistics import median
 import torch
 from awscrt.checksums import crc64nvme
 from torch import nn
+from transformers import T5Config, T5ForConditionalGeneration
 
-from tensor_registry import copy, digest, scan
+from tensor_registry import Publisher, Subscriber, copy, digest, pull, scan, serve
 
 
-def compare(task, ours, peer_name, peer):
+def compare(task, ours, peer_name, peer, rounds=11):
     seconds = {ours: [], peer: []}
-    for _ in range(11):
+    for _ in range(rounds):
         for function, samples in seconds.items():
             start = time.perf_counter()
             function()
@@ -50,6 +51,17 @@ def main():
         compare(
             f"scan, {12 * layers:,} tensors", partial(scan, deep), "state_dict", deep.state_dict
         )
+
+    t5 = T5ForConditionalGeneration(T5Config())  # the defaults are t5-small's
+    compare("scan, t5-small", partial(scan, t5), "state_dict", t5.state_dict)
+
+    many = encoder(8, 1536)
+    with serve(many) as server, Publisher(many) as publisher:
+        publisher.publish(0)
+        idle_pull = partial(pull, many, server.address, skip_matching=True, progress=False)
+        idle_update = partial(Subscriber(publisher.address).update, many)
+        compare("idle pull, 18,432 tensors", idle_pull, "state_dict", many.state_dict, rounds=3)
+        compare("idle update, the same", idle_update, "state_dict", many.state_dict, rounds=3)
 
 
 if __name__ == "__main__":

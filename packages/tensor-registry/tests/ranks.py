@@ -20,6 +20,7 @@ _ALWAYS_PRELOADED = ["pytest", "tensor_registry._network.server", "tensor_regist
 _PRELOADED_FOR = {
     "test_dtensor": "torch.distributed.fsdp",
     "test_broadcast": "torch.distributed.fsdp",
+    "test_sync_ranks": "torch.distributed.fsdp",
     "test_gpu_ranks": "torch.distributed.fsdp",
     "torchao": "torchao.quantization",
     "test_pretrained": "transformers.modeling_utils",

@@ -2,6 +2,7 @@
 
 `scan` lists a model's state, including what `state_dict` misses. `digest` and `diff` compare that
 state. `copy`, `save` and `load`, `serve` and `pull`, and `broadcast` copy it and verify the result.
+`Publisher` and `Subscriber` send a sharded trainer's weights to inference replicas.
 """
 
 from importlib import import_module
@@ -18,10 +19,12 @@ __path__.append(str(Path(__file__).with_name("_pickle_compat")))
 __all__ = [
     "Difference",
     "Manifest",
+    "Publisher",
     "Registry",
     "RegistryError",
     "RegistryWarning",
     "Server",
+    "Subscriber",
     "TensorInfo",
     "Transfer",
     "broadcast",
@@ -40,10 +43,12 @@ __all__ = [
 _MODULE_OF = {
     "Difference": "_diff",
     "Manifest": "_metadata.manifest",
+    "Publisher": "_sync.publisher",
     "Registry": "_registry",
     "RegistryError": "_errors",
     "RegistryWarning": "_errors",
     "Server": "_network.server",
+    "Subscriber": "_sync.subscriber",
     "TensorInfo": "_metadata.manifest",
     "Transfer": "_network.client",
     "broadcast": "_network.broadcast",
@@ -70,6 +75,8 @@ if TYPE_CHECKING:
     from tensor_registry._network.server import Server, serve
     from tensor_registry._registry import Registry, scan
     from tensor_registry._scan.handlers import register_handler
+    from tensor_registry._sync.publisher import Publisher
+    from tensor_registry._sync.subscriber import Subscriber
 else:  # a type checker that saw `__getattr__` would accept any misspelled name
 
     def __getattr__(name: str) -> object:

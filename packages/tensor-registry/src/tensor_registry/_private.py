@@ -32,6 +32,8 @@ BUFFER_FLAGS = ("persistent", "_is_buffer")
 CHECKPOINT_WRAPPED, COMPILED = "_checkpoint_wrapped_module", "_orig_mod"
 """The names under which activation checkpointing and `torch.compile` keep a module."""
 
+FSDP1_WRAPPED = "_fsdp_wrapped_module"
+
 BOOKKEEPING = (
     *BUFFER_FLAGS,
     *(r"__composable_api_\w+", r"_torchdynamo_\w+", "gradient_checkpointing", "checkpoint_fn"),
@@ -144,6 +146,29 @@ def buffer_tables(module: Any) -> tuple[dict[str, Any], set[str]]:
     """Return a module's buffers, and the names of those that `state_dict` leaves out."""
     attributes = vars(module)
     return attributes.get("_buffers", {}), attributes.get("_non_persistent_buffers_set", set())
+
+
+def registered_tensors(module: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    """Return a module's own parameters and buffers, much sooner than its generators would."""
+    return module._parameters.values(), module._buffers.values()
+
+
+def local_shard(dtensor: Any) -> torch.Tensor:
+    """Return what `to_local` would, without its autograd function."""
+    shard: torch.Tensor = dtensor._local_tensor
+    return shard
+
+
+def is_partitioned_by_deepspeed(tensor: torch.Tensor) -> bool:
+    return "ds_shape" in tensor.__dict__ and tensor.shape != tensor.__dict__["ds_shape"]
+
+
+def float32_patterns(model: Any, dtype: torch.dtype | None) -> list[str]:
+    """Return the patterns of the weights that a transformers model keeps out of a 16-bit dtype."""
+    names = ["_keep_in_fp32_modules_strict"] if dtype in (torch.bfloat16, torch.float16) else []
+    if dtype == torch.float16:
+        names.append("_keep_in_fp32_modules")
+    return [pattern for name in names for pattern in getattr(model, name, None) or ()]
 
 
 def offloaded_weights(objects: Iterable[Any]) -> list[tuple[set[str], set[str]]]:

@@ -49,10 +49,10 @@ def tensor_crc(tensor: torch.Tensor, value: int = 0) -> int:
     streams.wait_for([tensor])
     if gpu.handles(tensor):
         return int(combine_crc64nvme(value, *gpu.crcs([tensor]), tensor.nbytes))
-    return _host_crc(tensor, value)
+    return host_crc(tensor, value)
 
 
-def _host_crc(tensor: torch.Tensor, value: int = 0) -> int:
+def host_crc(tensor: torch.Tensor, value: int = 0) -> int:
     return buffers_crc(
         [as_memoryview(tensor)] if is_cpu_row_major(tensor) else read_chunks(tensor), value
     )
@@ -83,7 +83,7 @@ def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
         if is_cpu_row_major(tensor) and tensor.nbytes <= _SMALL_BYTES
     }
     spans = [
-        Span(name, chunk.nbytes, partial(_host_crc, chunk))
+        Span(name, chunk.nbytes, partial(host_crc, chunk))
         for name, tensor in tensors.items()
         if name not in on_gpus and name not in small
         for chunk in iter_chunks(to_strided(tensor.detach()), SPAN_BYTES // tensor.element_size())

@@ -7,21 +7,21 @@ shard, skipping the zeros in logarithmic time, and the ranks' results are XORed.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice, product
+from itertools import islice, product, starmap
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from tensor_registry import _private
 from tensor_registry._checksum import gpu
 from tensor_registry._checksum.crc import tensor_crc
 from tensor_registry._checksum.raw_crc import START, extend, skip
 from tensor_registry._errors import RegistryError
-from tensor_registry._tensors import groups, streams
+from tensor_registry._tensors import boxes, groups, streams
 from tensor_registry._tensors.chunks import copy_bits, read_chunks
 from tensor_registry._tensors.parts import as_bits
+from tensor_registry._tensors.shards import Indices, local_indices, require_shape
 
 _OK, _REPLICAS_DIFFER, _UNREADABLE = range(3)
 _ERRORS = {
@@ -29,9 +29,6 @@ _ERRORS = {
     "Compare digest(tensor.to_local()) between ranks to find the stale one.",
     _UNREADABLE: "another rank could not read its shard of this DTensor. Its error has the cause.",
 }
-
-Indices = list[range]
-"""The indices of one dimension that a rank holds, in order."""
 
 
 def full_tensor_crc(tensor: Any, as_dense: Callable[[torch.Tensor], torch.Tensor]) -> int:
@@ -45,9 +42,7 @@ def full_tensor_crc(tensor: Any, as_dense: Callable[[torch.Tensor], torch.Tensor
         )
     try:
         with torch.no_grad():
-            local_crc = _local_crc(
-                as_dense(tensor.to_local()), tensor.shape, _local_indices(tensor)
-            )
+            local_crc = _local_crc(as_dense(tensor.to_local()), tensor.shape, local_indices(tensor))
     except RegistryError:
         _combine(0, _UNREADABLE, tensor)
         raise
@@ -75,42 +70,11 @@ def _combine(value: int, status: int, tensor: Any) -> tuple[int, int]:
     return value, status
 
 
-def _local_indices(tensor: Any) -> list[Indices]:
-    mesh = tensor.device_mesh
-    local = [[range(size)] for size in tensor.shape]
-    for placement, rank, ranks in zip(
-        tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True
-    ):
-        if not placement.is_replicate():
-            dim, blocks = _private.shard_dim_and_blocks(placement)
-            local[dim] = [
-                run
-                for block in range(blocks)
-                for run in _take_chunk(_take_chunk(local[dim], block, blocks), rank, ranks)
-            ]
-    return local
-
-
-def _take_chunk(indices: Indices, index: int, count: int) -> Indices:
-    """Return chunk `index` of `count`. As in `torch.chunk`, the last may be short or empty."""
-    size = (sum(map(len, indices)) + count - 1) // count
-    start, taken = index * size, []
-    for run in indices:
-        taken.append(run[max(start, 0) : max(start + size, 0)])
-        start -= len(run)
-    return [run for run in taken if run]
-
-
 def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> int:
     """Return the raw CRC of a tensor of `shape` that is zero outside this rank's shard."""
-    expected = [sum(map(len, indices)) for indices in local]
-    if shard.numel() == 0 and math.prod(expected) == 0:
+    require_shape(shard, local)
+    if shard.numel() == 0:
         return 0
-    if list(shard.shape) != expected:
-        raise RegistryError(
-            f"this DTensor's shard has shape {list(shard.shape)}, where its placements give "
-            f"{expected}. Pass shape= and stride= to DTensor.from_local for uneven shards."
-        )
     width = shard.element_size()
     (_, stop), *others = islice(_runs(shape, local), 2)
     if not others:  # one run, such as FSDP's rows, which a GPU can digest in place
@@ -119,30 +83,19 @@ def _local_crc(shard: torch.Tensor, shape: torch.Size, local: list[Indices]) -> 
     with suppress(torch.OutOfMemoryError):
         if gpu.handles(shard) and (shorten := gpu.kernel_if_worthwhile(shard)):
             rows = range(local[0][0].start, local[0][-1].stop)
-            boxes = _boxes([rows, *map(range, shape[1:])], gpu.SCRATCH_BYTES // width)
-            short = gpu.shorten_chunks((_padded(shard, local, box) for box in boxes), shorten)
+            span = (rows.start, rows.stop), *boxes.whole(shape[1:])
+            chunks = boxes.split(span, gpu.SCRATCH_BYTES // width)
+            short = gpu.shorten_chunks((_padded(shard, local, box) for box in chunks), shorten)
             later_bytes = (shape[0] - rows.stop) * math.prod(shape[1:]) * width
             return skip(tensor_crc(short, START) ^ START, later_bytes)
     return _host_crc(shard, shape, local)
 
 
-def _boxes(whole: list[range], limit: int) -> Iterator[list[range]]:
-    """Split a box of indices into consecutive ones of at most `limit` elements."""
-    rows, *others = whole
-    if count := limit // math.prod(map(len, others)):
-        for start in range(0, len(rows), count):
-            yield [rows[start : start + count], *others]
-    else:
-        for row in rows:
-            for box in _boxes(others, limit):
-                yield [range(row, row + 1), *box]
-
-
-def _padded(shard: torch.Tensor, local: list[Indices], box: list[range]) -> torch.Tensor:
+def _padded(shard: torch.Tensor, local: list[Indices], box: boxes.Box) -> torch.Tensor:
     """Return one box of the tensor that is zero outside this rank's shard."""
-    padded = shard.new_empty(list(map(len, box)))
+    padded = shard.new_empty(boxes.shape_of(box))
     as_bits(padded).zero_()
-    for slices in product(*map(_overlaps, box, local)):
+    for slices in product(*map(_overlaps, starmap(range, box), local)):
         in_box, in_shard = zip(*slices, strict=True)
         copy_bits(padded[in_box], shard[in_shard])
     return padded

@@ -22,6 +22,13 @@ _COMPLEX_TYPES = (complex, np.complex64, np.complex128, np.clongdouble)
 _NUMBER_TYPES: dict[str, Any] = {cls.__name__: cls for cls in (*_REAL_TYPES, *_COMPLEX_TYPES)}
 
 
+def parse_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise RegistryError(f"torch {torch.__version__} has no {name}. Upgrade torch.")
+    return dtype
+
+
 class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The description of one dense tensor in a `Manifest`.
 
@@ -63,10 +70,7 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         Raises:
             RegistryError: The installed torch has no such dtype.
         """
-        dtype = vars(torch).get(self.dtype)
-        if not isinstance(dtype, torch.dtype):
-            raise RegistryError(f"torch {torch.__version__} has no {self.dtype}. Upgrade torch.")
-        return dtype
+        return parse_dtype(self.dtype)
 
     @property
     def nbytes(self) -> int:

@@ -29,19 +29,21 @@ _DIGEST_BATCH_BYTES = 4 << 30
 
 @dataclass(frozen=True)
 class Transfer:
-    """The statistics that `pull` returns. Tied tensors count once.
+    """The statistics that `pull` and `Subscriber.update` return. Tied tensors count once.
 
     Attributes:
         tensors: The number of tensors that were transferred.
-        bytes: The size of those tensors.
+        bytes: The bytes that were sent for them: their values, or only the changes.
         skipped: The number of tensors that already matched, and were not transferred.
         seconds: The duration of the whole call.
+        version: The published version that the replica now holds. It is None for `pull`.
     """
 
     tensors: int
     bytes: int
     skipped: int
     seconds: float
+    version: int | None = None
 
 
 def pull(

@@ -12,6 +12,9 @@ from tensor_registry import _private
 from tensor_registry._introspect import safe_isinstance
 from tensor_registry._tensors import streams
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+"""The dtypes between which a plain cast is meaningful. Narrower ones need scales."""
+
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -5,9 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
+import numpy as np
 import torch
 
 from tensor_registry._tensors import forks, streams
+
+
+def host_bytes(size: int, *, pin: bool = False) -> torch.Tensor:
+    """Allocate host memory. NumPy asks for huge pages, which are much quicker to touch first."""
+    if pin or not size:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 class _Buffer:

@@ -73,6 +73,7 @@ class Writes:
         held: The present digests of those tensors that need no write if they already match.
         readonly: Why some of the tensors in `held` cannot be written.
         untouched: Other tensors, which must keep their values.
+        digest: Computes some of the tensors' digests, in the form that the source gives them.
     """
 
     def __init__(
@@ -83,7 +84,9 @@ class Writes:
         held: Mapping[str, str] | None = None,
         readonly: Mapping[str, str] | None = None,
         untouched: Mapping[str, torch.Tensor] | None = None,
+        digest: Callable[[Mapping[str, torch.Tensor]], dict[str, str]] = crc.digests,
     ) -> None:
+        self._digest = digest
         self._tensors, self._origins, self._untouched = tensors, origins, untouched or {}
         self._views = {path: View.of(tensor) for path, tensor in tensors.items()}
         self._shared: set[str] = set()
@@ -127,7 +130,7 @@ class Writes:
         # Read back whatever was staged, or may have been overwritten through another path.
         paths = [path for holders in self._holders.values() for path in holders.values()]
         unknown = (path for path in paths if path in self._shared or path not in known)
-        known |= crc.digests({path: self._tensors[path] for path in unknown})
+        known |= self._digest({path: self._tensors[path] for path in unknown})
         if wrong := [p for p in paths if known[p] != expected[self._origins.of_path[p]]]:
             raise RegistryError(
                 "the source or the target changed during the copy.",

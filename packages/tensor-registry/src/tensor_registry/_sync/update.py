@@ -1,0 +1,219 @@
+"""The plan of one update of a replica: what to fetch, and how to write it once all has arrived."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from tensor_registry._checksum import crc
+from tensor_registry._sync import delta
+from tensor_registry._sync.catalog import Catalog, Published, Route
+from tensor_registry._sync.link import Reply, wrong_digest
+from tensor_registry._sync.session import Session, Want
+from tensor_registry._tensors import boxes, streams
+from tensor_registry._tensors.chunks import copy_bits
+from tensor_registry._tensors.parts import FLOATS
+from tensor_registry._transfer.plan import report_doubts
+from tensor_registry._transfer.writes import Origins, Writes, raise_if_any
+from tensor_registry._weights.naming import Weight, Weights
+from tensor_registry._weights.selection import Selection
+
+Rounded = dict[tuple[str, boxes.Box, str], str]
+"""For the pieces that a replica holds in a narrower dtype: by their digest there, the source's."""
+
+_REMEDY = "Build both in the same way, or select the weights with include= and exclude=."
+_MERGED = "its adapter is merged on one side only, or is merged here and sent without its base"
+
+
+class _Block(NamedTuple):
+    """A view that this rank holds, and the pieces of it that come from different places."""
+
+    name: str
+    box: boxes.Box
+    tensor: torch.Tensor
+    pieces: list[tuple[Route, torch.Tensor]]
+    origin: str
+    """The label of the first block that has the same values in the source."""
+
+
+class Update:
+    """The constructor raises if the replica does not fit. Only `commit` changes the replica."""
+
+    def __init__(
+        self, weights: Weights, selection: Selection, catalog: Catalog, *, strict: bool
+    ) -> None:
+        self._weights, self._selection, self._catalog = weights, selection, catalog
+        names = [name for name in weights if name in selection and name in catalog.weights]
+        raise_if_any(dict(self._problems(names)), _REMEDY)
+        doubts = selection.doubts([*weights, *catalog.weights])
+        if not names:
+            example = f"is published under names like {next(iter(catalog.weights), None)}"
+            raise_if_any({"(the model)": example} | doubts, f"No weight is selected. {_REMEDY}")
+        doubts |= {
+            name: "is published, and the replica has no such weight"
+            for name in catalog.weights
+            if name not in weights and name in selection
+        }
+        report_doubts(doubts, strict=strict)
+        self._blocks = dict(self._find_blocks(names))
+        self._staged: dict[tuple[str, boxes.Box], torch.Tensor | delta.Changes] = {}
+        self._expected: dict[str, str] = {}
+        self._writes: Writes | None = None
+        self.rounded: Rounded = {}
+        self.bytes = self.tensors = self.skipped = 0
+
+    def _problems(self, names: list[str]) -> Iterator[tuple[str, str]]:
+        weights, catalog = self._weights, self._catalog
+        for name in names:
+            if cause := weights[name].problem or _mismatch(catalog.weights[name], weights[name]):
+                yield name, cause
+        absent = [
+            name
+            for name in weights
+            if name not in catalog.weights and name in self._selection
+            if not catalog.is_left_out(name)
+        ]
+        covered = {weights[name].identity for name in names} if absent else set()
+        for name in absent:
+            if weights[name].identity not in covered:
+                yield name, f"nothing in the source, {weights[name]} in the replica"
+        ours = set(weights.merged_layers())
+        if layers := ours | catalog.merged_layers:
+            written = {name[: i + 1] for name in names for i, c in enumerate(name) if c == "."}
+            for layer in sorted(layers & written):
+                arrives_merged = layer in catalog.merged_layers and f"{layer}base_layer." in written
+                if arrives_merged != (layer in ours):
+                    yield layer.removesuffix("."), _MERGED
+
+    def _find_blocks(self, names: list[str]) -> Iterator[tuple[str, _Block]]:
+        origins: dict[object, str] = {}
+        for name in names:
+            weight = self._weights[name]
+            for box, tensor in weight.blocks:
+                routes, label = self._catalog.routes(name, box), weight.label(name, box)
+                origin = origins.setdefault((weight.dtype, *routes), label)
+                pieces = [(route, boxes.select(tensor, box, route.box)) for route in routes]
+                yield label, _Block(name, box, tensor, pieces, origin)
+
+    def _digests(self, labels: Mapping[str, object]) -> dict[str, str]:
+        """Return each block's present digests, those of its pieces joined by spaces."""
+        blocks = {label: self._blocks[label].pieces for label in labels}
+        views = [view for pieces in blocks.values() for _, view in pieces]
+        found = crc.digests({str(index): view for index, view in enumerate(views)})
+        ordered = (found[str(index)] for index in range(len(views)))
+        return {
+            label: " ".join([next(ordered) for _ in pieces]) for label, pieces in blocks.items()
+        }
+
+    def stage(self, session: Session, rounded: Rounded) -> None:
+        """Fetch and verify whatever differs, and check that all of it can be written."""
+        held = self._digests(self._blocks)
+        firsts = {label: block for label, block in self._blocks.items() if block.origin == label}
+        wants = []
+        for label, (name, _, tensor, pieces, _) in firsts.items():
+            is_rounded = tensor.dtype != self._catalog.weights[name].dtype
+            for (route, _), digest in zip(pieces, held[label].split(), strict=True):
+                if is_rounded:
+                    wants.append(Want(name, route, rounded.get((name, route.box, digest))))
+                else:
+                    wants.append(Want(name, route, digest, "changes"))
+        replies = iter(session.fetch(wants))
+        for label, (name, _, _, pieces, _) in firsts.items():
+            self._expected[label] = " ".join(
+                self._stage_piece(name, route, view, next(replies), digest)
+                for (route, view), digest in zip(pieces, held[label].split(), strict=True)
+            )
+        stale = {
+            b.origin for label, b in self._blocks.items() if held[label] != self._expected[b.origin]
+        }
+        self.tensors = len({firsts[origin].name for origin in stale})
+        self.skipped = len({block.name for block in firsts.values()}) - self.tensors
+        if stale:
+            self._writes = self._plan_writes(held)
+
+    def _stage_piece(
+        self, name: str, route: Route, view: torch.Tensor, reply: Reply, held: str
+    ) -> str:
+        """Keep a piece's new values for `commit`, and return the digest that it will then have."""
+        dtype, digest = self._catalog.weights[name].dtype, held
+        if reply.data is not None:
+            self.bytes += len(reply.data)
+            digest = reply.digest
+            if len(reply.data) < route.nbytes:
+                self._staged[name, route.box] = _verified_changes(name, view, reply.data, digest)
+            else:
+                values = reply.data.view(dtype).view(view.shape).to(view.dtype)
+                self._staged[name, route.box] = values
+                if dtype != view.dtype:
+                    digest = crc.to_hex(crc.host_crc(values))
+        if dtype != view.dtype:
+            self.rounded[name, route.box, digest] = reply.digest
+        return digest
+
+    def _plan_writes(self, held: Mapping[str, str]) -> Writes:
+        blocks, weights = self._blocks, self._weights
+        reasons = {label: weights[block.name].readonly_reason for label, block in blocks.items()}
+        return Writes(
+            {label: block.tensor for label, block in blocks.items()},
+            Origins(
+                {label: b.origin for label, b in blocks.items()},
+                lambda _: self._expected,
+                self._new_values,
+            ),
+            held=held,
+            readonly={label: reason for label, reason in reasons.items() if reason},
+            untouched={
+                f"{weight.label(name, box)} (excluded)": tensor
+                for name, weight in weights.items()
+                if name not in self._selection
+                for box, tensor in weight.blocks
+            },
+            digest=self._digests,
+        )
+
+    def _write(self, block: _Block, destination: torch.Tensor) -> None:
+        for route, _ in block.pieces:
+            values = self._staged.get((block.name, route.box))
+            if isinstance(values, delta.Changes):
+                values.write(boxes.select(destination, block.box, route.box))
+            elif values is not None:
+                copy_bits(boxes.select(destination, block.box, route.box), values)
+
+    def _new_values(self, origin: str) -> torch.Tensor:
+        self._write(self._blocks[origin], values := delta.copy_of(self._blocks[origin].tensor))
+        return values
+
+    def commit(self) -> None:
+        """Write what was staged, and verify the replica. It is safe to call again."""
+        if self._writes is None:
+            return
+        streams.wait_for(block.tensor for block in self._blocks.values())
+        for origin in self._writes.stale:
+            self._write(self._blocks[origin], self._blocks[origin].tensor)
+        for origin, (label, *_) in self._writes.stale.items():
+            if label != origin:  # tied in the source to a block that was right already
+                copy_bits(self._blocks[label].tensor, self._blocks[origin].tensor)
+        self._writes.finish(self._expected, {})
+
+
+def _verified_changes(
+    name: str, view: torch.Tensor, data: torch.Tensor, digest: str
+) -> delta.Changes:
+    """Decode a piece's changes, and try them on a copy of it."""
+    if changes := delta.decode(data, view.numel(), view.dtype):
+        changes.write(trial := delta.copy_of(view))
+        if crc.to_hex(crc.tensor_crc(trial)) == digest:
+            return changes
+    raise wrong_digest(name)
+
+
+def _mismatch(published: Published, weight: Weight) -> str | None:
+    if (published.dtype, published.shape) == (weight.dtype, weight.shape):
+        return None
+    cause = f"{published} in the source, {weight} in the replica"
+    are_floats = published.dtype in FLOATS and weight.dtype in FLOATS
+    if published.shape != weight.shape or not are_floats:
+        return cause
+    if published.dtype.itemsize > weight.dtype.itemsize:
+        return None
+    return f"{cause}, which would get rounded values. Give Publisher a dtype for this name"
