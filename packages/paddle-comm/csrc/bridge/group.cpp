@@ -10,6 +10,7 @@
 namespace paddle_comm {
 namespace {
 
+using Access = Hazards::Access;
 using Operands = std::vector<Operand>;
 
 void require_rank(int rank, int size) {
@@ -56,11 +57,11 @@ std::vector<Span> split(Span span, const std::vector<size_t>& sizes) {
   return blocks;
 }
 
-Operands read_list(const Group::Tensors& tensors, size_t ranks, bool is_output) {
+Operands read_list(Access& access, const Group::Tensors& tensors, size_t ranks, bool is_output) {
   require(tensors.size() == ranks, "it needs a tensor for each rank");
   Operands operands;
   for (const DenseTensor& tensor : tensors) {
-    operands.push_back(is_output ? Operand::writable(tensor) : Operand(tensor));
+    operands.push_back(is_output ? access.write(tensor) : access.read(tensor));
     require(operands.back().dtype() == operands.front().dtype(), "the tensors' dtypes differ");
   }
   return operands;
@@ -159,22 +160,24 @@ void Group::EndCoalescing(std::optional<std::vector<TaskPtr>>) {
 
 // `prepare` validates the arguments, and returns the job.
 template <class Prepare>
-Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int receive_from) {
+Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int lane) {
   const WithoutGil unlocked;
+  const bool blocking = sync && !batch_;
+  Access access(hazards_, *scheduler_, lane, blocking);
   Scheduler::Job job;
   try {
-    job = prepare();
+    job = prepare(access);
   } catch (const std::invalid_argument& error) {
     scheduler_->fail(scheduler_->member().own_name() + " cannot " + name + ": " + error.what());
   }
   Done done;
   if (job) {
-    const bool blocking = sync && !batch_;
-    done = receive_from < 0 ? scheduler_->collective(std::move(job), blocking)
-                            : scheduler_->receive(receive_from, std::move(job), blocking);
+    done = lane == kCollectives ? scheduler_->collective(std::move(job), blocking)
+                                : scheduler_->receive(lane, std::move(job), blocking);
     if (!blocking) {
+      access.runs_until(done);
       const std::lock_guard lock(mutex_);
-      latest_[receive_from < 0 ? size_ : receive_from] = done;
+      latest_[lane == kCollectives ? size_ : lane] = done;
     }
   }
   const auto task = std::make_shared<Pending>(scheduler_, std::move(done), sync);
@@ -184,8 +187,8 @@ Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int re
 
 Group::TaskPtr Group::AllGather(DenseTensor* out, const DenseTensor& in, int64_t offset,
                                 int64_t count, bool sync) {
-  return start("all_gather", sync, [&] {
-    const Operand own = Operand(in).part(offset, count), joined = Operand::writable(*out);
+  return start("all_gather", sync, [&](Access& access) {
+    const Operand own = access.read(Operand(in).part(offset, count)), joined = access.write(*out);
     require_multiple(joined, own, size_);
     return [own, joined, rank = rank_](Transport& transport) {
       Values input(own), output(joined, Contiguous::kOverwrite);
@@ -197,9 +200,9 @@ Group::TaskPtr Group::AllGather(DenseTensor* out, const DenseTensor& in, int64_t
 }
 
 Group::TaskPtr Group::all_gather_list(const Tensors& outs, const DenseTensor& in, bool sync) {
-  return start("all_gather", sync, [&] {
-    const Operand own(in);
-    const Operands targets = read_list(outs, size_, true);
+  return start("all_gather", sync, [&](Access& access) {
+    const Operand own = access.read(in);
+    const Operands targets = read_list(access, outs, size_, true);
     for (const Operand& target : targets) require_multiple(target, own, 1);
     return [own, targets](Transport& transport) {
       fill_list(targets, [&](Span joined) {
@@ -211,8 +214,8 @@ Group::TaskPtr Group::all_gather_list(const Tensors& outs, const DenseTensor& in
 
 Group::TaskPtr Group::AllReduce(DenseTensor* out, const DenseTensor& in,
                                 const dist::AllreduceOptions& options, bool sync) {
-  return start("all_reduce", sync, [&] {
-    const Operand source(in), target = Operand::writable(*out);
+  return start("all_reduce", sync, [&](Access& access) {
+    const Operand source = access.read(in), target = access.write(*out);
     require_multiple(target, source, 1);
     const Reduction reduction(source.dtype(), options.reduce_op);
     return [source, target, reduction](Transport& transport) {
@@ -226,8 +229,8 @@ Group::TaskPtr Group::AllReduce(DenseTensor* out, const DenseTensor& in,
 
 Group::TaskPtr Group::AllToAll(DenseTensor* out, const DenseTensor& in, const Sizes& out_rows,
                                const Sizes& in_rows, bool sync) {
-  return start("all_to_all", sync, [&] {
-    const Operand source(in), target = Operand::writable(*out);
+  return start("all_to_all", sync, [&](Access& access) {
+    const Operand source = access.read(in), target = access.write(*out);
     require(source.dtype() == target.dtype(), "the tensors' dtypes differ");
     return [source, target, sent = block_bytes(in, in_rows, size_),
             received = block_bytes(*out, out_rows, size_)](Transport& transport) {
@@ -241,8 +244,9 @@ Group::TaskPtr Group::AllToAll(DenseTensor* out, const DenseTensor& in, const Si
 }
 
 Group::TaskPtr Group::AllToAll(Tensors* outs, const Tensors& ins, bool sync) {
-  return start("all_to_all", sync, [&] {
-    const Operands sources = read_list(ins, size_, false), targets = read_list(*outs, size_, true);
+  return start("all_to_all", sync, [&](Access& access) {
+    const Operands sources = read_list(access, ins, size_, false),
+                   targets = read_list(access, *outs, size_, true);
     require(sources[0].dtype() == targets[0].dtype(), "the tensors' dtypes differ");
     return [sources, targets](Transport& transport) {
       std::deque<Values> inputs, outputs;
@@ -262,16 +266,17 @@ Group::TaskPtr Group::AllToAll(Tensors* outs, const Tensors& ins, bool sync) {
 }
 
 Group::TaskPtr Group::Barrier(const dist::BarrierOptions&) {
-  return start("barrier", true, [] { return [](Transport& transport) { transport.barrier(); }; });
+  return start("barrier", true,
+               [](Access&) { return [](Transport& transport) { transport.barrier(); }; });
 }
 
 Group::TaskPtr Group::Broadcast(DenseTensor* out, const DenseTensor& in,
                                 const dist::BroadcastOptions& options, bool sync) {
-  return start("broadcast", sync, [&] {
+  return start("broadcast", sync, [&](Access& access) {
     const int root = options.source_rank + options.source_root;
     require_rank(root, size_);
     const bool is_root = rank_ == root;
-    const Operand target = Operand::writable(*out), source = is_root ? Operand(in) : target;
+    const Operand target = access.write(*out), source = is_root ? access.read(in) : target;
     require_multiple(target, source, 1);
     return [source, target, root, is_root](Transport& transport) {
       const Values output(target, Contiguous::kOverwrite);
@@ -284,9 +289,9 @@ Group::TaskPtr Group::Broadcast(DenseTensor* out, const DenseTensor& in,
 
 Group::TaskPtr Group::Reduce(DenseTensor* out, const DenseTensor& in,
                              const dist::ReduceOptions& options, bool sync) {
-  return start("reduce", sync, [&] {
+  return start("reduce", sync, [&](Access& access) {
     require_rank(options.root_rank, size_);
-    const Operand source(in), target = Operand::writable(*out);
+    const Operand source = access.read(in), target = access.write(*out);
     require_multiple(target, source, 1);
     const Reduction reduction(source.dtype(), options.reduce_op);
     return [source, target, reduction, root = options.root_rank](Transport& transport) {
@@ -300,8 +305,8 @@ Group::TaskPtr Group::Reduce(DenseTensor* out, const DenseTensor& in,
 
 Group::TaskPtr Group::ReduceScatter(DenseTensor* out, const DenseTensor& in,
                                     const dist::ReduceScatterOptions& options, bool sync) {
-  return start("reduce_scatter", sync, [&] {
-    const Operand joined(in), own = Operand::writable(*out);
+  return start("reduce_scatter", sync, [&](Access& access) {
+    const Operand joined = access.read(in), own = access.write(*out);
     require_multiple(joined, own, size_);
     const Reduction reduction(joined.dtype(), options.reduce_op);
     return [joined, own, reduction, rank = rank_](Transport& transport) {
@@ -316,11 +321,11 @@ Group::TaskPtr Group::ReduceScatter(DenseTensor* out, const DenseTensor& in,
 
 Group::TaskPtr Group::Scatter(DenseTensor* out, const DenseTensor& in,
                               const dist::ScatterOptions& options, bool sync) {
-  return start("scatter", sync, [&] {
+  return start("scatter", sync, [&](Access& access) {
     const int root = options.root_rank;
     require_rank(root, size_);
     const bool is_root = rank_ == root;
-    const Operand own = Operand::writable(*out), joined = is_root ? Operand(in) : own;
+    const Operand own = access.write(*out), joined = is_root ? access.read(in) : own;
     if (is_root) require_multiple(joined, own, size_);
     return [joined, own, root, is_root](Transport& transport) {
       Values input(joined), output(own, Contiguous::kOverwrite);
@@ -333,16 +338,16 @@ Group::TaskPtr Group::Scatter(DenseTensor* out, const DenseTensor& in,
 
 Group::TaskPtr Group::Gather(DenseTensor* out, const DenseTensor& in,
                              const dist::GatherOptions& options, bool sync, bool use_calc_stream) {
-  return start("gather", sync || use_calc_stream, [&]() -> Scheduler::Job {
+  return start("gather", sync || use_calc_stream, [&](Access& access) -> Scheduler::Job {
     const int root = options.root_rank;
     require_rank(root, size_);
-    const Operand own(in);
+    const Operand own = access.read(in);
     if (rank_ != root) {
       return [own, root](Transport& transport) {
         transport.gather(Values(own).vector(), nullptr, root);
       };
     }
-    const Operand joined = Operand::writable(*out);
+    const Operand joined = access.write(*out);
     require_multiple(joined, own, size_);
     return [own, joined, root](Transport& transport) {
       Values input(own), output(joined, Contiguous::kOverwrite);
@@ -358,9 +363,9 @@ Group::TaskPtr Group::Gather(Tensors* outs, const DenseTensor& in,
   const int root = options.root_rank;
   if (rank_ != root)
     return Gather(static_cast<DenseTensor*>(nullptr), in, options, sync, use_calc_stream);
-  return start("gather", sync || use_calc_stream, [&] {
-    const Operand own(in);
-    const Operands targets = read_list(*outs, size_, true);
+  return start("gather", sync || use_calc_stream, [&](Access& access) {
+    const Operand own = access.read(in);
+    const Operands targets = read_list(access, *outs, size_, true);
     for (const Operand& target : targets) require_multiple(target, own, 1);
     return [own, targets, root](Transport& transport) {
       fill_list(targets,
@@ -370,9 +375,9 @@ Group::TaskPtr Group::Gather(Tensors* outs, const DenseTensor& in,
 }
 
 Group::TaskPtr Group::Recv(DenseTensor* out, int peer, int64_t offset, int64_t count, bool sync) {
-  const auto prepare = [&] {
+  const auto prepare = [&](Access& access) {
     require_peer(peer, *this);
-    return [target = Operand::writable(*out).part(offset, count), peer](Transport& transport) {
+    return [target = access.write(Operand(*out).part(offset, count)), peer](Transport& transport) {
       const Values output(target, Contiguous::kOverwrite);
       transport.receive(output.vector(), peer);
       output.write_back();
@@ -384,12 +389,13 @@ Group::TaskPtr Group::Recv(DenseTensor* out, int peer, int64_t offset, int64_t c
 // A send is complete once it returns, since what the receiver has yet to take is copied.
 Group::TaskPtr Group::Send(const DenseTensor& in, int peer, int64_t offset, int64_t count,
                            bool sync) {
-  return start("send", sync, [&] {
+  const auto send = [&](Access& access) {
     require_peer(peer, *this);
-    const Operand source = Operand(in).part(offset, count);
+    const Operand source = access.read(Operand(in).part(offset, count));
     scheduler_->send(Values(source).vector(), peer);
     return nullptr;
-  });
+  };
+  return start("send", sync, send, kSends);
 }
 
 }  // namespace paddle_comm

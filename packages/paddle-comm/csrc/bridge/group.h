@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "hazards.h"
 #include "paddle/phi/core/distributed/collective/process_group.h"
 #include "scheduler.h"
 
@@ -104,11 +105,15 @@ class Group final : public dist::ProcessGroup {
  private:
   class Pending;
 
+  // A call runs in one of these lanes, or in that of the peer from which it receives.
+  static constexpr int kCollectives = -1, kSends = -2;
+
   template <class Prepare>
-  TaskPtr start(const char* name, bool sync, Prepare prepare, int receive_from = -1);
+  TaskPtr start(const char* name, bool sync, Prepare prepare, int lane = kCollectives);
 
   std::shared_ptr<Scheduler> scheduler_;
   const unsigned fork_generation_ = fork_generation();
+  Hazards hazards_;
   std::mutex mutex_;  // guards `latest_`
   // The last call that ran in the background: for each peer a receive, and then a collective.
   std::vector<Done> latest_;

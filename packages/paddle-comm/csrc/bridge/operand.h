@@ -60,12 +60,6 @@ class Operand {
     }
   }
 
-  static Operand writable(const phi::DenseTensor& tensor) {
-    Operand operand(tensor);
-    require(!operand.view_.overlaps_itself(), "an output's elements share memory, so clone it");
-    return operand;
-  }
-
   // Returns `count` elements from `offset` on, or all of them if `count` is not positive.
   Operand part(int64_t offset, int64_t count) const {
     if (count <= 0) return *this;

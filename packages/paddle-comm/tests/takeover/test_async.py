@@ -1,5 +1,7 @@
 """Asynchronous calls complete in the orders that work on NCCL. Blocking calls would deadlock."""
 
+import threading
+
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -100,6 +102,33 @@ def talk_during_a_collective():
 @each_layout
 def test_a_message_passes_a_pending_collective(backend_ranks, hosts):
     assert backend_ranks(hosts, talk_during_a_collective) == [[[3], [1]]] * 2
+
+
+def use_a_pending_result(kind):
+    """Rank 1 starts to fill `x`, and at once passes it on. NCCL orders the two on one stream."""
+    x, group, other = own(), dist.new_group(), dist.new_group()
+    if dist.get_rank() == 1:
+        first = dist.all_reduce(x, group=group, sync_op=False) if kind == "sum-send" else None
+        first = first or dist.irecv(x, 0, group)
+        timer = threading.Timer(0.05, dist.barrier, [other])  # Only then does rank 0 take part.
+        timer.start()
+        is_summed = kind == "recv-sum"
+        (
+            dist.all_reduce(x, group=group, sync_op=False) if is_summed else dist.isend(x, 0, group)
+        ).wait()
+        first.wait()
+        timer.join()
+    else:
+        dist.barrier(other)
+        dist.all_reduce(x, group=group) if kind == "sum-send" else dist.send(x, 1, group)
+        dist.all_reduce(x, group=group) if kind == "recv-sum" else dist.recv(x, 1, group)
+    return distinct(x)
+
+
+@each_layout
+@pytest.mark.parametrize(("kind", "expected"), [("recv-send", 1), ("recv-sum", 2), ("sum-send", 3)])
+def test_a_call_sees_the_result_of_an_earlier_one(backend_ranks, hosts, kind, expected):
+    assert backend_ranks(hosts, use_a_pending_result, kind) == [[[expected]]] * 2
 
 
 def queue_and_then_block():
