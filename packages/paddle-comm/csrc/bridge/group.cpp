@@ -17,9 +17,9 @@ void require_rank(int rank, int size) {
   require(0 <= rank && rank < size, "no such rank is in it");
 }
 
-void require_peer(int peer, const dist::ProcessGroup& group) {
+void require_peer(int peer, const dist::ProcessGroup& group, bool is_batched) {
   require_rank(peer, group.GetSize());
-  require(peer != group.GetRank(), "a rank cannot send to itself");
+  require(is_batched || peer != group.GetRank(), "a rank can send to itself only in a batch");
 }
 
 // `joined` must have `count` times the elements of `own`.
@@ -150,14 +150,6 @@ phi::DeviceContext* Group::GetDeviceContext(const phi::Place& place) const {
   return phi::DeviceContextPool::Instance().Get(place);
 }
 
-void Group::StartCoalescing() { batch_.emplace(); }
-
-void Group::EndCoalescing(std::optional<std::vector<TaskPtr>>) {
-  for (const TaskPtr& task : std::exchange(batch_, {}).value_or(std::vector<TaskPtr>())) {
-    if (task->IsSync()) task->Synchronize();
-  }
-}
-
 // `prepare` validates the arguments, and returns the job.
 template <class Prepare>
 Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int lane) {
@@ -181,8 +173,28 @@ Group::TaskPtr Group::start(const char* name, bool sync, Prepare prepare, int la
     }
   }
   const auto task = std::make_shared<Pending>(scheduler_, std::move(done), sync);
-  if (batch_) batch_->push_back(task);
+  if (batch_) batch_->tasks.push_back(task);
   return task;
+}
+
+void Group::StartCoalescing() { batch_.emplace(); }
+
+void Group::EndCoalescing(std::optional<std::vector<TaskPtr>>) {
+  const Batch batch = std::exchange(batch_, {}).value_or(Batch());
+  start("send to itself", true, [&](Access&) {
+    const Operands &sources = batch.sent_to_self, &targets = batch.received_from_self;
+    require(sources.size() == targets.size(), "its sends and receives do not pair up");
+    for (size_t i = 0; i < sources.size(); ++i) {
+      require_multiple(targets[i], sources[i], 1);
+      const Values output(targets[i], Contiguous::kOverwrite);
+      output.assign(Values(sources[i]));
+      output.write_back();
+    }
+    return nullptr;
+  });
+  for (const TaskPtr& task : batch.tasks) {
+    if (task->IsSync()) task->Synchronize();
+  }
 }
 
 Group::TaskPtr Group::AllGather(DenseTensor* out, const DenseTensor& in, int64_t offset,
@@ -375,9 +387,14 @@ Group::TaskPtr Group::Gather(Tensors* outs, const DenseTensor& in,
 }
 
 Group::TaskPtr Group::Recv(DenseTensor* out, int peer, int64_t offset, int64_t count, bool sync) {
-  const auto prepare = [&](Access& access) {
-    require_peer(peer, *this);
-    return [target = access.write(Operand(*out).part(offset, count)), peer](Transport& transport) {
+  const auto prepare = [&](Access& access) -> Scheduler::Job {
+    require_peer(peer, *this, batch_.has_value());
+    const Operand target = access.write(Operand(*out).part(offset, count));
+    if (peer == rank_) {
+      batch_->received_from_self.push_back(target);
+      return nullptr;
+    }
+    return [target, peer](Transport& transport) {
       const Values output(target, Contiguous::kOverwrite);
       transport.receive(output.vector(), peer);
       output.write_back();
@@ -390,9 +407,13 @@ Group::TaskPtr Group::Recv(DenseTensor* out, int peer, int64_t offset, int64_t c
 Group::TaskPtr Group::Send(const DenseTensor& in, int peer, int64_t offset, int64_t count,
                            bool sync) {
   const auto send = [&](Access& access) {
-    require_peer(peer, *this);
+    require_peer(peer, *this, batch_.has_value());
     const Operand source = access.read(Operand(in).part(offset, count));
-    scheduler_->send(Values(source).vector(), peer);
+    if (peer == rank_) {
+      batch_->sent_to_self.push_back(source);
+    } else {
+      scheduler_->send(Values(source).vector(), peer);
+    }
     return nullptr;
   };
   return start("send", sync, send, kSends);

@@ -118,7 +118,11 @@ class Group final : public dist::ProcessGroup {
   // The last call that ran in the background: for each peer a receive, and then a collective.
   std::vector<Done> latest_;
   // The calls since `StartCoalescing`, none of which may wait for a peer until all have started.
-  std::optional<std::vector<TaskPtr>> batch_;
+  struct Batch {
+    std::vector<TaskPtr> tasks;
+    std::vector<Operand> sent_to_self, received_from_self;
+  };
+  std::optional<Batch> batch_;
 };
 
 }  // namespace paddle_comm

@@ -78,7 +78,7 @@ std::shared_ptr<Group> across_hosts(const std::string& key, int rank, std::vecto
 void take_over(GroupForRanks group_for_ranks) {
   redirect_rings(std::move(group_for_ranks));
   replace_kernels();
-  ReshardInPlanes::install();
+  extend_reshard();
   redirect(Library::kPaddle, "_ZN6paddle6pybind22ThrowExceptionToPython", "",
            translate_for_eager_ops);
 }

@@ -1,7 +1,4 @@
-// Extends `reshard` to 16-bit floats and complex numbers, which Paddle dispatches only on a GPU.
-//
-// Such a tensor is resharded as one or two planes of a dtype that Paddle does take. A plane holds
-// each value exactly, and a sum is rounded once, as in the core's own kernels.
+// Extends `reshard` to the tensors that Paddle's own functions do not take on a CPU.
 #pragma once
 
 #include "elements.h"
@@ -12,14 +9,10 @@
 
 namespace paddle_comm {
 
+// Reshards 16-bit floats and complex numbers as one or two planes of a dtype that Paddle takes. A
+// plane holds each value exactly, and a sum is rounded once, as in the core's own kernels.
 class ReshardInPlanes final : public dist::ReshardFunction {
  public:
-  // Paddle takes the first function that suits.
-  static void install() {
-    auto& functions = dist::GetReshardFunctionList();
-    functions.insert(functions.begin(), std::make_unique<ReshardInPlanes>());
-  }
-
   std::string Name() override { return "ReshardInPlanes"; }
 
   bool IsSuitable(const dist::DistTensor& in, const dist::TensorDistAttr&) override {
@@ -79,5 +72,47 @@ class ReshardInPlanes final : public dist::ReshardFunction {
     }
   }
 };
+
+// Paddle can cut unequal shards only from the whole tensor, and can join them only into that.
+class ReshardThroughWhole final : public dist::ReshardFunction {
+ public:
+  std::string Name() override { return "ReshardThroughWhole"; }
+
+  bool IsSuitable(const dist::DistTensor& in, const dist::TensorDistAttr& placement) override {
+    const dist::TensorDistAttr& source = in.dist_attr();
+    return source.process_mesh() == placement.process_mesh() && !source.is_replicated() &&
+           !placement.is_replicated() &&
+           (is_uneven(in.dims(), source) || is_uneven(in.dims(), placement));
+  }
+
+  void Eval(phi::DeviceContext* context, const dist::DistTensor& in,
+            const dist::TensorDistAttr& placement, dist::DistTensor* out) override {
+    dist::TensorDistAttr replicated(common::vectorize(in.dims()));
+    replicated.set_process_mesh(placement.process_mesh());
+    const auto whole =
+        dist::ChooseProperReshardFunction(in, replicated)->Eval(context, in, replicated);
+    dist::ChooseProperReshardFunction(*whole, placement)->Eval(context, *whole, placement, out);
+  }
+
+ private:
+  static bool is_uneven(const phi::DDim& shape, const dist::TensorDistAttr& placement) {
+    const auto& mesh_axes = placement.multi_dims_mapping();
+    for (int axis = 0; axis < std::min<int>(shape.size(), mesh_axes.size()); ++axis) {
+      int64_t shards = 1;
+      for (const int64_t each : mesh_axes[axis]) {
+        if (each >= 0) shards *= placement.process_mesh().dim_size(each);
+      }
+      if (shape[axis] % shards) return true;
+    }
+    return false;
+  }
+};
+
+// Paddle takes the first function that suits.
+inline void extend_reshard() {
+  auto& functions = dist::GetReshardFunctionList();
+  functions.insert(functions.begin(), std::make_unique<ReshardThroughWhole>());
+  functions.insert(functions.begin(), std::make_unique<ReshardInPlanes>());
+}
 
 }  // namespace paddle_comm

@@ -84,6 +84,20 @@ def test_synchronous_calls_in_a_batch_wait_at_its_end(backend_ranks, hosts):
     assert backend_ranks(hosts, coalesce_on_the_compute_stream) == [[[2]], [[1]]]
 
 
+def exchange_with_every_rank():
+    received = [paddle.zeros([4]) for _ in range(2)]
+    calls = [dist.P2POp(dist.irecv, received[peer], peer) for peer in range(2)]
+    calls += [dist.P2POp(dist.isend, own(4, 10**peer), peer) for peer in range(2)]
+    for task in dist.batch_isend_irecv(calls):
+        task.wait()
+    return distinct(*received)
+
+
+@each_layout
+def test_a_batch_may_include_the_rank_itself(backend_ranks, hosts):
+    assert backend_ranks(hosts, exchange_with_every_rank) == [[[1], [2]], [[10], [20]]]
+
+
 def talk_during_a_collective():
     x, message = own(), own(1)
     if dist.get_rank() == 0:

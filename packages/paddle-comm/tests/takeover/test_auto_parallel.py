@@ -50,7 +50,9 @@ def reshard_each_way(shape, whole_shape, dtype, limit=None):
     [
         ("aa", [2], [4, 6], None),
         ("aa", [2], [5], None),
-        ("aabb", [4], [7], None),
+        ("aa", [2], [5, 7], None),
+        ("aabb", [4], [7, 11], None),
+        ("aabb", [2, 2], [5, 7], None),
         ("aabb", [4], [4, 8], None),
         ("aabb", [2, 2], [4, 6], None),
         ("aabb", [2, 1, 2], [2, 4, 6], 40),

@@ -39,7 +39,8 @@ def install() -> None:
 def _broadcast_inputs(_: object, topology: Any, /, *inputs: Any, **keywords: Any) -> Any:
     """Paddle's refuses a CPU, and would read the new values of a slice with its old strides."""
     group = topology.get_model_parallel_group()
-    for tensor in filter(paddle.is_tensor, paddle.utils.flatten([inputs, keywords])):
+    leaves: list[Any] = paddle.utils.flatten([inputs, keywords])
+    for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
         values = tensor.detach().contiguous() if group.rank == 0 else paddle.empty_like(tensor)
         dist.broadcast(values, group.ranks[0], group)
         if group.rank > 0:
@@ -107,12 +108,12 @@ def _find_coordinate(find: Callable[..., int], mesh: Any, dim: Any, process_id: 
 
 def _average_merged(_: object, program: Any, pairs: list[tuple[Any, Any]], steps: int) -> None:
     """Paddle divides a sum of gradients after clipping it, or, for most optimizers, many times."""
-    ops = program.global_block().ops
+    ops, scale_in_place = program.global_block().ops, vars(paddle._C_ops)["scale_"]
     for _parameter, total in pairs:
         users = {op.id() for op in total.all_used_ops() if op.op_role == _OPTIMIZER_ROLE}
         first_user = next(op for op in ops if op.id() in users)
         paddle.pir.set_insertion_point(first_user)
-        scale = paddle._C_ops.scale_(total, 1 / steps, 0.0, False).get_defining_op()
+        scale = scale_in_place(total, 1 / steps, 0.0, False).get_defining_op()
         scale.op_role = scale.operand_source(1).get_defining_op().op_role = _OPTIMIZER_ROLE
     paddle.pir.set_insertion_point_to_block_end(program.global_block())
 

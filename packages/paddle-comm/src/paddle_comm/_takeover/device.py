@@ -55,7 +55,7 @@ def _present_as_plug_in() -> None:
         "get_all_custom_device_type": lambda: ["cpu"],
         "CustomPlace": lambda name, index: paddle.CPUPlace(),
     }
-    library = View(core.libpaddle, _get_device_min_chunk_size=lambda name: _ALIGNMENT_BYTES)
+    library = View(paddle.base.libpaddle, _get_device_min_chunk_size=lambda name: _ALIGNMENT_BYTES)
     for user in map(module, _DEVICE_USERS):
         user.paddle = View(paddle, device=View(paddle.device, **device), **device)
         user.core = View(core, libpaddle=library, **device)
@@ -70,7 +70,7 @@ def _allow_fused_buffers() -> None:
     stage2, stage3 = module(f"{_SHARDING}_optimizer_stage2"), module(f"{_SHARDING}_stage3")
     for helper in fusion, fusion_utils:
         helper.alignment["cpu"] = _ALIGNMENT_BYTES
-        helper.__current_device_type__ = "cpu"
+        vars(helper)["__current_device_type__"] = "cpu"
         helper.align[paddle.float64] = 8
     stage2.align[paddle.float64] = 8
     stage3.align = _Stage3Widths(stage3.align)
