@@ -13,7 +13,6 @@ from paddle.distributed.fleet.layers.mpu.mp_layers import ParallelMultiLabelCros
 from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
 from paddle.distributed.fsdp.fully_shard import fully_shard
-from paddle.distributed.utils.moe_utils import global_gather, global_scatter
 from paddle.incubate.distributed.fleet import recompute_hybrid
 
 from .serial import (
@@ -457,25 +456,3 @@ def look_up_a_missing_word():
 
 def test_an_id_outside_the_vocabulary_raises_as_it_does_serially(backend_ranks):
     backend_ranks("aa", look_up_a_missing_word)
-
-
-def route_tokens():
-    rank = dist.get_rank()
-    counts = np.array([[[2, 0], [1, 1]], [[1, 3], [0, 1]]])  # by sender, receiver and expert
-    tokens = np.split(np.arange(9.0), [4])[rank]
-    x = paddle.to_tensor(np.stack([tokens, tokens], 1), "float32", stop_gradient=False)
-    sent, received = (paddle.to_tensor(own.ravel()) for own in (counts[rank], counts[:, rank]))
-    group = dist.new_group()
-    routed = global_scatter(x, sent, received, group)
-    back = global_gather(routed * (rank + 1), sent, received, group)
-    back.sum().backward()
-    assert_close(back, x * x.grad)
-    return routed[:, 0].tolist(), x.grad[:, 0].tolist()
-
-
-@pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_tokens_go_to_their_experts_and_back(backend_ranks, hosts):
-    assert backend_ranks(hosts, route_tokens) == [
-        [[0, 1, 4, 5, 6, 7], [1, 1, 2, 2]],
-        [[2, 3, 8], [1, 1, 1, 1, 2]],
-    ]

@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from paddle_comm._backends import bridge
-from paddle_comm._takeover import corrections, device, groups, legacy_ops, lifecycle, substitutes
+from paddle_comm._takeover import (
+    corrections,
+    device,
+    groups,
+    legacy_ops,
+    lifecycle,
+    routing,
+    substitutes,
+)
 from paddle_comm._takeover.patching import module
 
 _run_stock_child: Callable[..., None] = module("spawn")._func_wrapper
@@ -58,7 +66,7 @@ def enable(timeout: float | None = None) -> None:
             )
         # Paddle has process groups on a CPU only under this name.
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-        for part in groups, lifecycle, legacy_ops, device, substitutes, corrections:
+        for part in groups, lifecycle, legacy_ops, device, routing, substitutes, corrections:
             part.install()
         module("spawn")._func_wrapper = partial(_run_child, None)
     if timeout is not None:
