@@ -1,8 +1,10 @@
 // Reads the elements of Paddle's tensors, in the kernels that also compute.
 #pragma once
 
+#include <cstring>
 #include <stdexcept>
 
+#include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/common/type_traits.h"
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -18,6 +20,13 @@ void for_float_type(phi::DataType dtype, Visit visit) {
     case phi::DataType::FLOAT64: return visit(double{}, double{});
     default: throw std::invalid_argument("the values must be floats");
   }
+}
+
+// Allocates `tensor`, and returns its memory, which is zero.
+inline void* allocate_zeros(const phi::CPUContext& context, phi::DenseTensor* tensor,
+                            phi::DataType dtype) {
+  void* data = context.Alloc(tensor, dtype);
+  return tensor->numel() ? std::memset(data, 0, tensor->numel() * phi::SizeOf(dtype)) : data;
 }
 
 inline int64_t index_at(const phi::DenseTensor& indices, int64_t at) {

@@ -9,13 +9,6 @@
 
 namespace paddle_comm {
 
-// Allocates `tensor`, and returns its memory, which is zero.
-inline void* allocate_zeros(const phi::CPUContext& context, phi::DenseTensor* tensor,
-                            phi::DataType dtype) {
-  void* data = context.Alloc(tensor, dtype);
-  return tensor->numel() ? std::memset(data, 0, tensor->numel() * phi::SizeOf(dtype)) : data;
-}
-
 // The shard starts at row `first` of `all_rows`, which is negative if unknown.
 inline void c_embedding(const phi::CPUContext& context, const phi::DenseTensor& table,
                         const phi::DenseTensor& ids, int64_t first, int64_t all_rows,

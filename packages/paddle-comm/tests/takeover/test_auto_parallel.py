@@ -49,9 +49,9 @@ def reshard_each_way(shape, whole_shape, dtype, limit=None):
     ("hosts", "shape", "whole_shape", "limit"),
     [
         ("aa", [2], [4, 6], None),
-        ("aa", [2], [5], None),
+        ("aa", [2], [1, 3], None),
         ("aa", [2], [5, 7], None),
-        ("aabb", [4], [7, 11], None),
+        ("aabb", [4], [5, 11], None),
         ("aabb", [2, 2], [5, 7], None),
         ("aabb", [4], [4, 8], None),
         ("aabb", [2, 2], [4, 6], None),
@@ -66,7 +66,7 @@ def test_reshard_between_placements(backend_ranks, hosts, shape, whole_shape, li
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_reshard_in_each_dtype(backend_ranks, dtype):
     backend_ranks("aa", reshard_each_way, [2], [4, 6], dtype)
-    backend_ranks("aabb", reshard_each_way, [4], [7], dtype)
+    backend_ranks("aabb", reshard_each_way, [4], [5], dtype)
     backend_ranks("aabb", reshard_each_way, [2, 2], [4, 6], dtype, 10)
 
 
@@ -99,6 +99,24 @@ def sum_partial_values(dtype, kind):
 @pytest.mark.parametrize("dtype", ["int32", "float16", "bfloat16", "float32", "complex128"])
 def test_partial_values_are_summed(backend_ranks, dtype, kind):
     backend_ranks("aa", sum_partial_values, dtype, kind)
+
+
+def combine_parts(name, kinds):
+    mesh, partial = mesh_of([2, 2]), Partial(getattr(dist.ReduceType, f"kRed{name}"))
+    parts = np.stack([values(rank, 8).reshape(4, 2) - 2 for rank in range(2)])
+    whole = {"Avg": np.mean, "Max": np.max, "Min": np.min}[name](parts, 0)
+    own = tensor_of(parts[dist.get_rank() // 2])
+    x = dist.auto_parallel.api.dtensor_from_local(own, mesh, [partial, Replicate()])
+    split = dist.shard_tensor(tensor_of(whole), mesh, [partial, Shard(0)])
+    for source in x, split, dist.reshard(split, mesh, [Shard(1), partial]):
+        result = dist.reshard(source, mesh, [PLACEMENTS[kind] for kind in kinds])
+        assert_holds(result._local_value(), local_part(whole, [2, 2], kinds))
+
+
+@pytest.mark.parametrize("kinds", ["RR", "0R", "10"])
+@pytest.mark.parametrize("name", ["Avg", "Max", "Min"])
+def test_partial_values_of_other_kinds(backend_ranks, name, kinds):
+    backend_ranks("aabb", combine_parts, name, kinds)
 
 
 def adam(model):
