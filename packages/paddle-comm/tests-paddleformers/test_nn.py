@@ -105,6 +105,26 @@ def test_a_sharded_model_trains_and_decodes_as_the_serial_one(shared_ranks, name
     assert shared_ranks(size, shard_and_train, name, keys) == [1] * size
 
 
+def recompute_with_dropout():
+    full = {"recompute_granularity": "full", "recompute_method": "uniform"}
+    losses = []
+    for options in {}, {"attention_dropout": 0.3}, {"attention_dropout": 0.3, **full}:
+        model = shard(build("Gemma3", recompute_num_layers=1, **options), PLANS["Gemma3"] | ROWS)
+        calls = []
+        attention = model.model.layers[0].self_attn
+        attention.register_forward_pre_hook(lambda *_, calls=calls: calls.append(None))
+        losses.append(train(model))
+    assert len(calls) == 2 * len(losses[2])
+    assert losses[2] == pytest.approx(losses[1], 1e-5)
+    assert losses[1] != pytest.approx(losses[0], 1e-3)
+    return attention.q_norm.weight.tolist()
+
+
+def test_recomputed_attention_dropout_keeps_the_ranks_together(backend_ranks):
+    first, second = backend_ranks("aa", recompute_with_dropout)
+    assert first == second
+
+
 def use_the_plain_plan(name):
     model, plan = build(name), dict.fromkeys(PLANS[name], "column") | ROWS
     with pytest.raises(ValueError, match=r"first differs .* at 'model\.layers\.0\."):

@@ -3,19 +3,28 @@
 import paddle
 from paddle import nn
 
-__all__ = ["hidden", "model", "paddle"]
+__all__ = ["build_model"]
 
 paddle.distributed.init_parallel_env()
-paddle.seed(0)
-model = nn.Layer()
-model.embed, model.q_norm, model.head = nn.Embedding(10, 8), nn.LayerNorm(8), nn.Linear(8, 10)
-model.blocks = nn.Sequential(nn.Sequential(("up", nn.Linear(8, 16)), ("down", nn.Linear(16, 8))))
-hidden = model.q_norm(paddle.randn([3, 8]))
+
+
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.gate_up, self.down = nn.Linear(8, 32), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.swiglu(self.gate_up(x)))
+
+
+def build_model():
+    paddle.seed(0)
+    embed, blocks = nn.Embedding(10, 8), nn.Sequential(Block(), Block())
+    return nn.Sequential(("embed", embed), ("blocks", blocks), ("head", nn.Linear(8, 10)))
 
 
 def check(names):
-    assert list(model.blocks[0].up.weight.shape) == [8, 8]
-    assert list(names["logits"].shape) == [3, 5]
-    names["logits"].square().sum().backward()
-    first, second = model.embed.communicator.all_gather(model.q_norm.weight.grad).chunk(2)
+    assert list(names["logits"].shape) == [1, 3, 5]
+    model = names["model"]
+    first, second = model.embed.communicator.all_gather(model.blocks[0].down.bias.grad).chunk(2)
     assert first.tolist() == second.tolist()

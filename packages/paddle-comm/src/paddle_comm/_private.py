@@ -142,6 +142,7 @@ def set_found_infinity(scaler: Any, flag: Tensor) -> None:
 
 _CHECKPOINTS = "distributed.flex_checkpoint.dcp"
 _HYBRID_OPTIMIZER = "distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
+_SHARDING = "distributed.fleet.meta_parallel.sharding.group_sharded"
 _PATCH_POINTS = {
     "ClipGradByGlobalNorm": "nn:ClipGradByGlobalNorm._dygraph_clip",
     "ClipGradByNorm": "nn:ClipGradByNorm._dygraph_clip",
@@ -153,6 +154,8 @@ _PATCH_POINTS = {
     "unscale": "amp:AmpScaler._unscale",
     "sync_params_buffers": "distributed.parallel:sync_params_buffers",
     "init_reducer": "distributed.parallel:DataParallel.init_reducer",
+    "stage 2": f"{_SHARDING}_optimizer_stage2:GroupShardedOptimizerStage2.__init__",
+    "stage 3": f"{_SHARDING}_stage3:GroupShardedStage3.__init__",
     "full_param": f"{_CHECKPOINTS}.full_param:full_param",
 }
 

@@ -85,6 +85,36 @@ def test_a_nested_state_of_one_fused_weight_loads(shared_ranks, tmp_path):
     shared_ranks(2, save_one_fused_weight, tmp_path)
 
 
+def save_copies(folder):
+    model, loaded = shard(*block()), shard(*block(seed=1))
+    copies = {key: value.clone() for key, value in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"qkv_proj\.weight differs between the ranks"):
+        dist.save_state_dict(copies, str(folder))
+    state = model.sharded_state_dict()
+    for key, entry in state.items():
+        entry.local_tensor = copies[key]
+    dist.save_state_dict(state, str(folder))
+    dist.load_state_dict(loaded.state_dict(), str(folder))
+    assert_close(loaded(batch()), model(batch()))
+
+
+def test_copies_of_shards_are_saved_only_with_their_description(shared_ranks, tmp_path):
+    shared_ranks(2, save_copies, tmp_path)
+
+
+def put_the_rank_in_the_keys(folder):
+    """The saved tensors are plain ones, as every shard was to version 0.1.0."""
+    model, loaded, rank = shard(mlp(), MLP_PLAN), shard(mlp(1), MLP_PLAN), dist.get_rank()
+    state = {f"{key}@{rank}": value.clone() for key, value in model.state_dict().items()}
+    dist.save_state_dict(state, str(folder))
+    dist.load_state_dict(dict(zip(state, loaded.parameters(), strict=True)), str(folder))
+    assert_close(loaded(batch()), model(batch()))
+
+
+def test_a_program_may_keep_the_shards_apart_by_their_keys(shared_ranks, tmp_path):
+    shared_ranks(2, put_the_rank_in_the_keys, tmp_path)
+
+
 def adam(model):
     return paddle.optimizer.AdamW(0.01, epsilon=1e-3, parameters=model.parameters())
 
@@ -163,7 +193,9 @@ def load_a_file_for_each_rank(folder):
     first = paddle.load(str(folder / "0"))
     del first["1.table.weight"]
     model.set_state_dict(first)
-    with pytest.raises(RuntimeError, match=r"every rank has loaded the same shard of 1\.qkv_proj"):
+    with pytest.raises(
+        RuntimeError, match=r"every rank has loaded the same shard of '1\.qkv_proj'"
+    ):
         model(batch())
     with pytest.raises(ValueError, match=r"Give the full weight, \[12, 8\], or this rank's"):
         model.set_state_dict({"3.down.weight": paddle.ones([3, 8])})
@@ -190,7 +222,7 @@ def initialize_lazily(folder):
         model = mlp()
     shard(model, MLP_PLAN)
     assert list(model[0].weight.shape) == [8, 6]
-    with pytest.raises(RuntimeError, match="0 has no values yet"):
+    with pytest.raises(RuntimeError, match="'0' has no values yet"):
         model(batch())
     with pytest.raises(ValueError, match=r"0\.weight has no values yet"):
         dist.save_state_dict(model.state_dict(), str(folder))

@@ -52,6 +52,18 @@ def test_replicated_heads_train_under_to_static(new_ranks, mode):
     assert new_ranks(2, train_a_block, "qkv", 1, mode) == [[2, 1, 2 * HEAD]] * 2
 
 
+def shard_in_two_steps():
+    serial, plan = block(norm=True)
+    parallel = copy.deepcopy(serial)
+    for is_attention in True, False:
+        part = {name: plan[name] for name in plan if name.startswith("*") == is_attention}
+        assert_learn_alike(serial, shard(parallel, part, verify=batch()))
+
+
+def test_a_second_plan_adds_to_the_first(shared_ranks):
+    shared_ranks(2, shard_in_two_steps)
+
+
 def leave_the_order_unstated(kind):
     paddle.seed(0)
     if kind in ATTENTION_PLANS:

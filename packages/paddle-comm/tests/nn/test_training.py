@@ -301,6 +301,35 @@ def test_a_weight_that_all_heads_use_trains_under_to_static(new_ranks, mode):
     new_ranks(2, per_head_weight, "plain", mode)
 
 
+class Scale(nn.Layer):
+    """Each rank reads its own part of a replicated weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([12])
+
+    def forward(self, x):
+        return x * (self.weight if x.shape[-1] == 12 else self.weight.chunk(2)[dist.get_rank()])
+
+
+def read_a_part_of_a_weight(variant):
+    serial, parallel = with_sharded_copy(mlp(0, Scale), MLP_PLAN)
+    for model in serial, parallel:
+        if variant == "frozen column":
+            model[0].weight.stop_gradient = model[0].bias.stop_gradient = True
+        if variant == "eval":
+            model.eval()
+    for step in range(5 if variant == "paddle.grad" else 0):
+        losses = [(m(batch(step)).sin().sum(), m[1].weight) for m in (parallel, serial)]
+        assert_close(*(paddle.grad(*pair)[0] for pair in losses))
+    assert_learn_alike(serial, parallel)
+
+
+@pytest.mark.parametrize("variant", ["plain", "frozen column", "eval", "paddle.grad"])
+def test_a_weight_that_each_rank_slices_gets_its_whole_gradient(shared_ranks, variant):
+    shared_ranks(2, read_a_part_of_a_weight, variant)
+
+
 def weight_between_layers_built_by_hand():
     model = built_from_layers(nn.PReLU())
     with pytest.raises(Exception, match=r"gradients of p_re_lu.* differ.*shard\(model, {}\)"):
@@ -452,9 +481,9 @@ def train_on_two_by_two(route):
     rank = dist.get_rank()
     serial, plan = block(keys=1, norm=True)
     model, _ = block(keys=1, norm=True, seed=rank // 2)  # The second replica gets the first's.
-    if route == "fleet":
+    if route.endswith("degree"):
         strategy = fleet.DistributedStrategy()
-        strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 1}
+        strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1, route: 2}
         fleet.init(is_collective=True, strategy=strategy)
         model = fleet.distributed_model(shard(model, plan))
         optimizer = fleet.distributed_optimizer(clipped_sgd(model))
@@ -475,7 +504,7 @@ def test_data_parallel_around_a_sharded_model_on_gloo(new_ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["DataParallel", "fleet"])
+@pytest.mark.parametrize("route", ["DataParallel", "dp_degree", "sharding_degree"])
 def test_data_parallel_around_a_sharded_model_on_the_backend(new_backend_ranks, route):
     new_backend_ranks("aaaa", train_on_two_by_two, route)
 
@@ -484,6 +513,9 @@ def misuse_data_parallel():
     serial, parallel = with_sharded_copy(mlp(), MLP_PLAN)
     with pytest.raises(ValueError, match="DataParallel would average different shards"):
         paddle.DataParallel(parallel)
+    for level in "os_g", "p_g_os":
+        with pytest.raises(NotImplementedError, match="would take this rank's shards for whole"):
+            dist.sharding.group_sharded_parallel(parallel, clipped_sgd(parallel), level)
     assert_close(parallel(batch()), serial(batch()))
     wrapped = paddle.DataParallel(mlp(dist.get_rank()))
     assert_close(wrapped(batch()), serial(batch()))
@@ -491,5 +523,5 @@ def misuse_data_parallel():
         shard(wrapped, {"*.0": "column", "*.2": "row"})
 
 
-def test_data_parallel_over_the_same_ranks_is_refused(shared_ranks):
-    shared_ranks(2, misuse_data_parallel)
+def test_data_parallel_over_the_same_ranks_is_refused(backend_ranks):
+    backend_ranks("aa", misuse_data_parallel)

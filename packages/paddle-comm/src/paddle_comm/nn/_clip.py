@@ -14,8 +14,9 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale a sharded model's gradients in place, so that their 2-norm is at most `max_norm`.
 
-    Every rank must call this. The norm includes every rank's shard of a sharded parameter, and one
-    copy of a replicated parameter, so all ranks apply the same scale.
+    Every rank must call this. Paddle's own clipping gives the same result. The norm includes every
+    rank's shard of a sharded parameter, and one copy of a replicated parameter, so all ranks apply
+    the same scale.
 
     Args:
         parameters: A parameter or several. Those without a gradient are skipped.

@@ -50,7 +50,7 @@ def _convert_layer(layer: Any, name: str, style: str, layouts: dict[str, Layout]
         layer.gather_output = style == "column_gather"
     if style != "vocab" and layer.bias is None:
         set_bias(layer, None)
-    layer._set_up(name or "the model", layouts)
+    layer._set_up(repr(name) if name else "the model", layouts)
     for parameter_name, layout in layouts.items():
         shard_parameter(getattr(layer, parameter_name), layout)
 

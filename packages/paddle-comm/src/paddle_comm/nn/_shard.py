@@ -36,7 +36,7 @@ def shard(
             all ranks.
         verify: Example inputs, the same on every rank: one argument, a tuple or list of them, or a
             dict of keyword arguments. The plan is first tried on a copy of the model, whose outputs
-            and gradients must equal the unsharded model's.
+            and gradients, in evaluation mode, must equal the unsharded model's.
 
     Returns:
         `layer`. Its sublayers and parameters keep their identity.

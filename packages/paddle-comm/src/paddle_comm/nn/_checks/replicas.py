@@ -40,32 +40,38 @@ class Watch:
         self._tensor, self._is_summed, self._is_finished = weakref.ref(tensor), False, False
         self._hook = add_gradient_hook(tensor, self._check)
 
+    def complete(self, gradient: Tensor) -> Tensor:
+        """Return the whole of a gradient that has been through no hook."""
+        return self._sum(gradient) if self._is_a_part(gradient) else gradient
+
     def _check(self, gradient: Tensor) -> Tensor | None:
+        self._is_summed = self._is_summed or self._is_a_part(gradient)
+        return self._sum(gradient) if self._is_summed else None
+
+    def _is_a_part(self, gradient: Tensor) -> bool:
         tensor = self._tensor()
         if self._is_finished or tensor is None:
-            return None
-        can_sum = self.is_partial and not self.is_whole
+            return False
         if not (is_initialized(gradient) and gradient.is_dense()):
-            if can_sum:
-                raise RuntimeError(
-                    f"{self._name} is used among sharded features, so the ranks must sum its "
-                    "gradient, but that is sparse, or an earlier hook has taken it."
-                )
-            return None
-        if not self._is_summed:
-            other_rank, is_conclusive = compare(gradient, self._communicator)
-            if other_rank is None:
-                # The parts of a partial gradient may be equal by accident, as after a zero gate.
-                if is_conclusive and not self.is_partial:
-                    self._finish()
-                return None
-            if compare(tensor, self._communicator).other_rank is not None:
-                self._finish()  # The program has made the tensor a shard.
-                return None
-        if not can_sum:
+            return self.is_partial and not self.is_whole
+        other_rank, is_conclusive = compare(gradient, self._communicator)
+        if other_rank is None:
+            # The parts of a partial gradient may be equal by accident, as after a zero gate.
+            if is_conclusive and not self.is_partial:
+                self._finish()
+        elif compare(tensor, self._communicator).other_rank is not None:
+            self._finish()  # The program has made the tensor a shard.
+        return other_rank is not None and not self._is_finished
+
+    def _sum(self, gradient: Tensor) -> Tensor:
+        if self.is_whole or not self.is_partial:
             remedy = PARTIAL_GRADIENT if self.is_whole else self._remedy
             raise RuntimeError(f"the ranks' gradients of {self._name} differ. {remedy}")
-        self._is_summed = True
+        if not (is_initialized(gradient) and gradient.is_dense()):
+            raise RuntimeError(
+                f"{self._name} is used among sharded features, so the ranks must sum its "
+                "gradient, but that is sparse, or an earlier hook has taken it."
+            )
         return reduce_from_ranks(gradient.clone(), self._communicator)
 
     def _finish(self) -> None:

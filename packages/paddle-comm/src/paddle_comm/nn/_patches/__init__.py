@@ -5,12 +5,10 @@ They are patched when the first layer is sharded, and behave as before for every
 
 from functools import cache
 
-from paddle_comm.nn._patches import checkpoints, data_parallel, norms, optimizers
+from paddle_comm.nn._patches import autograd, checkpoints, data_parallel, norms, optimizers
 
 
 @cache
 def install() -> None:
-    checkpoints.install()
-    data_parallel.install()
-    norms.install()
-    optimizers.install()
+    for module in autograd, checkpoints, data_parallel, norms, optimizers:
+        module.install()

@@ -4,7 +4,9 @@ Most shards are blocks of the full weight, which Paddle can describe. Those of a
 are not, so one rank of the group saves and loads that weight whole.
 """
 
+import gc
 import inspect
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,10 +21,16 @@ from paddle import Tensor
 from paddle.distributed import ShardedWeight
 from paddle.nn import Layer
 
+from paddle_comm._communicator import Communicator
 from paddle_comm._private import is_initialized, patch, wrap
+from paddle_comm.nn._checks.agreement import compare, gather_numbers
 from paddle_comm.nn._layout import Layout, layout_of, sharded_parameters
 
 State = Mapping[str, Any]
+
+
+class _Shard(ShardedWeight):
+    layout: Layout  # which outlasts a cast of `local_tensor`
 
 
 def install() -> None:
@@ -38,7 +46,9 @@ def describe_shard(key: str, shard: Tensor, layout: Layout) -> ShardedWeight:
     start = layout.own_spans[0][0] if len(layout.own_spans) == 1 else layout.length * rank // size
     offset = tuple(start if axis == layout.axis else 0 for axis in range(len(shard.shape)))
     full_shape = tuple(layout.full_shape(shard.shape))
-    return ShardedWeight(key, shard, tuple(shard.shape), full_shape, offset)
+    described = _Shard(key, shard, tuple(shard.shape), full_shape, offset)
+    described.layout = layout
+    return described
 
 
 def _set_state_dict(
@@ -70,7 +80,9 @@ def _set_state_dict(
 
 
 def _save(save: Callable[..., Any], state_dict: State, *arguments: Any, **options: Any) -> Any:
-    if layouts := _find_layouts(state_dict):
+    layouts = _find_layouts(state_dict)
+    _check_no_copies(state_dict, layouts)
+    if layouts:
         entries = dict(_entries(state_dict))
         for key, value in entries.items():
             if not is_initialized(_tensor_of(value)):
@@ -187,7 +199,7 @@ def _find_layouts(state: State) -> dict[str, Layout]:
             return {}  # Paddle rejects such a state.
         if tensor.is_dist():
             continue
-        layout = layout_of(tensor)
+        layout = value.layout if isinstance(value, _Shard) else layout_of(tensor)
         if layout is None and is_initialized(tensor):
             entry = by_memory.get(tensor.data_ptr()) or _owner_of_state(tensor.name, by_name)
             shape = value.local_shape if isinstance(value, ShardedWeight) else tensor.shape
@@ -199,7 +211,37 @@ def _find_layouts(state: State) -> dict[str, Layout]:
                 f"{key} is a flattened part of a fused projection's shard, which a distributed "
                 "checkpoint cannot describe. Save each rank's state with paddle.save."
             )
-    return layouts
+    groups = dict.fromkeys(layout.communicator for layout in layouts.values())
+    return layouts if all(_have_same_keys(state, group) for group in groups) else {}
+
+
+def _have_same_keys(state: State, communicator: Communicator) -> bool:
+    """A program may keep the shards apart itself, with the rank in each key."""
+    checksum = zlib.crc32(" ".join(key for key, _ in _entries(state)).encode())
+    return len(np.unique(gather_numbers([checksum], communicator))) == 1
+
+
+def _check_no_copies(state: State, layouts: dict[str, Layout]) -> None:
+    """Paddle would keep one rank's copy of a shard, which it takes for a replicated tensor."""
+    plain = {
+        key: value
+        for key, value in (_entries(state) if isinstance(state, dict) else [])
+        if isinstance(value, Tensor) and key not in layouts
+        if is_initialized(value) and not value.is_dist()
+    }
+    gc.collect()  # Otherwise, a deleted model might linger on only some ranks.
+    shapes: dict[Communicator, list[list[int]]] = {}
+    for shard, layout in sharded_parameters() if plain else []:
+        shapes.setdefault(layout.communicator, []).append(list(shard.shape))
+    for communicator, shard_shapes in shapes.items():
+        suspects = [key for key, tensor in plain.items() if list(tensor.shape) in shard_shapes]
+        for key in suspects if suspects and _have_same_keys(state, communicator) else []:
+            if compare(plain[key], communicator).other_rank is not None:
+                raise ValueError(
+                    f"{key} differs between the ranks, but the checkpoint would keep one rank's. "
+                    "If it is a copy of a shard, save model.sharded_state_dict(), in which you "
+                    "can replace each entry's local_tensor."
+                )
 
 
 def _owner_of_state(

@@ -1,6 +1,6 @@
-"""Keeps `DataParallel` from overwriting shards.
+"""Keeps data parallelism from overwriting or averaging different shards.
 
-It broadcasts rank 0's parameters to all ranks of the job, whichever group it was given.
+`DataParallel` broadcasts rank 0's parameters to all ranks of the job, whichever group it was given.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,8 @@ from paddle_comm.nn._layout import Layout, layout_of
 def install() -> None:
     patch("sync_params_buffers", _skip_job_wide_sync)
     patch("init_reducer", _sync_within_group)
+    for point in "stage 2", "stage 3":
+        patch(point, _refuse_group_sharding)
 
 
 def _skip_job_wide_sync(
@@ -40,6 +42,19 @@ def _sync_within_group(init_reducer: Callable[..., None], wrapper: Any) -> None:
             )
         sync_parameters(wrapper, group)
     init_reducer(wrapper)
+
+
+def _refuse_group_sharding(
+    create: Callable[..., None], owner: object, *arguments: Any, **options: Any
+) -> None:
+    """It clips by one group's norm, and by default takes all ranks for replicas."""
+    subject = arguments[0] if arguments else options.get("params", options.get("layer"))
+    if any(map(layout_of, subject.parameters() if isinstance(subject, Layer) else subject)):
+        raise NotImplementedError(
+            "group_sharded_parallel would take this rank's shards for whole weights. Use fleet, "
+            "with sharding_degree and mp_degree in its hybrid_configs."
+        )
+    create(owner, *arguments, **options)
 
 
 def _first_layout(model: Layer) -> Layout | None:
