@@ -53,7 +53,7 @@ def train(model):
     clip = paddle.nn.ClipGradByGlobalNorm(0.5)
     optimizer, losses = paddle.optimizer.SGD(0.2, model.parameters(), grad_clip=clip), []
     for step in range(4):
-        loss = model(**batch(step), return_dict=True).loss
+        loss = model(**batch(step), use_cache=False, return_dict=True).loss
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
