@@ -48,7 +48,7 @@ def _refuse_group_sharding(
     create: Callable[..., None], owner: object, *arguments: Any, **options: Any
 ) -> None:
     """It clips by one group's norm, and by default takes all ranks for replicas."""
-    subject = arguments[0] if arguments else options.get("params", options.get("layer"))
+    subject: Any = arguments[0] if arguments else options.get("params", options.get("layer"))
     if any(map(layout_of, subject.parameters() if isinstance(subject, Layer) else subject)):
         raise NotImplementedError(
             "group_sharded_parallel would take this rank's shards for whole weights. Use fleet, "
