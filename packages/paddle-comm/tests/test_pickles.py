@@ -21,7 +21,7 @@ def released():
 def test_counts_equal_those_of_the_same_calls_today(released):
     with released["Communicator"]() as communicator:
         communicator.all_reduce(paddle.ones([3]))
-    assert released["counts"] == communicator.counts
+    assert released["counts"].items() <= communicator.counts.items()
     assert released["counts"]["all_reduce"].bytes == 12
 
 

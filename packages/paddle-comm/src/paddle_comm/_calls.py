@@ -190,7 +190,9 @@ def scatter(size: int, tensor: Any, src: Any, axis: Any, only_receives: bool) ->
     return Call(name, tensor, shape, axis=axis, src=src, only_receives=only_receives)
 
 
-def all_to_all(size: int, tensor: Any, in_split_sizes: Any, out_split_sizes: Any) -> Call:
+def all_to_all(
+    size: int, tensor: Any, in_split_sizes: Any = None, out_split_sizes: Any = None
+) -> Call:
     name = "all_to_all"
     _check_tensor(name, tensor)
     shape = list(tensor.shape)
@@ -209,7 +211,7 @@ def all_to_all(size: int, tensor: Any, in_split_sizes: Any, out_split_sizes: Any
 
 
 def all_to_all_transposed(size: int, tensor: Any) -> Call:
-    call = all_to_all(size, tensor, None, None)
+    call = all_to_all(size, tensor)
     rows, columns = tensor.shape
     return call._replace(result_shape=[rows // size, columns * size], transposed=True)
 

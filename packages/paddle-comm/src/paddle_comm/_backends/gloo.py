@@ -35,8 +35,9 @@ from paddle_comm._calls import AVG, SUM, Call, describe_tensor
 from paddle_comm._errors import CommError
 from paddle_comm._private import allocate
 
-# A collective starts with a message of fixed size: the header, then any small tensor.
-_INLINE_BYTES = 16 << 10
+# A collective starts with a message of fixed size: the header, then any small tensor. A second
+# message costs much less on the bridge's groups than on Paddle's, so there the first is smaller.
+_INLINE_BYTES, _BRIDGE_INLINE_BYTES = 16 << 10, 256
 # Up to this much extra traffic, gathering the full tensors costs less than scattering shards first.
 _MAX_EXTRA_GATHER_BYTES = 512 << 10
 _CPU = paddle.CPUPlace()
@@ -59,6 +60,7 @@ class GlooBackend(ProcessGroupBackend):
         self._leaders = [ranks[0] for ranks in topology.hosts]
         self._host = next(ranks for ranks in topology.hosts if group.rank in ranks)
         self._is_bridged = type(self.group.process_group).__module__ == "paddle_comm._bridge"
+        self._inline_bytes = _BRIDGE_INLINE_BYTES if self._is_bridged else _INLINE_BYTES
         is_used = len(topology.hosts) > 1
         self._identity = Identity(group, is_shared=is_used and topology.network is None)
 
@@ -96,7 +98,7 @@ class GlooBackend(ProcessGroupBackend):
         nbytes = data.shape[0]
 
         # A small tensor travels in the header.
-        if nbytes <= _INLINE_BYTES:
+        if nbytes <= self._inline_bytes:
             rows = self._exchange_header(call.describe(), data)[self._leaders]
             return self._reduce_rows(call, _to_tensor(rows).view(partial.dtype))
         self._exchange_header(call.describe())
@@ -266,7 +268,7 @@ class GlooBackend(ProcessGroupBackend):
 
     def _exchange_header(self, description: str, data: Tensor | None = None) -> np.ndarray:
         """Check that all ranks pass the same description. Returns their data, one row for each."""
-        message = np.zeros(HEADER.itemsize + _INLINE_BYTES, np.uint8)
+        message = np.zeros(HEADER.itemsize + self._inline_bytes, np.uint8)
         message[: HEADER.itemsize] = self._identity.header(description)
         end = HEADER.itemsize
         if data is not None:
