@@ -49,7 +49,7 @@ class Cluster:
         """Start `function(kind, *args)` on each rank. Return a function that gives the results.
 
         With the kind "backend" Paddle's groups are paddle-comm's, and otherwise they are gloo's.
-        The result of a rank that died is None.
+        The result of a rank that died is None. With `ranks`, only the first so many are awaited.
         """
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["paddle", "pytest", "numpy.testing"])
@@ -63,7 +63,7 @@ class Cluster:
             self._stack.callback(process.join)
             self._stack.callback(process.kill)
             pipes.append(ours)
-        return lambda: [_receive(pipe) for pipe in pipes]
+        return lambda ranks=None: [_receive(pipe) for pipe in pipes[:ranks]]
 
     def run(self, kind, function, *args):
         return self.start(kind, function, *args)()

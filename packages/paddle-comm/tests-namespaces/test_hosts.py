@@ -1,8 +1,10 @@
 """Results and faults between hosts, for the backend and for a `Communicator` on gloo's groups."""
 
+import itertools
 import os
 import signal
 import subprocess
+import threading
 import time
 from datetime import timedelta
 from functools import partial
@@ -177,3 +179,24 @@ def cut_the_cable(kind, folder):
 def test_after_a_cut_cable_each_host_names_a_rank_of_the_other(cluster, kind, tmp_path):
     for rank, error in enumerate(cluster.run(kind, cut_the_cable, tmp_path)):
         assert error.startswith(("rank 2", "rank 3") if rank < 2 else ("rank 0", "rank 1")), error
+
+
+def lose_a_rank_in_mid_transfer(kind, number):
+    all_reduce, x = connect(kind, 1000 if number == signal.SIGKILL else 5), paddle.zeros([LARGE])
+    dist.barrier()
+    if dist.get_rank() == 3:
+        threading.Timer(0.3, os.kill, [os.getpid(), number]).start()
+    return error_of(lambda: [all_reduce(x) for _ in itertools.count()])
+
+
+@each_kind
+def test_a_rank_that_dies_in_mid_transfer_is_named(cluster, kind):
+    *errors, victims = cluster.run(kind, lose_a_rank_in_mid_transfer, signal.SIGKILL)
+    assert victims is None
+    assert all(error.startswith("rank 3 died") for error in errors), errors
+
+
+@each_kind
+def test_a_rank_that_freezes_in_mid_transfer_is_named(cluster, kind):
+    errors = cluster.start(kind, lose_a_rank_in_mid_transfer, signal.SIGSTOP)(ranks=3)
+    assert all("rank 3" in error and "timeout of 5 s" in error for error in errors), errors
