@@ -21,7 +21,9 @@ _PRELOADED_FOR = {
     "test_dtensor": "torch.distributed.fsdp",
     "test_broadcast": "torch.distributed.fsdp",
     "test_sync_ranks": "torch.distributed.fsdp",
+    "test_checkpoint_ranks": "transformers.modeling_utils",
     "test_gpu_ranks": "torch.distributed.fsdp",
+    "test_gpu_sync": "torch.distributed.fsdp",
     "torchao": "torchao.quantization",
     "test_pretrained": "transformers.modeling_utils",
 }

@@ -1,11 +1,11 @@
-"""Copies between tiny transformers models. Their logits are the oracle."""
+"""Copies between tiny transformers models and their checkpoints. Logits are the oracle."""
 
 import pytest
 import torch
 
-from tensor_registry import copy
+from tensor_registry import copy, diff, load
 
-from .architectures import ARCHITECTURES, IDS, logits, serve_traffic, tiny
+from .architectures import ARCHITECTURES, IDS, auto_class, logits, serve_traffic, tiny
 from .transports import through_a_server
 
 pytestmark = [
@@ -47,3 +47,17 @@ def test_into_the_meta_device(name):
     copy(source, target)
     assert ties(target) == ties(source)
     assert_computes_alike(source, target)
+
+
+def test_against_its_checkpoint(name, tmp_path):
+    source, target = tiny(name, 1), tiny(name, 2)
+    source.save_pretrained(tmp_path)
+    loaded = auto_class(name).from_pretrained(tmp_path)
+    load(target, tmp_path)
+    assert torch.equal(logits(loaded), logits(target))
+    serve_traffic(loaded)
+    assert diff(source, tmp_path) == diff(tmp_path, loaded) == {}
+    key, largest = max(loaded.named_parameters(), key=lambda item: (item[1].dim(), item[1].numel()))
+    largest.data.view(torch.int32).view(-1)[-1] ^= 1
+    ((found, row),) = diff(loaded, tmp_path).items()
+    assert (ties(loaded)[found], row.changed) == (key, 1)

@@ -85,8 +85,8 @@ def test_a_fuzzed_file_loads_exactly_or_changes_nothing(data, try_loading):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda path: save_file({"weight": torch.ones(2, 3)}, path), "no manifest"),
-        (lambda path: torch.save({}, path), "pickle"),
+        (lambda path: save_file({"w": torch.ones(2, 3)}, path), "nothing in the source"),
+        (lambda path: path.write_bytes(b"GGUF" + bytes(20)), "GGUF format"),
         (lambda path: path.write_text("version https://git-lfs"), "LFS pointer"),
         (lambda path: path.write_bytes(SAVED.read_bytes()[:-3]), "last 3 bytes are missing"),
         (lambda path: path.mkdir(), "not a file"),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -169,6 +170,44 @@ def float32_patterns(model: Any, dtype: torch.dtype | None) -> list[str]:
     if dtype == torch.float16:
         names.append("_keep_in_fp32_modules")
     return [pattern for name in names for pattern in getattr(model, name, None) or ()]
+
+
+def optional_key_patterns(model: Any) -> tuple[list[str], list[str]]:
+    """Return regexes for the keys that a transformers checkpoint may lack, and may add."""
+    lacking, added, unsaved = (
+        list(getattr(model, f"_keys_to_ignore_on_{name}", None) or ())
+        for name in ("load_missing", "load_unexpected", "save")
+    )
+    return lacking + [f"^{re.escape(key)}$" for key in unsaved], added
+
+
+def conversions_used(model: Any) -> list[Any]:
+    """Return the transforms that `from_pretrained` applied to a model's checkpoint."""
+    return getattr(model, "_weight_conversions", None) or []
+
+
+def transformers_loading() -> Any:
+    """Return the parts of transformers that map a checkpoint's keys to a model's weights."""
+    names = "WeightRenaming", "WeightConverter", "rename_source_key", "dot_natural_key"
+    found = {name: _library("transformers.core_model_loading", name) for name in names}
+    mapping = _library("transformers.conversion_mapping", "get_model_conversion_mapping")
+    return SimpleNamespace(**found, get_model_conversion_mapping=mapping)
+
+
+def has_transformers_conversions() -> bool:
+    """Return False before transformers 5, whose checkpoints have the model's own layout."""
+    return "transformers.core_model_loading" in sys.modules
+
+
+def dcp_storage(state: dict[str, Any]) -> tuple[str, int, int, Any]:
+    """Return the file, offset, length and stream transforms of a pickled `_StorageInfo`."""
+    place = state["relative_path"], state["offset"], state["length"]
+    return *place, state.get("transform_descriptors")
+
+
+def dcp_dtype(state: Any) -> Any:
+    """Return the dtype of a pickled `TensorProperties`, which was a dict before torch 2.2."""
+    return state["dtype"] if isinstance(state, dict) else state[0]
 
 
 def offloaded_weights(objects: Iterable[Any]) -> list[tuple[set[str], set[str]]]:

@@ -3,6 +3,7 @@
 Each subcommand imports its work inside its function, so that `--help` does not import torch.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -10,14 +11,14 @@ from typing import Annotated
 import typer
 
 from tensor_registry._cli import shell
-from tensor_registry._errors import RegistryError
+from tensor_registry._errors import RegistryError, RegistryWarning
 
 app = shell.make_app(
     "tensor-registry", "Find every tensor of a PyTorch model; digest, compare and copy it exactly."
 )
 
 CheckpointArgument = Annotated[
-    str, typer.Argument(help="A safetensors file, a folder of shards, their index, or a manifest.")
+    str, typer.Argument(help="A safetensors or .bin file, a checkpoint's folder, or a manifest.")
 ]
 Exclude = Annotated[
     list[str] | None,
@@ -29,11 +30,17 @@ Exclude = Annotated[
 def _working(stage: str) -> Iterator[None]:
     """Announce a stage, and report a `RegistryError` from the block as bad input."""
     try:
-        with shell.progress() as announce:
+        with warnings.catch_warnings(), shell.progress() as announce:
+            warnings.simplefilter("always", RegistryWarning)
+            warnings.showwarning = _show_warning
             announce(shell.escape(stage))
             yield
     except RegistryError as error:
         shell.refuse(error)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    shell.echo(f"warning: {message}", err=True)
 
 
 @app.command("audit", epilog="Example: tensor-registry audit google-bert/bert-base-uncased")
@@ -72,7 +79,9 @@ def run_diff(
 
 @app.command("verify", epilog="Example: tensor-registry verify model.safetensors")
 def run_verify(
-    path: Annotated[str, typer.Argument(help="A safetensors file, or a sharded checkpoint.")],
+    path: Annotated[
+        str, typer.Argument(help="A safetensors or .bin file, or a checkpoint's folder.")
+    ],
     against: Annotated[
         str | None, typer.Option(metavar="MANIFEST", help="The digests that it should have.")
     ] = None,

@@ -70,6 +70,7 @@ def verify(path: str, against: str | None) -> dict[str, Any]:
                     f"{path} is a manifest. Pass it as --against, with a checkpoint."
                 )
             manifest = checkpoint.verified()
+            has_checksums = checkpoint.is_from_save or checkpoint.check_archives()
     except DamagedFileError as error:
         return result | {"error": error.summary, "problems": error.problems}
     if reference and (found := diff(manifest, reference)):
@@ -78,10 +79,11 @@ def verify(path: str, against: str | None) -> dict[str, Any]:
     tensors = unique_tensors(manifest)
     return result | {
         "ok": True,
-        "files": len(checkpoint.readers),
+        "files": checkpoint.file_count,
+        "not_read": list(checkpoint.other_files),
         "tensors": len(tensors),
         "bytes": sum(info.nbytes for info in tensors.values()),
-        "digests_checked": manifest.is_complete or reference is not None,
+        "digests_checked": has_checksums or reference is not None,
     }
 
 
@@ -91,6 +93,8 @@ def render_verdict(result: dict[str, Any]) -> Iterator[RenderableType]:
         return
     path = shell.escape(result["path"])
     held = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
+    if result["not_read"]:
+        yield f"Not read: {shell.escape(', '.join(result['not_read']))}."
     if result["digests_checked"]:
         yield f"{path} is intact: {held}, and every digest matches."
         return

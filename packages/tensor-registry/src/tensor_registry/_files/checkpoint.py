@@ -1,8 +1,7 @@
 """Opens the files that users keep: a saved model, an ordinary checkpoint, or a manifest."""
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 
@@ -10,8 +9,10 @@ import msgspec
 import torch
 
 from tensor_registry._checksum import crc
-from tensor_registry._errors import DamagedFileError, RegistryError
-from tensor_registry._files import safetensors
+from tensor_registry._errors import DamagedFileError, RegistryError, warn
+from tensor_registry._files import dcp, folders, safetensors
+from tensor_registry._files.dcp import DcpFolder
+from tensor_registry._files.pickles import PickleFile
 from tensor_registry._files.safetensors import Cursor, Reader, as_registry_error, open_file
 from tensor_registry._metadata.manifest import (
     Manifest,
@@ -21,13 +22,13 @@ from tensor_registry._metadata.manifest import (
     unique_tensors,
     with_digests,
 )
-from tensor_registry._tensors.chunks import as_memoryview
+from tensor_registry._tensors import boxes
 
 Location = str | os.PathLike[str]
 
 _MANIFEST, _MANIFEST_DIGEST = "tensor_registry.manifest", "tensor_registry.manifest_digest"
-_INDEX = "*.safetensors.index.json"
-_SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)")
+_DCP_SHARDS = "DCP_SHARDING_INFO"
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80")
 _JSON_STARTS = (b"{", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 
@@ -56,48 +57,94 @@ def _text_digest(text: str) -> str:
     return crc.to_hex(crc.buffers_crc([text.encode()]))
 
 
-class Checkpoint:
-    """One or several open safetensors files."""
+Store = Reader | PickleFile | DcpFolder
 
-    def __init__(self, readers: list[Reader]) -> None:
-        self.readers = readers
-        self._reader_of: dict[str, Reader] = {}
-        for reader in readers:
-            for key in reader.slots:
-                if (other := self._reader_of.setdefault(key, reader)) is not reader:
-                    raise RegistryError(
-                        f"{other.path} and {reader.path} both hold {key}, so they are not shards "
-                        "of one checkpoint. Name one file."
-                    )
-        has_manifest = {_MANIFEST, _MANIFEST_DIGEST} & readers[0].metadata.keys()
-        if has_manifest and len(readers) == 1:
-            self.manifest = _embedded_manifest(readers[0])
+
+class Checkpoint:
+    """One or several open files.
+
+    Attributes:
+        manifest: What `save` stored in a single file, or else a list of the tensors.
+        file_count: The number of files that hold it.
+        other_files: The names in its folder that were not read, if it was opened by its folder.
+    """
+
+    def __init__(self, stores: Sequence[Store], other_files: Sequence[str] = ()) -> None:
+        self.stores, self.other_files = stores, other_files
+        self.is_dcp = isinstance(stores[0], DcpFolder)
+        self.file_count = sum(len(x.files) if isinstance(x, DcpFolder) else 1 for x in stores)
+        self._store_of: dict[str, Store] = {}
+        for store in stores:
+            for key in store.tensors:
+                if (other := self._store_of.setdefault(key, store)) is not store:
+                    raise _overlap_error(key, other, store)
+        self._saved = {
+            store: _embedded_manifest(store)
+            for store in stores
+            if isinstance(store, Reader) and {_MANIFEST, _MANIFEST_DIGEST} & store.metadata.keys()
+        }
+        self.is_from_save = len(self._saved) == len(stores)
+        if self.is_from_save and len(stores) == 1:
+            (self.manifest,) = self._saved.values()
         else:
-            tensors = {key: reader.slots[key].describe() for key, reader in self._reader_of.items()}
+            tensors = {key: store.tensors[key] for key, store in self._store_of.items()}
             self.manifest = Manifest(tensors=tensors, has_all_scalars=False, is_complete=False)
 
     def cursor(self, path: str) -> Cursor:
-        key = key_of(first_path(self.manifest, path))
-        return self._reader_of[key].cursor(key)
+        """Start reading a tensor of a saved model."""
+        (reader,) = self._saved
+        return reader.cursor(key_of(first_path(self.manifest, path)))
 
-    def read(self, path: str) -> torch.Tensor:
+    def read(self, path: str, box: boxes.Box | None = None) -> torch.Tensor:
+        """Return a tensor's values, or those in one box. They must not be written."""
         info = self.manifest.tensors[path]
-        tensor = torch.empty(info.shape, dtype=info.torch_dtype, device="cpu")
-        self.cursor(path).read_into(as_memoryview(tensor))
-        return tensor
+        box = boxes.whole(info.shape) if box is None else box
+        if not boxes.numel(box):
+            return torch.empty(boxes.shape_of(box), dtype=info.torch_dtype, device="cpu")
+        if self.manifest.is_complete:
+            (reader,) = self._saved
+            return reader.read(key_of(first_path(self.manifest, path)), box, info)
+        return self._store_of[path].read(path, box)
+
+    def digests(self, keys: Collection[str]) -> dict[str, str]:
+        found = {}
+        for store in self.stores:
+            found |= store.digests([key for key in store.tensors if key in keys])
+        return found
 
     def verified(self) -> Manifest:
         """Read every byte and return the manifest with digests. Raise if stored ones differ."""
-        found = {key: value for reader in self.readers for key, value in reader.digests().items()}
-        if not self.manifest.is_complete:
-            return with_digests(self.manifest, found)
-        if wrong := {
-            path: f"has digest {found[key_of(path)]}, and was saved with {info.digest}"
-            for path, info in unique_tensors(self.manifest).items()
-            if found[key_of(path)] != info.digest
-        }:
-            raise self.readers[0].damaged("is corrupt", wrong)
-        return self.manifest
+        found = self.digests(self._store_of)
+        self.check_saved(found)
+        return self.manifest if self.manifest.is_complete else with_digests(self.manifest, found)
+
+    def check_saved(self, known: Mapping[str, str] | None = None) -> None:
+        """Check the digests in the files that `save` wrote."""
+        for reader, manifest in self._saved.items():
+            found = reader.digests(reader.tensors) if known is None else known
+            if wrong := {
+                path: f"has digest {found[key_of(path)]}, and was saved with {info.digest}"
+                for path, info in unique_tensors(manifest).items()
+                if found[key_of(path)] != info.digest
+            }:
+                raise reader.damaged("is corrupt", wrong)
+
+    def check_archives(self) -> bool:
+        """Check the checksums that `torch.save` stores. Return whether they cover every tensor."""
+        results = [not isinstance(store, Reader) and store.check() for store in self.stores]
+        return all(results)
+
+
+def _overlap_error(key: str, first: Store, second: Store) -> RegistryError:
+    if isinstance(first, Reader) and _DCP_SHARDS in first.metadata:
+        return RegistryError(
+            f"{first.path.parent} holds the unconsolidated shards of DCP's "
+            "HuggingFaceStorageWriter, which are not read. Consolidate them first."
+        )
+    return RegistryError(
+        f"{first.path} and {second.path} both hold {key}, so they are not shards of one "
+        "checkpoint. Name one file."
+    )
 
 
 def _embedded_manifest(reader: Reader) -> Manifest:
@@ -123,16 +170,22 @@ def _parse_manifest(text: str | bytes, path: Path) -> Manifest:
 
 @contextmanager
 def open_checkpoint(location: Location) -> Iterator[Checkpoint | Manifest]:
-    """Open a safetensors file, a folder of shards, their index, or a manifest's JSON."""
+    """Open a file of tensors, a folder of shards, their index, a DCP folder, or a manifest."""
     path = to_path(location)
     with as_registry_error("read", path):
-        files = _contents(path) if path.is_dir() else [path]
+        is_folder = path.is_dir()
+        is_dcp = is_folder and (path / dcp.METADATA).is_file()
+        files = folders.checkpoint_files(path) if is_folder and not is_dcp else [path]
+    if is_dcp:
+        store = DcpFolder(path)
+        yield Checkpoint([store], _passed_over(path, [path / name for name in store.files]))
+        return
     text = _json_text(files[0]) if len(files) == 1 else None
     index = _weight_map(text, files[0]) if text else None
     if text and index is None:
         yield _parse_manifest(text, files[0])
         return
-    folder = files[0].parent
+    folder, used = files[0].parent, files
     if index:
         unsharded = files[0].with_name(files[0].name.removesuffix(".index.json"))
         if path == folder and unsharded.exists() and unsharded.name not in index.values():
@@ -142,34 +195,36 @@ def open_checkpoint(location: Location) -> Iterator[Checkpoint | Manifest]:
             problems = dict.fromkeys(missing, "is missing")
             raise DamagedFileError(f"{path} lacks shards that its index lists.", problems)
     with ExitStack() as stack:
-        checkpoint = Checkpoint([Reader(stack.enter_context(open_file(f)), f) for f in files])
+        stores = [_open_store(file, stack) for file in files]
+        checkpoint = Checkpoint(stores, _passed_over(path, used + files) if is_folder else ())
         if index:
             _check_index(index, checkpoint, path)
         yield checkpoint
 
 
-def _contents(folder: Path) -> list[Path]:
-    """Return a folder's index if it has one, or else its safetensors files."""
-    indexes = sorted(folder.glob(_INDEX))
-    files = indexes or sorted(folder.glob("[!.]*.safetensors"))
-    if len(indexes) > 1:
-        raise RegistryError(f"{folder} holds {', '.join(x.name for x in indexes)}. Name one.")
-    if not files:
-        raise RegistryError(f"{folder} holds no .safetensors file.")
-    if missing := _missing_shards({file.name for file in files}):
-        raise DamagedFileError(f"{folder} lacks shards.", dict.fromkeys(missing, "is missing"))
-    return files
+def _open_store(path: Path, stack: ExitStack) -> Store:
+    file = stack.enter_context(open_file(path))
+    start = file.read(9)
+    file.seek(0)
+    if start[4:] == b"\0\0\0\0{":  # the high bytes of a header's length, and its first byte
+        return Reader(file, path)
+    if kind := folders.unsupported_format(path, start):
+        raise RegistryError(f"{path} is in the {kind} format. {folders.SUPPORTED}")
+    if path.suffix == ".distcp" or path.name == dcp.METADATA:
+        raise RegistryError(f"{path} is one part of a DCP checkpoint. Name its folder.")
+    is_pickle = start.startswith(_PICKLE_STARTS) or path.suffix in folders.PICKLES
+    if is_pickle and not start.startswith(safetensors.LFS_POINTER):
+        return PickleFile(path)
+    return Reader(file, path)  # which says what is wrong
 
 
-def _missing_shards(names: set[str]) -> list[str]:
-    """Find missing shards by their numbered names, since a partial download may have no index."""
-    series = {(m[1], m[2], int(m[3])) for m in map(_SHARD.fullmatch, names) if m}
-    missing = []
-    for start, end, count in sorted(series):
-        first = 0 if f"{start}00000{end}" in names else 1
-        expected = (f"{start}{number:05}{end}" for number in range(first, first + count))
-        missing += [name for name in expected if name not in names]
-    return missing
+def _passed_over(folder: Path, used: Collection[Path]) -> list[str]:
+    """Return the names in a folder that were not read, and warn of those that may be weights."""
+    with as_registry_error("read", folder):
+        others = folders.other_files(folder, used)
+    if doubts := folders.may_hold_weights(folder, others):
+        warn(f"{folder} holds more than the checkpoint that was read.", doubts)
+    return others
 
 
 def _json_text(path: Path) -> bytes | None:
@@ -200,7 +255,7 @@ def _weight_map(text: bytes, path: Path) -> dict[str, str] | None:
 
 
 def _check_index(index: dict[str, str], checkpoint: Checkpoint, path: Path) -> None:
-    found = {key: reader.path.name for reader in checkpoint.readers for key in reader.slots}
+    found = {key: store.path.name for store in checkpoint.stores for key in store.tensors}
     listed = {key: PurePath(name).name for key, name in index.items()}
     if wrong := {
         key: f"is listed in {listed.get(key, 'no shard')}, and is in {found.get(key, 'none')}"

@@ -6,22 +6,26 @@ The reference library reads and writes only whole tensors, whereas this module s
 import math
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+import torch
 
 from tensor_registry._checksum import crc
 from tensor_registry._errors import DamagedFileError, RegistryError
 from tensor_registry._metadata.manifest import Count, Shape, TensorInfo
 from tensor_registry._metadata.snapshot import row_major_strides
-from tensor_registry._tensors.chunks import CHUNK_BYTES
+from tensor_registry._tensors.boxes import PIECE_BYTES, Box, select, shape_of, split
+from tensor_registry._tensors.chunks import CHUNK_BYTES, as_memoryview, copy_bits
+from tensor_registry._tensors.memory import Layout
 
 HEADER_LIMIT = 100_000_000  # the same limit as in the reference library
 METADATA = "__metadata__"
+LFS_POINTER = b"version h"
 
 _WRITTEN = {
     "BOOL": "bool",
@@ -111,6 +115,7 @@ class Reader:
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise self.damaged(f"has a corrupt header ({error})") from None
         self._check_slots(size - self._data_start)
+        self.tensors = {name: slot.describe() for name, slot in self.slots.items()}
 
     def _check_slots(self, available: int) -> None:
         end = 0
@@ -140,14 +145,31 @@ class Reader:
                 raise self.damaged("was truncated while it was read")
             buffer, offset = buffer[count:], offset + count
 
-    def digests(self) -> dict[str, str]:
-        """Return the digest of each tensor's bytes in the file, by name."""
+    def read(self, key: str, box: Box, info: TensorInfo | None = None) -> torch.Tensor:
+        """Return one box of a tensor, which `info` describes if the header cannot."""
+        info = info or self.tensors[key]
+        dtype, shape, strides = info.torch_dtype, shape_of(box), row_major_strides(info.shape)
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+        span = Layout(dtype, shape, strides).extent
+        if span > max(values.nbytes, PIECE_BYTES):  # read the other columns a little at a time
+            for part in split(box, values.numel() // 2):
+                copy_bits(select(values, box, part), self.read(key, part, info))
+            return values
+        first = sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
+        if span > values.nbytes:
+            values = torch.empty(span // dtype.itemsize, dtype=dtype, device="cpu")
+        self.cursor(key, first * dtype.itemsize).read_into(as_memoryview(values))
+        return values if values.shape == shape else values.as_strided(shape, strides)
+
+    def digests(self, keys: Collection[str]) -> dict[str, str]:
+        """Return the digests of some tensors' bytes in the file."""
         spans = []
-        for name, slot in self.slots.items():
+        for name in keys:
+            slot = self.slots[name]
             for skip in range(0, slot.nbytes, crc.SPAN_BYTES):
                 size = min(crc.SPAN_BYTES, slot.nbytes - skip)
                 spans.append(crc.Span(name, size, partial(self._crc, name, skip, size)))
-        return crc.span_digests(self.slots, spans)
+        return crc.span_digests(keys, spans)
 
     def _crc(self, name: str, skip: int, size: int) -> int:
         buffer = memoryview(bytearray(min(size, CHUNK_BYTES)))
@@ -183,6 +205,4 @@ def as_registry_error(verb: str, path: Path) -> Iterator[None]:
 
 def _looks_like(start: bytes) -> str:
     """Return a hint about a file that is commonly mistaken for safetensors, or ""."""
-    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-        return " (it looks like torch.save's pickle, which is never read)"
-    return " (it looks like a Git LFS pointer)" if start.startswith(b"version h") else ""
+    return " (it looks like a Git LFS pointer)" if start.startswith(LFS_POINTER) else ""

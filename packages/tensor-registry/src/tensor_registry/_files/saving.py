@@ -16,9 +16,11 @@ from tensor_registry._files.checkpoint import (
     Location,
     key_of,
     metadata,
+    open_checkpoint,
     stored_tensors,
     to_path,
 )
+from tensor_registry._files.ordinary import load_ordinary
 from tensor_registry._metadata.manifest import stored_digests
 from tensor_registry._metadata.snapshot import Snapshot
 from tensor_registry._scan.exclusion import Exclusion, Patterns
@@ -87,22 +89,24 @@ def load(
     strict: bool = False,
     device: Device = None,
 ) -> None:
-    """Make a model equal to the one that `save` wrote, in place, with the guarantees of `copy`.
+    """Make a model equal to a saved one or to an ordinary checkpoint, in place and verified.
 
-    Every digest in the file is checked before the model is changed.
+    A file from `save` loads with the guarantees of `copy`. An ordinary checkpoint fills the
+    weights of `state_dict`, paired as by `diff`, and each rank of a sharded model reads only its
+    own shards. The checkpoint is read once and checked before the model is changed.
 
     Args:
         model: A model with the same structure as the saved one.
-        path: A file that `save` wrote.
+        path: A file that `save` wrote, or any checkpoint that `diff` reads.
         exclude: Patterns for the paths to leave unchanged, as for `scan`. They must cover
             whatever `save` excluded.
         strict: Whether to raise, and not warn, if the target may not compute as the source does.
-        device: Where to allocate a model that is on the meta device. The default is torch's
-            default device.
+        device: Where to allocate a model that is on the meta device, which only a file from
+            `save` can fill. The default is torch's default device.
 
     Raises:
-        RegistryError: The file is missing, damaged or not from `save`, or does not fit the
-            model. The model is unchanged, unless the message says that it is incomplete.
+        RegistryError: The file is missing, damaged or in another format, or does not fit
+            the model. The model is unchanged, unless the message says that it is incomplete.
 
     Example:
         ```python
@@ -115,16 +119,16 @@ def load(
         print(model)  # {'scale': tensor([1., 1.])}
         ```
     """
-    path = to_path(path)
-    with safetensors.open_file(path) as file:
-        checkpoint = Checkpoint([safetensors.Reader(file, path)])
+    require_model(model)
+    exclusion = Exclusion(exclude)
+    with open_checkpoint(path) as checkpoint:
+        if not isinstance(checkpoint, Checkpoint):
+            raise RegistryError(f"{path} is a manifest, which has no values to load.")
         if not checkpoint.manifest.is_complete:
-            raise RegistryError(
-                f"{path} has no manifest, so tensor_registry.save did not write it. Load an "
-                "ordinary checkpoint with safetensors.torch.load_model."
-            )
+            load_ordinary(model, checkpoint, exclusion, strict=strict)
+            return
         digests = stored_digests(checkpoint.manifest)
-        target = Target(model, Exclusion(exclude), device)
+        target = Target(model, exclusion, device)
         with target.reverting():
             source = Source(checkpoint.manifest, lambda _: digests, checkpoint.read)
             plan = Plan(target, source, strict=strict)

@@ -162,12 +162,7 @@ class Update:
             ),
             held=held,
             readonly={label: reason for label, reason in reasons.items() if reason},
-            untouched={
-                f"{weight.label(name, box)} (excluded)": tensor
-                for name, weight in weights.items()
-                if name not in self._selection
-                for box, tensor in weight.blocks
-            },
+            untouched=weights.untouched(name for name in weights if name not in self._selection),
             digest=self._digests,
         )
 

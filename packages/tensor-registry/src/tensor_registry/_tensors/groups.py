@@ -16,6 +16,20 @@ def message_device(group: dist.ProcessGroup | None, in_use: Iterable[torch.devic
     return CPU if "cpu" in backends else device_of_type(next(iter(backends)), group, in_use)
 
 
+def all_gather_bytes(
+    data: bytes, group: dist.ProcessGroup, in_use: Iterable[torch.device]
+) -> list[bytes]:
+    """Return every rank's bytes, which must not be empty. Nothing is pickled."""
+    device = message_device(group, in_use)
+    sizes = [torch.empty(1, dtype=torch.int64, device=device) for _ in range(group.size())]
+    dist.all_gather(sizes, torch.tensor([len(data)], device=device), group)
+    lengths = torch.cat(sizes).tolist()
+    ours = torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8).to(device)
+    gathered = [torch.empty_like(ours) for _ in lengths]
+    dist.all_gather(gathered, ours, group)
+    return [x.cpu().numpy()[:n].tobytes() for x, n in zip(gathered, lengths, strict=True)]
+
+
 def accelerator_type(group: dist.ProcessGroup | None) -> str | None:
     """Return the type of accelerator whose memory the group sends with no copy to the host."""
     accelerator = torch.accelerator.current_accelerator()

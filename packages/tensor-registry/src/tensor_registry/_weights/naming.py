@@ -1,7 +1,7 @@
 """Lists a model's weights by their names in `state_dict`, seen through its wrappers."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -127,13 +127,13 @@ class Weights(dict[str, Weight]):
                 name = prefix + name[len(f"{prefix}module.") :]
         return name
 
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        """Add a tensor, or its parts if it is made of others."""
+    def add(self, name: str, tensor: torch.Tensor, *, is_live: bool = False) -> None:
+        """Add a tensor or its parts. `is_live` says that it is the model's own, and no copy."""
         if name in self:
             raise RegistryError(f"two of the model's weights are named {name}, without wrappers.")
         is_buffer, reason = self._is_buffer.get(id(tensor)), None
-        if is_buffer is None and self.modules:
-            is_buffer = self._owners.get(_storage_of(tensor))
+        if is_buffer is None and self.modules and not is_live:
+            is_buffer = self._owners.get(next(_storages(tensor), -1))
             reason = _A_COPY if is_buffer is None else None
         if is_dtensor(tensor):
             weight = self._sharded(tensor)
@@ -159,7 +159,8 @@ class Weights(dict[str, Weight]):
         owners: dict[int, bool] = {}
         for module in self.modules.values():
             for is_buffer, tensors in enumerate(_private.registered_tensors(module)):
-                owners |= {_storage_of(t): bool(is_buffer) for t in tensors if t is not None}
+                for tensor in tensors:
+                    owners |= dict.fromkeys(_storages(tensor), bool(is_buffer))
         return owners
 
     def _sharded(self, tensor: Any) -> Weight:
@@ -178,6 +179,18 @@ class Weights(dict[str, Weight]):
             return Weight(shard.dtype, shape, shards.blocks(shard, local), dtensor=tensor)
         except RegistryError as error:
             return _unreadable(tensor, error.summary)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(weight.dtensor is not None for weight in self.values())
+
+    def untouched(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Label the blocks of the weights that a transfer was told to leave alone."""
+        return {
+            f"{self[name].label(name, box)} (excluded)": tensor
+            for name in names
+            for box, tensor in self[name].blocks
+        }
 
     def merged_layers(self) -> tuple[str, ...]:
         """Return the prefixes of the PEFT layers whose adapter is added into their base weight."""
@@ -209,8 +222,10 @@ def _as_dense(tensor: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
-    """Identify the memory of a tensor's first part. Empty ones all have the address 0."""
-    entries = find_state(tensor, Exclusion()).entries.values()
-    parts = (entry.tensor for entry in entries if not entry.tensor.is_mkldnn)
-    return next((part.untyped_storage().data_ptr() for part in parts), id(tensor))
+def _storages(tensor: torch.Tensor | None) -> Iterator[int]:
+    """Yield the addresses of the storages of a tensor, and of the tensors that it holds."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) and not vars(tensor):
+        parts = list(decompose(tensor).tensors.values())
+    else:
+        parts = [entry.tensor for entry in find_state(tensor, Exclusion()).entries.values()]
+    return (part.untyped_storage().data_ptr() for part in parts if not part.is_mkldnn)
