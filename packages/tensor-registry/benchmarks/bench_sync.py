@@ -20,6 +20,7 @@ import tensor_registry as tr
 
 ROUNDS, WARM_UP = 7, 2
 PEER, CAST = "gather and broadcast", "plain cast of the shards"
+REUSED = "cast into reused memory"
 
 
 def seconds_for(work):
@@ -40,6 +41,7 @@ def run(rank, folder, layers):
     is_trainer, addresses = rank < 2, [None] * 3
     model = fully_shard(model, mesh=mesh) if is_trainer else model.bfloat16()
     shards = [p.to_local() for p in model.parameters()] if is_trainer else []
+    buffers = [shard.bfloat16() for shard in shards]
     publisher = tr.Publisher(model, dtype=torch.bfloat16) if is_trainer else None
     dist.all_gather_object(addresses, publisher and publisher.address)
     subscribers = {name: tr.Subscriber(addresses[:2], transport=name) for name in ("tcp", "nixl")}
@@ -75,6 +77,7 @@ def run(rank, folder, layers):
         measure("1% changed", lambda: sync("1% changed"))
         measure("nothing new", lambda: sync("nothing new", is_new=False))
         measure(CAST, lambda: [shard.bfloat16() for shard in shards])
+        measure(REUSED, lambda: list(map(torch.Tensor.copy_, buffers, shards)))
         version = next(versions)
         measure("publish", lambda: is_trainer and publisher.publish(version))  # noqa: B023
     if rank == 0:
@@ -96,6 +99,7 @@ def report(samples, sizes, total):
             line += f", {sizes[task] / total:.2%} of the bytes"
         elif task == "publish":
             line += f"  {median(seconds) / median(times[CAST]):.2f}x the cast's time"
+            line += f", {median(seconds) / median(times[REUSED]):.2f}x with reused memory"
         print(line)
 
 

@@ -287,6 +287,23 @@ def test_a_transformers_checkpoint_in_any_of_its_layouts(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_multimodal_model_whose_parts_are_renamed(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4),
+        text_config=transformers.LlamaConfig(**sizes, vocab_size=32),
+    )
+    source, target = (transformers.LlavaForConditionalGeneration(config) for _ in "ab")
+    source.save_pretrained(tmp_path)
+    assert not diff(source, tmp_path)
+    load(target, tmp_path)
+    assert all(map(torch.equal, source.parameters(), target.parameters()))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["bitsandbytes", "torchao"])
 def test_a_quantized_transformers_model(method, tmp_path):
     import transformers

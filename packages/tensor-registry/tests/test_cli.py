@@ -17,6 +17,9 @@ def test_the_demo_copies_what_state_dict_leaves_stale(monkeypatch, int8):
         monkeypatch.setattr(demo, "find_spec", lambda name: None)
     result = json.loads(CliRunner().invoke(app, ["demo", "--json"]).stdout)
     assert result["int8"] is int8
+    assert all(row["equal"] for row in result["updates"])
+    new, step, idle, flipped = (row["share"] for row in result["updates"])
+    assert (new > 0.99, 0 < step < 0.05, idle, 0 < flipped < 0.01) == (True, True, 0, True)
     peer, ours = result["methods"].values()
     assert ours == {"stale": [], "largest_logit_difference": 0}
     assert len(peer["stale"]) == 5

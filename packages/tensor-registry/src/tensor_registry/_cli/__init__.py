@@ -113,7 +113,7 @@ def run_digest(
 
 @app.command("demo", epilog="Example: tensor-registry demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Copy a transformer with hidden state by load_state_dict and by copy, and compare them."""
+    """Update a replica from a trainer, and copy the state that load_state_dict misses."""
     from tensor_registry._cli import demo
 
     with shell.progress() as announce:

@@ -1,4 +1,4 @@
-"""The `demo` command: copies a transformer into a replica, by `load_state_dict` and by `copy`."""
+"""The `demo` command: keeps a replica in step with a trainer, and copies hidden state into one."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ from torch import nn
 from tensor_registry._cli import shell
 from tensor_registry._copy import copy
 from tensor_registry._registry import scan
+from tensor_registry._sync.publisher import Publisher
+from tensor_registry._sync.subscriber import Subscriber
 
 VOCABULARY, WIDTH, HEADS, LENGTH = 512, 128, 4, 32
 
@@ -63,8 +65,43 @@ def build(seed: int, int8: bool) -> nn.Module:
     return model
 
 
-@torch.no_grad()
 def run(announce: Callable[[str], None]) -> dict[str, Any]:
+    announce("Training, and updating a replica")
+    return {"updates": list(_updates())} | _copies(announce)
+
+
+def _updates() -> Iterator[dict[str, Any]]:
+    trainer, replica = build(1, int8=False), build(2, int8=False).bfloat16()
+    optimizer = torch.optim.AdamW(trainer.parameters(), lr=1e-6)
+    ids = torch.randint(VOCABULARY, (2, LENGTH + 1))
+
+    def update(event: str) -> dict[str, Any]:
+        transfer = subscriber.update(replica)
+        pairs = zip(trainer.parameters(), replica.parameters(), strict=True)
+        return {
+            "event": event,
+            "version": transfer.version,
+            "bytes": transfer.bytes,
+            "share": transfer.bytes / sum(tensor.nbytes for tensor in replica.parameters()),
+            "equal": all(torch.equal(theirs.bfloat16(), ours) for theirs, ours in pairs),
+        }
+
+    with Publisher(trainer, dtype=torch.bfloat16) as publisher:
+        subscriber = Subscriber(publisher.address)
+        publisher.publish(0)
+        yield update("a new replica")
+        logits = trainer(ids[:, :-1])
+        nn.functional.cross_entropy(logits.transpose(1, 2), ids[:, 1:]).backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        publisher.publish(1)
+        yield update("one AdamW step")
+        yield update("nothing new")
+        replica.get_parameter("head.bias").data.view(torch.int16)[0] ^= 1
+        yield update("a bit flips in the replica")
+
+
+@torch.no_grad()
+def _copies(announce: Callable[[str], None]) -> dict[str, Any]:
     int8 = find_spec("torchao") is not None
     announce("Building the source")
     source = build(1, int8)
@@ -90,6 +127,14 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    yield shell.table(
+        "A float32 trainer updates a bfloat16 replica",
+        ["after", ">version", ">bytes moved", "same bits"],
+        (
+            [row["event"], row["version"], f"{row['share']:.1%}", "yes" if row["equal"] else "no"]
+            for row in result["updates"]
+        ),
+    )
     weights = "torchao int8" if result["int8"] else "float32"
     yield shell.table(
         f"A transformer with {weights} weights, copied into one with another seed",

@@ -2,11 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 import torch

@@ -107,7 +107,7 @@ class Checkpoint:
         return self._store_of[path].read(path, box)
 
     def digests(self, keys: Collection[str]) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for store in self.stores:
             found |= store.digests([key for key in store.tensors if key in keys])
         return found

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from tensor_registry._tensors.boxes import PIECE_BYTES, Box
 from tensor_registry._tensors.parts import dtype_name
 from tensor_registry._weights import huggingface
 from tensor_registry._weights.huggingface import Conversion
-from tensor_registry._weights.naming import without_wrappers
+from tensor_registry._weights.naming import Weights, without_wrappers
 
 
 class Stored(NamedTuple):
@@ -60,13 +60,14 @@ class Match:
         pretrained = huggingface.pretrained_models(weights)
         self.is_pretrained, root = bool(pretrained), pretrained.get("")
         keys = {without_wrappers(k): k for k in self._infos if not exclusion.matches_within(k)}
-        prefix = _find_prefix(keys, weights)
-        keys = {name[len(prefix) :]: key for name, key in keys.items() if name.startswith(prefix)}
+        prefix = _find_prefix(keys, weights, root)
+        keys = _under(prefix, keys)
         self.hidden = self._add_hidden(keys)
 
         is_dcp = self._checkpoint is not None and self._checkpoint.is_dcp
         is_nested = root is not None and prefix not in ("", f"{root.base_model_prefix}.")
         found: dict[str, Stored] = {}
+        conversions: list[Conversion]
         if root is None or ((is_dcp or is_nested) and weights.keys() <= keys.keys()):
             renamed, conversions = {name: name for name in keys}, []
         else:
@@ -139,7 +140,7 @@ class Match:
 
     def _convert_uncached(
         self, conversion: Conversion, keys: tuple[str, ...]
-    ) -> Mapping[str, torch.Tensor]:
+    ) -> dict[str, torch.Tensor]:
         assert self._checkpoint is not None
         return conversion.apply(list(map(self._checkpoint.read, keys)))
 
@@ -163,19 +164,34 @@ class Match:
         return found | {label: by_key[key] for label, key in whole.items()}
 
 
-def _find_prefix(keys: Collection[str], names: Collection[str]) -> str:
+def _under(prefix: str, keys: Mapping[str, str]) -> dict[str, str]:
+    return {name[len(prefix) :]: key for name, key in keys.items() if name.startswith(prefix)}
+
+
+def _prefixes(key: str) -> list[str]:
+    return ["", *(key[: index + 1] for index, char in enumerate(key) if char == ".")]
+
+
+def _find_prefix(keys: Mapping[str, str], weights: Weights, root: Any) -> str:
     """Return where a training checkpoint keeps the model, such as `model.` or `state_dict.`."""
-    counts: Counter[str] = Counter()
-    for key in keys:
-        starts = [0, *(index + 1 for index, char in enumerate(key) if char == ".")]
-        counts.update(key[:start] for start in starts if key[start:] in names)
-    most = max(counts.values(), default=0)
-    best = [prefix for prefix, count in counts.items() if count == most]
+    exact = Counter(p for key in keys for p in _prefixes(key) if key[len(p) :] in weights)
+    best = _highest(exact)
+    if best and "" not in best and root is not None:  # the other keys may match once renamed
+        scores = {}
+        for prefix in {outer for inner in best for outer in _prefixes(inner)}:
+            renamed, fused = huggingface.read_as_pretrained(root, weights, _under(prefix, keys))
+            scores[prefix] = len(renamed.keys() & weights.keys()) + len(fused), exact[prefix]
+        best = _highest(scores)
     if not best or "" in best:
         return ""
     if len(best) > 1:
         raise RegistryError(
             "the checkpoint has this model's names in several places. Exclude all but one.",
-            {prefix.removesuffix("."): f"has {most} of them" for prefix in best},
+            {prefix.removesuffix("."): f"has {exact[prefix]} of them" for prefix in sorted(best)},
         )
     return best[0]
+
+
+def _highest(scores: Mapping[str, Any]) -> list[str]:
+    top = max(scores.values(), default=None)
+    return [key for key, score in scores.items() if score == top]

@@ -132,6 +132,6 @@ def _without_fsdp(module: Any) -> Any:
     classes = (cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
     if (original := next(classes)) is type(module):
         return module
-    plain = object.__new__(original)
+    plain: Any = object.__new__(original)
     vars(plain).update(vars(module))
     return plain
