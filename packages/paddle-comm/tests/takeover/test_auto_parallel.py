@@ -15,7 +15,7 @@ from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 from paddle.distributed.fsdp.fully_shard import fully_shard
 from paddle.io import BatchSampler, DataLoader, TensorDataset
 
-from .serial import ROWS, assert_close, batches, momentum, perceptron, train
+from .serial import ROWS, WIDTH, assert_close, batches, momentum, perceptron, train
 from .test_collectives import DTYPES, assert_holds, tensor_of, values
 
 PLACEMENTS = {"R": Replicate(), "0": Shard(0), "1": Shard(1), "2": Shard(2), "P": Partial()}
@@ -212,6 +212,33 @@ def train_in_stages(schedule):
 @pytest.mark.parametrize(("hosts", "schedule"), [("aa", None), ("ab", "1F1B"), ("aa", "FThenB")])
 def test_a_static_pipeline(new_backend_ranks, hosts, schedule):
     new_backend_ranks(hosts, train_in_stages, schedule)
+
+
+def interleave_stages():
+    """Paddle deals out the four `Linear` layers to the two ranks in turn."""
+
+    def build():
+        paddle.seed(0)
+        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+
+    serial, meshes = build(), [dist.ProcessMesh([rank], ["x"]) for rank in range(2)]
+    expected = train(serial, adam(serial))
+    dist.auto_parallel.set_mesh(mesh_of([2, 1], ["pp", "x"]))
+    net, data = build(), loader(meshes, None)
+    for index, layer in enumerate(net):
+        dist.shard_layer(layer, meshes[index // 2])
+    net[2].register_forward_pre_hook(lambda _, xs: dist.reshard(xs[0], meshes[1], [Replicate()]))
+    settings = {"enable": True, "schedule_mode": "VPP", "accumulate_steps": 4, "pp_degree": 2}
+    strategy = dist.Strategy({"pipeline": settings | {"vpp_degree": 2, "vpp_seg_method": "Linear"}})
+    model = dist.to_static(net, data, nn.MSELoss(), dist.shard_optimizer(adam(net)), strategy)
+    model.train()
+    losses = [model(x, y) for x, y in data()]
+    if dist.get_rank() == 1:
+        assert_close([float(np.mean(loss)) for loss in losses], expected)
+
+
+def test_an_interleaved_static_pipeline(new_backend_ranks):
+    new_backend_ranks("aa", interleave_stages, timeout=20)
 
 
 def merge_gradients(make_optimizer):

@@ -28,7 +28,7 @@ def install() -> None:
     wrap(module("passes.auto_parallel_gradient_merge")._pir_append_scale_op, _average_merged)
 
     wrap(tensor_fusion_helper.FusedCommBuffer._record_addr, _mark_fused_gradients)
-    EagerParamBase.clear_gradient = _clear_gradient
+    EagerParamBase.clear_gradient = _clear_gradient  # type: ignore[method-assign, assignment]
 
     optimizer = module("fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer")
     sharding = module("fleet.meta_parallel.sharding.group_sharded_utils")
@@ -39,7 +39,7 @@ def install() -> None:
 def _broadcast_inputs(_: object, topology: Any, /, *inputs: Any, **keywords: Any) -> Any:
     """Paddle's refuses a CPU, and would read the new values of a slice with its old strides."""
     group = topology.get_model_parallel_group()
-    leaves: list[Any] = paddle.utils.flatten([inputs, keywords])
+    leaves = paddle.utils.flatten([inputs, keywords])
     for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
         values = tensor.detach().contiguous() if group.rank == 0 else paddle.empty_like(tensor)
         dist.broadcast(values, group.ranks[0], group)
