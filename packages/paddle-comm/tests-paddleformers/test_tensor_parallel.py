@@ -111,6 +111,16 @@ def test_gemma_trains_under_sequence_parallelism(backend_ranks):
     backend_ranks("aa", train, "Gemma3", options)
 
 
+def train_gemma_wrongly():
+    warning = "parameters that ranks .0, 1. replicate now differ"
+    with pytest.warns(RuntimeWarning, match=warning), pytest.raises(AssertionError):
+        train("Gemma3", MODES["gathered logits"])
+
+
+def test_gemma_warns_where_paddleformers_trains_it_wrongly(backend_ranks):
+    backend_ranks("aa", train_gemma_wrongly)
+
+
 def generate(name, options):
     import paddle
 

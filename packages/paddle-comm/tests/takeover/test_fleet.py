@@ -171,6 +171,7 @@ def build(topology, split, is_tied, layer_options):
 
 def train_hybrid(degrees, options):
     warnings.simplefilter("ignore")  # On a CPU, Paddle turns AMP off with a warning.
+    warnings.filterwarnings("error", "training differs")
     dtype, is_tied = options.pop("dtype", "float32"), options.pop("tied", False)
     split = options.pop("split", "tensor" if "mp" in degrees else None)
     layer_options, micro_batch = options.pop("layer", {}), options.pop("micro_batch", MICRO_BATCH)
@@ -330,6 +331,19 @@ def resume(degrees, folder, steps):
 def test_training_resumes_at_other_degrees(backend_ranks, tmp_path):
     backend_ranks("aabb", resume, {"mp": 4}, str(tmp_path), slice(0, 1))
     backend_ranks("aabb", resume, {"mp": 2, "sharding": 2}, str(tmp_path), slice(1, 3))
+
+
+def forget_to_sum_a_gradient():
+    init_fleet({"mp": 2})
+    net = perceptron()[0]  # Each rank applies this replicated layer to its own rows.
+    optimizer = fleet.distributed_optimizer(paddle.optimizer.SGD(0.1, net.parameters()))
+    net(own_rows(batches()[0][0])).square().mean().backward()
+    with pytest.warns(RuntimeWarning, match=rf"now differ.*{net.weight.name} \[8, 24\]"):
+        optimizer.step()
+
+
+def test_copies_that_drift_apart_are_named(backend_ranks):
+    backend_ranks("aa", forget_to_sum_a_gradient)
 
 
 def drop_out():

@@ -1,5 +1,7 @@
 """The collective ops of static graphs run on the right group, in order, and raise our errors."""
 
+import os
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -137,7 +139,8 @@ def minimize(settings):
         return [float(executor.run(main, {"x": x.copy()}, [loss])[0]) for x in data]
 
 
-def minimize_both_ways(settings):
+def minimize_both_ways(settings, folder):
+    os.chdir(folder)  # Paddle's sharding writes its graphs there.
     return minimize(None), minimize(settings)
 
 
@@ -151,8 +154,8 @@ STRATEGIES = {
 
 # On any device, Paddle's `fleet.minimize` takes only the older graphs.
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_fleet_minimizes_a_graph(new_backend_ranks, name):
-    results = new_backend_ranks("aa", minimize_both_ways, STRATEGIES[name])
+def test_fleet_minimizes_a_graph(new_backend_ranks, name, tmp_path):
+    results = new_backend_ranks("aa", minimize_both_ways, STRATEGIES[name], tmp_path)
     expected, losses = zip(*results, strict=True)
     assert_close(np.mean(losses, 0), expected[0])
 

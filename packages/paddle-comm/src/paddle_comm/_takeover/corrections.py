@@ -12,7 +12,8 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
-from paddle_comm._takeover.patching import View, module, wrap
+from paddle_comm._private import wrap
+from paddle_comm._takeover.patching import View, module
 
 _OPTIMIZER_ROLE = int(module("fleet.meta_optimizers.common").OpRole.Optimize)
 

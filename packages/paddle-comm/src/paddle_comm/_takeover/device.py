@@ -14,8 +14,9 @@ from paddle import Tensor
 from paddle.base import core
 from paddle.optimizer import fusion_utils
 
+from paddle_comm._private import wrap
 from paddle_comm._takeover import groups
-from paddle_comm._takeover.patching import View, module, wrap
+from paddle_comm._takeover.patching import View, module
 
 _SHARDING = "fleet.meta_parallel.sharding.group_sharded"
 _DEVICE_USERS = [

@@ -12,10 +12,13 @@ from paddle_comm._takeover import (
     groups,
     legacy_ops,
     lifecycle,
+    replicas,
     routing,
     substitutes,
 )
 from paddle_comm._takeover.patching import module
+
+_PARTS = groups, lifecycle, legacy_ops, device, routing, substitutes, corrections, replicas
 
 _run_stock_child: Callable[..., None] = module("spawn")._func_wrapper
 
@@ -66,7 +69,7 @@ def enable(timeout: float | None = None) -> None:
             )
         # Paddle has process groups on a CPU only under this name.
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-        for part in groups, lifecycle, legacy_ops, device, routing, substitutes, corrections:
+        for part in _PARTS:
             part.install()
         module("spawn")._func_wrapper = partial(_run_child, None)
     if timeout is not None:

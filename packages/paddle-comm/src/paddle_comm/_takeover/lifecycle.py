@@ -14,8 +14,9 @@ import paddle.distributed as dist
 from paddle.distributed import collective, fleet, parallel_helper
 from paddle.distributed.communication.group import Group
 
+from paddle_comm._private import wrap
 from paddle_comm._takeover import groups
-from paddle_comm._takeover.patching import module, wrap
+from paddle_comm._takeover.patching import module
 
 # `dist.to_static` numbers its rings apart from `new_group`, and the two would collide.
 _FIRST_GRAPH_RING = 1 << 20

@@ -1,10 +1,6 @@
-"""Two ways to change Paddle that also reach the names which a program has already imported."""
+"""Helpers for changing what one of Paddle's modules sees."""
 
-import inspect
-from collections.abc import Callable
-from functools import partial
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
 
@@ -21,17 +17,3 @@ class View:
 def module(name: str) -> Any:
     """Return a module of `paddle.distributed`, even if a function of its name hides it."""
     return import_module(f"paddle.distributed.{name}")
-
-
-def wrap(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-    """Make `function` call `wrapper(original, ...)`, by replacing the function object's code."""
-    target = inspect.unwrap(function)
-    original = FunctionType(target.__code__, target.__globals__, argdefs=target.__defaults__)
-    original.__kwdefaults__ = target.__kwdefaults__
-    target.__code__ = _forward.__code__
-    target.__kwdefaults__ = {"_wrapper": partial(wrapper, original)}
-    target.__wrapped__ = original  # for `inspect.signature`
-
-
-def _forward(*arguments: Any, _wrapper: Callable[..., Any], **options: Any) -> Any:
-    return _wrapper(*arguments, **options)

@@ -8,7 +8,8 @@ import paddle
 from paddle import Tensor
 from paddle.incubate.distributed.models.moe import moe_layer
 
-from paddle_comm._takeover.patching import module, wrap
+from paddle_comm._private import wrap
+from paddle_comm._takeover.patching import module
 
 
 def install() -> None:

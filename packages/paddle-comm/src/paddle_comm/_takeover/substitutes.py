@@ -11,8 +11,9 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.base.role_maker import Gloo
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
+from paddle_comm._private import wrap
 from paddle_comm._takeover import groups
-from paddle_comm._takeover.patching import module, wrap
+from paddle_comm._takeover.patching import module
 
 
 def install() -> None:
