@@ -19,7 +19,7 @@ from paddle_comm._backends.cuda.kernels import MAX_BYTES
 from paddle_comm._calls import INVALID_OP, OP_CODES, Call
 from paddle_comm._dispatch import Dispatcher
 from paddle_comm._errors import CommError
-from paddle_comm._private import allocate, bump_inplace_version
+from paddle_comm._private import allocate, bump_inplace_version, outside_sot
 
 
 class Count(NamedTuple):
@@ -82,7 +82,7 @@ class Communicator(Dispatcher):
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        super().__init__(group, timeout, shared_memory)
+        outside_sot(Dispatcher.__init__, self, group, timeout, shared_memory)
         self._has_sent = False
 
     @property

@@ -52,7 +52,7 @@ def emulate_gpus(library):
 
 
 def as_on_a_gpu(communicator):
-    communicator._fast_path, communicator._gloo = None, communicator._nccl
+    communicator._fast_path, communicator._gloo.run = None, communicator._nccl.run
     return communicator
 
 
@@ -183,6 +183,7 @@ def test_one_ranks_defect_sends_all_to_nccl_with_one_warning(shared_ranks, host_
 def diagnose_without_peer_access(library):
     emulate_gpus(library)
     patch.setattr(selection, "_gpu_of", lambda group: FakeGpu(DISTANT_DEVICE * group.rank))
+    patch.setattr(doctor, "why_off", lambda: None)  # These ranks have Paddle's own groups.
     return doctor.diagnose()["findings"]
 
 
