@@ -26,6 +26,8 @@ def load(folder, ranks):
     if config.num_key_value_heads % ranks:
         sys.exit(f"--ranks must divide the model's {config.num_key_value_heads} key-value heads.")
     config.fuse_rms_norm = False  # Paddle has that kernel only for GPUs.
+    # The serial embedding would give zeros for the pad token, which here also ends each message.
+    config.pad_token_id = None
     config.tensor_model_parallel_size = ranks
     config.tensor_parallel_rank = paddle.distributed.get_rank() % ranks
     config.tensor_parallel_output = False  # Every rank needs all the logits to choose a token.
@@ -37,7 +39,8 @@ def load(folder, ranks):
 def generate(model, prompt, count):
     """Return the new tokens, and how many of them came each second."""
     start = time.perf_counter()
-    tokens = model.generate(prompt, max_new_tokens=count, decode_strategy="greedy_search")[0][0]
+    options = {"decode_strategy": "greedy_search", "pad_token_id": model.config.eos_token_id}
+    tokens = model.generate(prompt, max_new_tokens=count, **options)[0][0]
     return tokens.tolist(), len(tokens) / (time.perf_counter() - start)
 
 
@@ -49,11 +52,10 @@ def main():
     options = parser.parse_args()
 
     logger.set_level("WARNING")
-    fleet.set_log_level("WARNING")
     ranks = paddle.distributed.get_world_size()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"mp_degree": ranks}
-    fleet.init(is_collective=True, strategy=strategy)
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
     folder = options.model
     if not Path(folder).is_dir():
