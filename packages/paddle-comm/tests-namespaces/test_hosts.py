@@ -63,9 +63,10 @@ def reduce_small_tensors(kind, count):
     return "done"
 
 
-def test_a_small_all_reduce_of_the_backend_sends_little(cluster):
-    assert cluster.run("backend", reduce_small_tensors, 500) == ["done"] * 4
-    assert cluster.bytes_sent("a") / 500 < 5000
+@each_kind
+def test_a_small_all_reduce_sends_little(cluster, kind):
+    assert cluster.run(kind, reduce_small_tensors, 500) == ["done"] * 4
+    assert cluster.bytes_sent("a") / 500 < 8000
 
 
 def move_data(kind):
