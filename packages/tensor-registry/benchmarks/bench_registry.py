@@ -52,6 +52,8 @@ def main():
             f"scan, {12 * layers:,} tensors", partial(scan, deep), "state_dict", deep.state_dict
         )
 
+
+def many_objects():
     t5 = T5ForConditionalGeneration(T5Config())  # the defaults are t5-small's
     compare("scan, t5-small", partial(scan, t5), "state_dict", t5.state_dict)
 
@@ -66,3 +68,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    many_objects()

@@ -61,6 +61,18 @@ def buckets_and_groups(rank):
     assert list(diff(model, make(1))) == (["['kv']"] if rank == 2 else [])
 
 
+def a_replica_on_the_meta_device(rank):
+    torch.manual_seed(0)
+    expected, model = nn.Linear(2, 2), nn.Linear(2, 2, device="meta")
+    model = model if rank else expected
+    model.tp_rank = rank
+    with pytest.raises(RegistryError, match=r"rank 1: (?s:.*)tp_rank"):
+        broadcast(model, strict=True)
+    assert model.weight.is_meta == (rank == 1)
+    broadcast(model, strict=True, exclude="tp_rank")
+    assert torch.equal(model.weight, expected.weight)
+
+
 def a_source_that_changes(rank):
     model, move = [torch.full([4], rank)], module._Collectives.broadcast_buckets
     with pytest.MonkeyPatch.context() as patch:
@@ -92,7 +104,12 @@ def replicas_of_shards(rank):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("world_size", "work"),
-    [(3, buckets_and_groups), (2, a_source_that_changes), (4, replicas_of_shards)],
+    [
+        (3, buckets_and_groups),
+        (2, a_replica_on_the_meta_device),
+        (2, a_source_that_changes),
+        (4, replicas_of_shards),
+    ],
 )
 def test_on_ranks(ranks, world_size, work):
     ranks.run(world_size, work)

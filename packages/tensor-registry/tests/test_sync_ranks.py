@@ -1,6 +1,9 @@
 """Weight sync between sharded models, on real ranks. The full tensors are the oracle."""
 
 import itertools
+import os
+import signal
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -14,7 +17,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tensor_registry import Publisher, RegistryError, Subscriber
+from tensor_registry._sync import subscriber
 
+from .ranks import PROCESSES
 from .test_dtensor import mesh_of
 
 pytestmark = pytest.mark.slow
@@ -48,17 +53,17 @@ def every_placement_into_every_other(rank, shape, transport):
     zeros = torch.zeros(shape, dtype=torch.bfloat16)
     replica = {name: shard(zeros.clone(), theirs) for name, (_, theirs) in cases.items()}
     with publishing(trainer, dtype=torch.bfloat16) as (publisher, addresses):
-        subscriber = Subscriber(addresses, transport=transport)
+        client = Subscriber(addresses, transport=transport)
         for version in 0, 1:
             publisher.publish(version)
-            transfer = subscriber.update(replica, version=version)
+            transfer = client.update(replica, version=version)
             for name, (_, theirs) in cases.items():
                 expected = shard(values.bfloat16(), theirs).to_local()
                 assert torch.equal(replica[name].to_local(), expected), cases[name]
             held = sum(tensor.to_local().nbytes for tensor in replica.values())
             assert transfer.bytes == held if version == 0 else transfer.bytes < held / 2
             assert all(
-                torch.equal(t, values.bfloat16()) for _, t in subscriber.weights(version=version)
+                torch.equal(t, values.bfloat16()) for _, t in client.weights(version=version)
             )
             values.view(-1)[::97] += 1
             trainer |= {name: shard(values.clone(), ours) for name, (ours, _) in cases.items()}
@@ -123,6 +128,40 @@ def from_ddp(rank):
         transfer = Subscriber(addresses).update(replica)
     assert transfer.bytes == sum(tensor.nbytes for tensor in replica.parameters())
     assert all(map(torch.equal, replica.parameters(), layers(0).parameters()))
+
+
+def read_slowly(address, pipe):
+    subscriber.BATCH_BYTES = 1
+    next(weights := Subscriber(address).weights())
+    pipe.send(None)
+    pipe.recv()
+    pipe.send(dict(weights)["b"].tolist())
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_replica_that_stops_holds_up_nobody(how):
+    model, (pipe, child_pipe) = {"a": torch.zeros(1), "b": torch.zeros(1)}, PROCESSES.Pipe()
+    with Publisher(model, timeout=3600) as publisher:
+        publisher.publish(0)
+        process = PROCESSES.Process(target=read_slowly, args=(publisher.address, child_pipe))
+        process.start()
+        try:
+            pipe.recv()
+            os.kill(process.pid, how)
+            for version in range(1, 6):
+                model["b"] += 1
+                publisher.publish(version)
+            assert dict(Subscriber(publisher.address).weights())["b"].item() == 5
+            if how == signal.SIGSTOP:
+                os.kill(process.pid, signal.SIGCONT)
+                pipe.send(None)
+                assert pipe.recv() == [0]
+            else:
+                while publisher.versions != [4, 5]:
+                    time.sleep(0.01)
+        finally:
+            process.kill()
+            process.join()
 
 
 def partial_values(rank):

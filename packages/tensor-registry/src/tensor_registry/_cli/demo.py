@@ -91,7 +91,7 @@ def _updates() -> Iterator[dict[str, Any]]:
         publisher.publish(0)
         yield update("a new replica")
         logits = trainer(ids[:, :-1])
-        nn.functional.cross_entropy(logits.transpose(1, 2), ids[:, 1:]).backward()  # type: ignore[no-untyped-call]
+        nn.functional.cross_entropy(logits.transpose(1, 2), ids[:, 1:]).backward()
         optimizer.step()
         publisher.publish(1)
         yield update("one AdamW step")

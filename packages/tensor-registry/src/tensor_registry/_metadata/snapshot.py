@@ -38,6 +38,7 @@ CONCEALED = "sha256:"
 class Snapshot:
     """A model's structure and numbers at one moment. Its tensors are live, and may still change."""
 
+    @gc_paused()
     def __init__(self, model: object, exclusion: Exclusion, *, is_rescan: bool = False) -> None:
         self._model = model
         self.state = find_state(model, exclusion)

@@ -146,12 +146,12 @@ class _Source:
         self._channel = channel
         offer = connection.wait_for_reply(channel, wire.Offer, "has been updating its model")
         self.manifest = Manifest.from_json(bytes(offer.manifest))
-        self._positions = {path: index for index, path in enumerate(unique_tensors(self.manifest))}
+        self._sizes = {path: info.nbytes for path, info in unique_tensors(self.manifest).items()}
+        self._positions = {path: index for index, path in enumerate(self._sizes)}
 
     def digests(self, paths: Collection[str]) -> dict[str, str]:
         found: dict[str, str] = {}
-        sizes = {path: self.manifest.tensors[path].nbytes for path in paths}
-        for batch in crc.batches(list(sizes), sizes.__getitem__, _DIGEST_BATCH_BYTES):
+        for batch in crc.batches(list(paths), self._sizes.__getitem__, _DIGEST_BATCH_BYTES):
             self._channel.send(wire.AskDigests(self._indices(batch)))
             found |= self._by_path(batch, self._channel.expect(wire.Digests).digests)
         return found

@@ -123,8 +123,7 @@ class Snapshots:
                         return snapshot
                 if version is not None and self.newest is not None and version <= self.newest:
                     return None
-                if self._changed.wait(_KEEP_ALIVE_SECONDS):
-                    continue
+                self._changed.wait(_KEEP_ALIVE_SECONDS)
             keep_alive()
 
     def release(self, snapshot: Snapshot, reader: Reader) -> None:

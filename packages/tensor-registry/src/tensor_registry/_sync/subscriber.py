@@ -12,9 +12,7 @@ from tensor_registry._errors import RegistryError, warn
 from tensor_registry._network import connection, wire
 from tensor_registry._network.client import Transfer
 from tensor_registry._scan.exclusion import Patterns
-from tensor_registry._scan.state import gc_paused
 from tensor_registry._sync.catalog import Route
-from tensor_registry._sync.protocol import BATCH_BYTES
 from tensor_registry._sync.publisher import require_version
 from tensor_registry._sync.session import Publishers, Session, Settings, Want
 from tensor_registry._sync.update import Rounded, Update
@@ -23,6 +21,9 @@ from tensor_registry._tensors.chunks import copy_bits
 from tensor_registry._transfer.writes import adding_to_errors, incomplete_on_error
 from tensor_registry._weights.naming import Weights
 from tensor_registry._weights.selection import Selection
+
+BATCH_BYTES = 8 << 20
+"""How far `weights` reads ahead of its caller."""
 
 _Tied = tuple[list[str], list[Route]]
 """The names of one tensor, and its pieces."""
@@ -160,8 +161,7 @@ class Subscriber:
             adding_to_errors("The replica keeps its old weights."),
             self._publishers.reading(number) as session,
         ):
-            with gc_paused():
-                update = Update(weights, selection, session.catalog, strict=strict)
+            update = Update(weights, selection, session.catalog, strict=strict)
             update.stage(session, self._rounded)
         interrupt = None
         with incomplete_on_error("Stop whatever else writes to it, and update again."):
@@ -187,7 +187,7 @@ class Subscriber:
         """Yield one version's full tensors, as an inference engine's `load_weights` takes them.
 
         Each tensor is verified before it is yielded. The memory in use is the largest tensor's and
-        at most 128 MiB more, besides the tensors that the caller keeps.
+        at most 64 MiB more, besides the tensors that the caller keeps.
 
         Args:
             version: The version to fetch, as for `update`.

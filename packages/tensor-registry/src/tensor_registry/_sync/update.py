@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tensor_registry._checksum import crc
+from tensor_registry._scan.state import gc_paused
 from tensor_registry._sync import delta
 from tensor_registry._sync.catalog import Catalog, Published, Route
 from tensor_registry._sync.link import Reply, wrong_digest
@@ -39,6 +40,7 @@ class _Block(NamedTuple):
 class Update:
     """The constructor raises if the replica does not fit. Only `commit` changes the replica."""
 
+    @gc_paused()
     def __init__(
         self, weights: Weights, selection: Selection, catalog: Catalog, *, strict: bool
     ) -> None:
@@ -58,6 +60,7 @@ class Update:
         self._blocks = dict(self._find_blocks(names))
         self._staged: dict[tuple[str, boxes.Box], torch.Tensor | delta.Changes] = {}
         self._expected: dict[str, str] = {}
+        self._scratch: torch.Tensor | None = None
         self._writes: Writes | None = None
         self.rounded: Rounded = {}
         self.bytes = self.tensors = self.skipped = 0
@@ -109,15 +112,7 @@ class Update:
         """Fetch and verify whatever differs, and check that all of it can be written."""
         held = self._digests(self._blocks)
         firsts = {label: block for label, block in self._blocks.items() if block.origin == label}
-        wants = []
-        for label, (name, _, tensor, pieces, _) in firsts.items():
-            is_rounded = tensor.dtype != self._catalog.weights[name].dtype
-            for (route, _), digest in zip(pieces, held[label].split(), strict=True):
-                if is_rounded:
-                    wants.append(Want(name, route, rounded.get((name, route.box, digest))))
-                else:
-                    wants.append(Want(name, route, digest, "changes"))
-        replies = iter(session.fetch(wants))
+        replies = iter(session.fetch(self._wants(firsts, held, rounded)))
         for label, (name, _, _, pieces, _) in firsts.items():
             self._expected[label] = " ".join(
                 self._stage_piece(name, route, view, next(replies), digest)
@@ -131,6 +126,20 @@ class Update:
         if stale:
             self._writes = self._plan_writes(held)
 
+    @gc_paused()
+    def _wants(
+        self, blocks: Mapping[str, _Block], held: Mapping[str, str], rounded: Rounded
+    ) -> list[Want]:
+        wants = []
+        for label, (name, _, tensor, pieces, _) in blocks.items():
+            is_rounded = tensor.dtype != self._catalog.weights[name].dtype
+            for (route, _), digest in zip(pieces, held[label].split(), strict=True):
+                if is_rounded:
+                    wants.append(Want(name, route, rounded.get((name, route.box, digest))))
+                else:
+                    wants.append(Want(name, route, digest, "changes"))
+        return wants
+
     def _stage_piece(
         self, name: str, route: Route, view: torch.Tensor, reply: Reply, held: str
     ) -> str:
@@ -140,7 +149,9 @@ class Update:
             self.bytes += len(reply.data)
             digest = reply.digest
             if len(reply.data) < route.nbytes:
-                self._staged[name, route.box] = _verified_changes(name, view, reply.data, digest)
+                self._staged[name, route.box] = self._verified_changes(
+                    name, view, reply.data, digest
+                )
             else:
                 values = reply.data.view(dtype).view(view.shape).to(view.dtype)
                 self._staged[name, route.box] = values
@@ -149,6 +160,21 @@ class Update:
         if dtype != view.dtype:
             self.rounded[name, route.box, digest] = reply.digest
         return digest
+
+    def _verified_changes(
+        self, name: str, view: torch.Tensor, data: torch.Tensor, digest: str
+    ) -> delta.Changes:
+        """Decode a piece's changes, and try them on a copy of it."""
+        if changes := delta.decode(data, view.numel(), view.dtype):
+            scratch = self._scratch
+            if scratch is None or scratch.device != view.device or len(scratch) < view.nbytes:
+                self._scratch = scratch = view.new_empty(view.nbytes, dtype=torch.uint8)
+            trial = scratch[: view.nbytes].view(view.dtype).view(view.shape)
+            copy_bits(trial, view)
+            changes.write(trial)
+            if crc.to_hex(crc.tensor_crc(trial)) == digest:
+                return changes
+        raise wrong_digest(name)
 
     def _plan_writes(self, held: Mapping[str, str]) -> Writes:
         blocks, weights = self._blocks, self._weights
@@ -189,17 +215,6 @@ class Update:
             if label != origin:  # tied in the source to a block that was right already
                 copy_bits(self._blocks[label].tensor, self._blocks[origin].tensor)
         self._writes.finish(self._expected, {})
-
-
-def _verified_changes(
-    name: str, view: torch.Tensor, data: torch.Tensor, digest: str
-) -> delta.Changes:
-    """Decode a piece's changes, and try them on a copy of it."""
-    if changes := delta.decode(data, view.numel(), view.dtype):
-        changes.write(trial := delta.copy_of(view))
-        if crc.to_hex(crc.tensor_crc(trial)) == digest:
-            return changes
-    raise wrong_digest(name)
 
 
 def _mismatch(published: Published, weight: Weight) -> str | None:

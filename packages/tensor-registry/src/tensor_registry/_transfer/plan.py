@@ -10,7 +10,7 @@ from tensor_registry._checksum import crc
 from tensor_registry._errors import warn
 from tensor_registry._metadata.manifest import Manifest, first_path, parse_floats
 from tensor_registry._metadata.pruning import align_wrappers, apply_exclusion
-from tensor_registry._scan.state import State
+from tensor_registry._scan.state import State, gc_paused
 from tensor_registry._scan.walk import Node
 from tensor_registry._tensors.memory import Layout, View
 from tensor_registry._transfer import arguments, settings
@@ -40,6 +40,7 @@ def report_doubts(doubts: Mapping[str, str], *, strict: bool) -> None:
 class Plan(Writes):
     """The writes of a whole model. Make it inside `target.reverting()`, since it may allocate."""
 
+    @gc_paused()
     def __init__(
         self, target: Target, source: Source, *, strict: bool, skip_matching: bool = False
     ) -> None:

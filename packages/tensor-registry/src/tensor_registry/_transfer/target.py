@@ -13,7 +13,7 @@ from tensor_registry._metadata import roles
 from tensor_registry._metadata.manifest import Manifest, is_same_number, structure_mismatches
 from tensor_registry._metadata.snapshot import INTEGERS, SCALARS, build_manifest
 from tensor_registry._scan.exclusion import Exclusion
-from tensor_registry._scan.state import ARRAYS, State, collect, find_state
+from tensor_registry._scan.state import ARRAYS, State, collect, find_state, gc_paused
 from tensor_registry._scan.walk import Node, walk
 from tensor_registry._tensors import streams
 from tensor_registry._tensors.memory import has_data
@@ -63,6 +63,7 @@ class Target:
         self._undo = ExitStack()
         self._scan()
 
+    @gc_paused()
     def _scan(self) -> None:
         self.state = find_state(self._model, self.exclusion)
         self.manifest = build_manifest(self.state, SCALARS)
