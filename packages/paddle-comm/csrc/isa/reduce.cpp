@@ -6,6 +6,12 @@ namespace {
 // This distance hides the latency of fetching a line from another core, even across pages.
 constexpr size_t kPrefetchBytes = 2048;
 
+// It stops at the end of the data. A prefetch from an unmapped page walks the page tables each
+// time.
+INLINE void prefetch(const std::byte* from, size_t bytes_left) {
+  if (bytes_left > kPrefetchBytes) __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+}
+
 template <Op kOp, class Wide>
 INLINE Wide combine(Wide total, Wide next) {
   if constexpr (kOp == Op::kMax) return (next > total) | (next != next) ? next : total;
@@ -22,7 +28,7 @@ INLINE void reduce_at(const Operands& operands, size_t offset, size_t bytes) {
   const auto take = [&](int source, bool first) {
     const std::byte* from = operands.sources[source] + offset;
     for (size_t line = 0; line + kLineBytes <= kVectors * step; line += kLineBytes) {
-      __builtin_prefetch(from + line + kPrefetchBytes, 0, 2);
+      prefetch(from + line, operands.bytes - offset - line);
     }
     for (size_t i = 0; i < kVectors; ++i) {
       const auto stored = load<Format>(from + i * step, bytes);
@@ -86,8 +92,8 @@ Reduce for_dtype(DType dtype) {
   return for_float<Reduction<kOp>>(dtype);
 }
 
-INLINE void copy_line(const std::byte* from, std::byte* to) {
-  __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+INLINE void copy_line(const std::byte* from, size_t bytes_left, std::byte* to) {
+  prefetch(from, bytes_left);
   for (size_t at = 0; at < kLineBytes; at += kWidth) {
     store(to + at, load<Plain<uint32_t>>(from + at, kWidth), kWidth);
   }
@@ -97,7 +103,7 @@ INLINE void copy_line(const std::byte* from, std::byte* to) {
 
 void copy(const std::byte* from, size_t bytes, std::byte* to) {
   size_t at = 0;
-  for (; at + kLineBytes <= bytes; at += kLineBytes) copy_line(from + at, to + at);
+  for (; at + kLineBytes <= bytes; at += kLineBytes) copy_line(from + at, bytes - at, to + at);
   if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
 }
 
@@ -108,7 +114,7 @@ void copy_uncached(const std::byte* from, size_t bytes, std::byte* to) {
   at = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
   std::memcpy(to, from, at);
   for (; at + kLineBytes <= bytes; at += kLineBytes) {
-    __builtin_prefetch(from + at + kPrefetchBytes, 0, 2);
+    prefetch(from + at, bytes - at);
     for (size_t half = at; half < at + kLineBytes; half += sizeof(__m256i)) {
       const __m256i vector = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half));
       _mm256_stream_si256(reinterpret_cast<__m256i*>(to + half), vector);
@@ -123,8 +129,8 @@ void refill(std::byte* slot, std::byte* out, size_t out_bytes, const std::byte* 
             size_t next_bytes) {
   size_t at = 0;
   for (; at + kLineBytes <= out_bytes && at + kLineBytes <= next_bytes; at += kLineBytes) {
-    copy_line(slot + at, out + at);
-    copy_line(next + at, slot + at);
+    copy_line(slot + at, out_bytes - at, out + at);
+    copy_line(next + at, next_bytes - at, slot + at);
   }
   copy(slot + at, out_bytes - at, out + at);
   copy(next + at, next_bytes - at, slot + at);
