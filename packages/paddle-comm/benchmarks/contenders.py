@@ -23,6 +23,8 @@ RANKS = 2
 COMPUTE_SECONDS = 0.003, 0.002
 STEP_PAIRS = 20
 MOST_SECONDS = 20
+# A virtual machine's cores can run at half speed just after they have idled, whatever the code.
+WARM_UP_SECONDS = 0.3
 
 
 class PaddleComm:
@@ -130,6 +132,8 @@ class DeepSpeed:
 def measure(kind, cases):
     """Return the microseconds of each `(collective, bytes, between_steps)`."""
     contender, times = kind(), []
+    contender.slowest(0)
+    compute_until(time.perf_counter() + WARM_UP_SECONDS)
     for collective, size, between_steps in cases:
         call, address = contender.prepare(collective, size // 4)
         if between_steps:
@@ -137,6 +141,11 @@ def measure(kind, cases):
         else:
             times.append(clock.median_microseconds(call, contender.slowest))
     return times
+
+
+def compute_until(end):
+    while time.perf_counter() < end:
+        pass
 
 
 def cost_in_a_step(contender, call, rewrite):
@@ -147,8 +156,7 @@ def cost_in_a_step(contender, call, rewrite):
         for seconds in COMPUTE_SECONDS[:: 1 if contender.rank else -1]:
             end = time.perf_counter() + seconds
             rewrite()
-            while time.perf_counter() < end:
-                pass
+            compute_until(end)
             call()
         return time.perf_counter() - start
 
