@@ -490,6 +490,26 @@ def test_the_model_may_change_its_structure():
             assert_holds(replica, model)
 
 
+def test_a_restarted_trainer_may_reuse_its_port_and_its_versions():
+    replica = network(2)
+    with published(network(0)) as (publisher, client):
+        client.update(replica)
+    with published(network(1), port=int(publisher.address.rpartition(":")[2])):
+        client.update(replica)
+    assert_holds(replica, state(network(1)))
+
+
+def test_drift_is_repaired_and_otherwise_nothing_is_asked(monkeypatch):
+    trainer, replica = network(0), network(1)
+    with published(trainer) as (_, client):
+        client.update(replica)
+        replica[0].bias.data[0] += 1
+        assert client.update(replica).bytes == 1600
+        monkeypatch.delattr(link.Link, "fetch")
+        assert client.update(replica).skipped == 9
+    assert_holds(replica, state(trainer))
+
+
 def test_the_token_and_tls():
     authority, model, replica = trustme.CA(), network(0), network(1)
     theirs, ours = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

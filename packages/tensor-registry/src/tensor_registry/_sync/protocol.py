@@ -34,6 +34,8 @@ class Table(msgspec.Struct):
     include: list[str] | None
     exclude: list[str]
     merged_layers: tuple[str, ...]
+    publisher_id: str
+    """Random, so that a restarted trainer's versions are not taken for the earlier ones."""
 
 
 class Hold(Message):

@@ -1,6 +1,7 @@
 """`Publisher`: offers snapshots of one trainer rank's weights."""
 
 import operator
+import secrets
 import threading
 from collections.abc import Mapping
 from functools import partial
@@ -95,6 +96,7 @@ class Publisher:
             raise RegistryError(f"none of the model's weights is selected. {example}", doubts)
         if doubts:
             warn("the publisher may not send what was meant.", doubts)
+        self._id = secrets.token_hex(8)
         self._snapshots, self._publishing = Snapshots(max_snapshots), threading.Lock()
         self._listener = Listener(
             wire.SYNC_PROTOCOL, host=host, port=port, token=token, ssl=ssl, timeout=timeout
@@ -186,7 +188,9 @@ class Publisher:
             )
         include, exclude = self._selection.include, self._selection.exclude
         patterns = include.patterns if include else None
-        table = protocol.Table(entries, patterns, exclude.patterns, weights.merged_layers())
+        table = protocol.Table(
+            entries, patterns, exclude.patterns, weights.merged_layers(), self._id
+        )
         return table, tensors, size
 
 

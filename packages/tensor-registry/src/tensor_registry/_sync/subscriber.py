@@ -15,7 +15,7 @@ from tensor_registry._scan.exclusion import Patterns
 from tensor_registry._sync.catalog import Route
 from tensor_registry._sync.publisher import require_version
 from tensor_registry._sync.session import Publishers, Session, Settings, Want
-from tensor_registry._sync.update import Rounded, Update
+from tensor_registry._sync.update import Outcome, Update
 from tensor_registry._tensors import boxes
 from tensor_registry._tensors.chunks import copy_bits
 from tensor_registry._transfer.writes import adding_to_errors, incomplete_on_error
@@ -83,7 +83,7 @@ class Subscriber:
             raise RegistryError("addresses is empty. Pass every rank's publisher.address.")
         settings = Settings(list(distinct.values()), token, ssl, timeout, transport == "nixl")
         self._publishers, self.version = Publishers(settings), None
-        self._rounded: Rounded = {}
+        self._last: Outcome | None = None
 
     def __repr__(self) -> str:
         return f"<Subscriber at version {self.version}>"
@@ -162,7 +162,7 @@ class Subscriber:
             self._publishers.reading(number) as session,
         ):
             update = Update(weights, selection, session.catalog, strict=strict)
-            update.stage(session, self._rounded)
+            outcome = update.stage(session, self._last)
         interrupt = None
         with incomplete_on_error("Stop whatever else writes to it, and update again."):
             try:
@@ -170,7 +170,7 @@ class Subscriber:
             except KeyboardInterrupt as error:  # everything has arrived, so leave no mixture
                 interrupt = error
                 update.commit()
-        self.version, self._rounded = session.version, update.rounded
+        self.version, self._last = session.version, outcome
         if interrupt:
             interrupt.add_note(f"The replica holds version {self.version}.")
             raise interrupt

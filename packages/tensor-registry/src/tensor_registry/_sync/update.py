@@ -26,6 +26,16 @@ _REMEDY = "Build both in the same way, or select the weights with include= and e
 _MERGED = "its adapter is merged on one side only, or is merged here and sent without its base"
 
 
+class Outcome(NamedTuple):
+    """What one update leaves for the next."""
+
+    catalog: Catalog
+    version: int
+    blocks: dict[str, tuple[boxes.Box, torch.dtype, str]]
+    """The place, dtype and digests that each block was verified to have."""
+    rounded: Rounded
+
+
 class _Block(NamedTuple):
     """A view that this rank holds, and the pieces of it that come from different places."""
 
@@ -62,7 +72,7 @@ class Update:
         self._expected: dict[str, str] = {}
         self._scratch: torch.Tensor | None = None
         self._writes: Writes | None = None
-        self.rounded: Rounded = {}
+        self._rounded: Rounded = {}
         self.bytes = self.tensors = self.skipped = 0
 
     def _problems(self, names: list[str]) -> Iterator[tuple[str, str]]:
@@ -98,6 +108,7 @@ class Update:
                 pieces = [(route, boxes.select(tensor, box, route.box)) for route in routes]
                 yield label, _Block(name, box, tensor, pieces, origin)
 
+    @gc_paused()
     def _digests(self, labels: Mapping[str, object]) -> dict[str, str]:
         """Return each block's present digests, those of its pieces joined by spaces."""
         blocks = {label: self._blocks[label].pieces for label in labels}
@@ -108,10 +119,15 @@ class Update:
             label: " ".join([next(ordered) for _ in pieces]) for label, pieces in blocks.items()
         }
 
-    def stage(self, session: Session, rounded: Rounded) -> None:
+    def stage(self, session: Session, last: Outcome | None) -> Outcome:
         """Fetch and verify whatever differs, and check that all of it can be written."""
         held = self._digests(self._blocks)
         firsts = {label: block for label, block in self._blocks.items() if block.origin == label}
+        self.skipped = len({block.name for block in firsts.values()})
+        is_same_version = last and (last.catalog, last.version) == (self._catalog, session.version)
+        if last and is_same_version and last.blocks == self._describe(held):
+            return last
+        rounded = last.rounded if last else {}
         replies = iter(session.fetch(self._wants(firsts, held, rounded)))
         for label, (name, _, _, pieces, _) in firsts.items():
             self._expected[label] = " ".join(
@@ -122,9 +138,17 @@ class Update:
             b.origin for label, b in self._blocks.items() if held[label] != self._expected[b.origin]
         }
         self.tensors = len({firsts[origin].name for origin in stale})
-        self.skipped = len({block.name for block in firsts.values()}) - self.tensors
+        self.skipped -= self.tensors
         if stale:
             self._writes = self._plan_writes(held)
+        expected = {label: self._expected[block.origin] for label, block in self._blocks.items()}
+        return Outcome(self._catalog, session.version, self._describe(expected), self._rounded)
+
+    @gc_paused()
+    def _describe(
+        self, digests: Mapping[str, str]
+    ) -> dict[str, tuple[boxes.Box, torch.dtype, str]]:
+        return {label: (b.box, b.tensor.dtype, digests[label]) for label, b in self._blocks.items()}
 
     @gc_paused()
     def _wants(
@@ -158,7 +182,7 @@ class Update:
                 if dtype != view.dtype:
                     digest = crc.to_hex(crc.host_crc(values))
         if dtype != view.dtype:
-            self.rounded[name, route.box, digest] = reply.digest
+            self._rounded[name, route.box, digest] = reply.digest
         return digest
 
     def _verified_changes(
