@@ -42,6 +42,8 @@ def crash(message):
 
 RIGHT = Expected(("right",))
 WRONG = Expected(("wrong",))
+SLOW = Expected(("right", "slow"))
+"""The result is right, and `check` reports that Paddle has to undo the sharding."""
 UNDEFINED = Expected(("wrong", "crash"))
 """Paddle reads or writes outside a buffer, so the case needs processes of its own."""
 NO_ALL_TO_ALL = crash("Unimplemented cpu kernel for all_to_all")
@@ -891,4 +893,99 @@ training(
     lambda x, w: paddle.matmul(x, w, transpose_y=True).sin(),
     x="4/dp 2 6",
     w="4/mp 8 6",
+)
+
+
+# Crashes that depend on an op's neighbours.
+
+DIES = crash("died with exit code -")
+
+
+def reshaped_in_place(x):
+    doubled = x * 2
+    doubled.reshape_([24])
+    return doubled.sin()
+
+
+forward("reshape_in_place", RIGHT, reshaped_in_place, x="4/mp 6")
+forward("reshape_in_place_gathered", crash("input dist_attr"), reshaped_in_place, x="4 6/mp")
+
+
+forward("view", WRONG, lambda x: (x * 2).view([6, 4]).sum(1), x="4 6")
+forward("view_of_the_same_shape", RIGHT, lambda x: (x * 2).view([4, 6]).sin(), x="4/mp 6")
+training("view_gradient", crash("view_shape_grad"), lambda w: (w * 2).view([4, 6]).sin(), w="4 6")
+
+
+def weighted_by_rank(w):
+    return (w.argsort(1).astype("float32") * w).sin()
+
+
+training("argsort_indices_as_floats", RIGHT, weighted_by_rank, w="4/mp 6")
+training("argsort_sharded_indices_as_floats", crash("ArgSortGrad"), weighted_by_rank, w="4 6/mp")
+forward("argsort_sharded_indices_as_floats_forward", RIGHT, weighted_by_rank, w="4 6/mp")
+
+
+def grid_product(first, second):
+    rows, columns = paddle.meshgrid(first, second)
+    return (rows * columns).sin()
+
+
+training("meshgrid_of_parameters", RIGHT, lambda u, v: grid_product(u, v), u="4/mp", v="6")
+training(
+    "meshgrid_of_a_parameter_and_an_input", DIES, lambda u, x: grid_product(u, x), u="4", x="6"
+)
+training("meshgrid_half_used", DIES, lambda u, v: paddle.meshgrid(u, v)[0].sin(), u="4", v="6")
+
+
+def whole_head_rotary(x, w):
+    y = x @ w
+    return paddle.concat([y[..., :8] * 2, y[..., 8:]], axis=-1).sin()
+
+
+forward("empty_slice", RIGHT, whole_head_rotary, x="4/mp 8", w="8 8")
+training("empty_slice_gradient", DIES, whole_head_rotary, x="4/mp 8", w="8 8")
+training("empty_strided_slice_gradient", DIES, lambda w: (w[:, 8::2].sum() + w).sin(), w="4/mp 8")
+training(
+    "transposed_row_parallel_product_with_a_sharded_bias",
+    NO_REDUCE_SCATTER,
+    lambda x, w, b: paddle.matmul(x, w, transpose_y=True) + b,
+    x="4 6/mp",
+    w="8 6/mp",
+    b="8/mp",
+)
+
+
+def grouped_attention(x, u, v):
+    """Has 4 query heads, and 2 heads that serve as both keys and values."""
+    q = (x @ u).reshape([2, 3, 4, 4]).transpose([0, 2, 1, 3])
+    shared = (x @ v).reshape([2, 3, 2, 4]).transpose([0, 2, 1, 3])
+    k = shared.unsqueeze(2).tile([1, 1, 2, 1, 1]).reshape([2, 4, 3, 4])
+    return (F.softmax(q @ k.transpose([0, 1, 3, 2])) @ k).sin()
+
+
+forward("as_many_ranks_as_kv_heads", RIGHT, grouped_attention, x="2 3 8", u="8 16/mp", v="8 8/mp")
+forward(
+    "more_ranks_than_kv_heads", SLOW, grouped_attention, x="2 3 8", u="8 16/dp*mp", v="8 8/dp*mp"
+)
+
+
+def resharded(x, *placements):
+    """Is the identity in the serial run."""
+    is_serial = paddle.in_dynamic_mode() and not x.is_dist()
+    return x if is_serial else dist.reshard(x, dist.ProcessMesh([0, 1], ["mp"]), list(placements))
+
+
+training(
+    "reshard_between_products",
+    RIGHT,
+    lambda x, u, w: (resharded(x @ u, dist.Replicate()) @ w).sin(),
+    x="4 6/mp",
+    u="6/mp 8",
+    w="8 4/mp",
+)
+forward(
+    "reshard_before_a_norm",
+    WRONG,
+    lambda x: paddle.linalg.norm(resharded(x, dist.Shard(1)), 2, axis=1),
+    x="4 6",
 )

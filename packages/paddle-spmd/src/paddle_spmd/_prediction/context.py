@@ -4,28 +4,18 @@ Dynamic mode runs some Python expressions with other kernels than the ops that t
 idioms are recognized by their pattern of ops, so the same ops written out by hand match too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from paddle_spmd._graph import Op, Value, all_values, values_in
+from paddle_spmd._graph import Graph, Op, Value, all_values, values_in
+from paddle_spmd._prediction.quirks import quirk_of
 
-_ARGUMENTS = {
-    "clip": ("min", "max"),
-    "dropout": ("p",),
-    "expand": ("shape",),
-    "full_with_tensor": ("value", "shape"),
-    "reshape": ("shape",),
-    "scale": ("scale",),
-    "slice": ("starts", "ends"),
-    "strided_slice": ("starts", "ends"),
-    "topk": ("k",),
-}
-"""The operands that an eager kernel takes as plain numbers."""
+_ATTENTION = "softmax", "flash_attn", "flashmask_attention"
 
 
 class Idiom(Enum):
-    """A Python expression that dynamic mode runs in its own way."""
+    """A Python expression that dynamic mode runs in its own way, or that has a known purpose."""
 
     SUBSCRIPT = auto()
     """`t[index]`, read or assigned to."""
@@ -33,6 +23,16 @@ class Idiom(Enum):
     """An operand that `where` expands."""
     TENSOR_ARGUMENT = auto()
     """A distributed tensor in the place of a number or a shape."""
+    HEADS = auto()
+    """A reshape that splits a projection into attention heads."""
+    SORTED_INDICES = auto()
+    """An `argsort` of a trained tensor, whose indices are cast to a float."""
+    ZERO_GRADIENT = auto()
+    """A gradient op for which some result of its forward op is unused."""
+    TRANSPOSED_PRODUCT = auto()
+    """An `add` to the result of a `matmul` that has a transposed operand."""
+    STAND_IN_LOSS = auto()
+    """The gradient of the mean that tracing takes of an output, for want of a loss."""
 
 
 class Context(NamedTuple):
@@ -50,7 +50,7 @@ class Context(NamedTuple):
 class ContextFinder:
     """Indexes the producers and users of a graph's values, to find each op's `Context`."""
 
-    def __init__(self, ops: Sequence[Op], weights: Iterable[Value]) -> None:
+    def __init__(self, graph: Graph, ops: Sequence[Op]) -> None:
         self._producer = {value: op for op in ops for value in all_values(op.results)}
         self._first_use = {v: op.name for op in reversed(ops) for v in all_values(op.operands)}
         self._plain: set[Value] = set()
@@ -58,7 +58,13 @@ class ContextFinder:
         for op in ops:
             if self._has_plain_results(op):
                 self._plain.update(all_values(op.results))
-        self._weights = set(weights)
+        self._attention_layers = {op.layer for op in ops if op.name in _ATTENTION}
+        self._outputs = set(graph.outputs)
+        self._trained_indices = _indices_with_gradients(graph)
+        self._weights = {
+            *map(graph.sources.__getitem__, graph.parameters),
+            *graph.gradients.values(),
+        }
         for op in ops:  # `auto_cast` puts a cast between a weight and its use
             if op.name == "cast" and not self._weights.isdisjoint(ends := _ports(op)):
                 self._weights.update(ends)
@@ -79,10 +85,17 @@ class ContextFinder:
         if op.backward:
             results = enumerate(all_values(op.results))
             return Context(
-                unread=tuple([position for position, v in results if v not in self._first_use])
+                self._gradient_idiom(op),
+                unread=tuple([position for position, v in results if v not in self._first_use]),
             )
-        if op.name in _ARGUMENTS and self._has_tensor_argument(op):
+        if self._has_tensor_argument(op):
             return Context(Idiom.TENSOR_ARGUMENT)
+        if op.name == "reshape" and op.layer in self._attention_layers and _splits_heads(op):
+            return Context(Idiom.HEADS)
+        if op.name == "argsort" and op.results["indices"] in self._trained_indices:
+            return Context(Idiom.SORTED_INDICES)
+        if op.name == "add" and any(map(self._is_transposed_product, all_values(op.operands))):
+            return Context(Idiom.TRANSPOSED_PRODUCT)
         if op.name not in ("add", "gather_nd", "index_put"):
             return Context()
         (x, other, *_), (out,) = all_values(op.operands), all_values(op.results)
@@ -98,6 +111,19 @@ class ContextFinder:
                 return Context(Idiom.SUBSCRIPT)
         return Context()
 
+    def _gradient_idiom(self, op: Op) -> Idiom | None:
+        if op.name == "mean_grad" and op.operands["x"] in self._outputs:
+            return Idiom.STAND_IN_LOSS
+        if op.name == "meshgrid_grad" and "full_like" in map(self._producer_name, _ports(op)):
+            return Idiom.ZERO_GRADIENT
+        return None
+
+    def _is_transposed_product(self, value: Value) -> bool:
+        if self._producer_name(value) != "matmul":
+            return False
+        attributes = self._producer[value].attributes
+        return bool(attributes["transpose_x"] or attributes["transpose_y"])
+
     def _producer_name(self, value: Value) -> str | None:
         return self._producer[value].name if value in self._producer else None
 
@@ -106,7 +132,7 @@ class ContextFinder:
         return any(
             value not in self._plain
             and not (name == "shape" and self._producer_name(value) == "stack")
-            for name in _ARGUMENTS[op.name]
+            for name in quirk_of(op.name).numbers
             for value in values_in(op.operands.get(name))
         )
 
@@ -120,3 +146,22 @@ class ContextFinder:
 
 def _ports(op: Op) -> list[Value]:
     return all_values(op.operands) + all_values(op.results)
+
+
+def _splits_heads(op: Op) -> bool:
+    before, after = all_values(op.operands)[0].shape, all_values(op.results)[0].shape
+    return len(before) in (2, 3) and len(after) == 4 and before[-1] == after[2] * after[3]
+
+
+def _indices_with_gradients(graph: Graph) -> set[Value]:
+    """Return the integers that are cast to a float, and depend on a trained parameter.
+
+    Dynamic mode runs the backward pass through them, although their gradient is zero.
+    """
+    trained, found = set(graph.gradients), set()
+    for op in graph.ops:
+        if not op.backward and not trained.isdisjoint(operands := all_values(op.operands)):
+            trained.update(results := all_values(op.results))
+            if op.name == "cast" and results[0].is_floating and not operands[0].is_floating:
+                found.add(operands[0])
+    return found

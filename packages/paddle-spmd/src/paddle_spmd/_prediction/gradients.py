@@ -9,11 +9,9 @@ from paddle_spmd._inference.description import WHOLE, Description, Dim
 from paddle_spmd._inference.operation import Operation, Strategy
 from paddle_spmd._inference.policy import Policy
 from paddle_spmd._prediction.execution import OpExecution, named_values
+from paddle_spmd._prediction.quirks import quirk_of
 from paddle_spmd._rules import RULES
 from paddle_spmd._sharding import Reduction, Sharding
-
-_VIEWS = "flatten_grad", "squeeze_grad", "unsqueeze_grad"
-"""These ops pass a partial gradient on, and do not reduce the tensor whose shape they read."""
 
 _Dims = Mapping[str, Sequence[Sequence[Dim]]]
 """For each operand and result by name, the dimensions of each of its tensors."""
@@ -58,15 +56,16 @@ class GradientRule:
                 considered.append(index)
         policy = Policy(stacks=True, heeds=considered)
         required, produced = policy.forward(self._operation, forward.mesh, preferred)
-        if name in _VIEWS or name == "expand_grad":
-            kept = range(len(current)) if name in _VIEWS else incoming
+        stays_partial = quirk_of(name).gradient_stays_partial
+        if stays_partial or name == "expand_grad":
+            kept = range(len(current)) if stays_partial else incoming
             required = tuple(
                 replace(required_sharding, partial=current[index].partial)
                 if index in kept
                 else required_sharding
                 for index, required_sharding in enumerate(required)
             )
-        if name in _VIEWS:
+        if stays_partial:
             produced = (replace(produced[0], partial=current[incoming[0]].partial),)
         return Strategy(required, produced)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
-from paddle_spmd._graph import Op, Operand, Value, all_values, forward_op_of, values_in
+from paddle_spmd._graph import RESHARD, Op, Operand, Value, all_values, forward_op_of, values_in
 from paddle_spmd._inference.merges import earliest
 from paddle_spmd._inference.operation import Operation, Strategy
 from paddle_spmd._inference.policy import has_conflict
 from paddle_spmd._prediction import quirks
 from paddle_spmd._prediction.context import Context
-from paddle_spmd._prediction.coverage import has_rule
 from paddle_spmd._prediction.execution import OpExecution, Port, attribute_value, named_values
 from paddle_spmd._prediction.gradients import GradientRule
 from paddle_spmd._rules import RULES
@@ -33,7 +33,8 @@ class OpPredictor:
     def is_unknown(self, *, dynamic: bool) -> bool:
         """Return whether Paddle may have a rule for the op, which no description can predict."""
         described = self._gradient if self.forward else self.described
-        return has_rule(self.op, dynamic=dynamic) and not described and self.op.name != OPTIMIZER_OP
+        is_own = self.op.name.removesuffix("_grad") in (OPTIMIZER_OP, RESHARD)
+        return quirks.has_rule(self.op, dynamic=dynamic) and not described and not is_own
 
     def predict(self, read: tuple[Sharding, ...], *, dynamic: bool) -> OpExecution:
         """Return how the op runs. `read` has the sharding of each value that `reads` returns."""
@@ -45,10 +46,16 @@ class OpPredictor:
         count = len(self._operands)
         current = read[:count]
         forward = self.forward.predict(read[count:], dynamic=dynamic) if self.forward else None
-        uses_rule = has_rule(self.op, dynamic=dynamic)
+        uses_rule = quirks.has_rule(self.op, dynamic=dynamic)
         found, has_axis_conflict = Strategy((), ()), False
         if self.op.name == OPTIMIZER_OP:
             found, uses_rule = Strategy((current[0], current[0]), ()), True
+        elif self.op.name == RESHARD:
+            target = _resharded(current[0], self.op.attributes["placements"], self.mesh)
+            found = Strategy((target,), (target,))
+        elif forward and forward.op.name == RESHARD:  # a gradient is placed as its tensor was
+            target = Sharding(forward["x"].before.dims)
+            found = Strategy((target,), (target,))
         elif uses_rule and forward and self._gradient:
             found = self._gradient.infer(forward, current)
         elif uses_rule and not forward and self.described:
@@ -98,7 +105,9 @@ class OpPredictor:
         given = [next(rest) if value else _ABSENT for value in slots]
         policy = quirks.runtime_policy(self.op, dynamic=dynamic)
         found = policy.forward(operation, self.mesh, given)
-        required, produced = quirks.runtime_strategy(self.op, operation, self.mesh, given, found)
+        if correct := quirks.quirk_of(self.op.name).correct:
+            found = correct(operation, self.mesh, given, found)
+        required, produced = found
         written = [v for item in self.op.results.values() for v in values_in(item) or [None]]
         strategy = Strategy(
             tuple(
@@ -119,9 +128,12 @@ class OpPredictor:
     @cached_property
     def described(self) -> tuple[Operation, list[Value | None]] | None:
         """The op as Paddle's rule sees it, and the value in each input, or None if absent."""
-        op = self.op
+        op, quirk = self.op, quirks.quirk_of(self.op.name)
         if (rule := RULES.get(op.name)) is None:
-            return None
+            if quirk.describe is None or op.name.endswith("_grad"):
+                return None
+            slots = [value for item in op.operands.values() for value in values_in(item) or [None]]
+            return Operation(quirk.describe(op), [v.shape if v else () for v in slots]), slots
         tensors = list(op.operands.values())[: len(rule.tensors)]
         names = [name for name in rule.attributes if name in op.attributes or name in op.operands]
         settings = {name: attribute_value(op, name) for name in names}
@@ -136,13 +148,24 @@ class OpPredictor:
         except ValueError:  # an attribute is computed at run time
             return None
         slots = [value for item in tensors for value in values_in(item) or [None]]
-        return quirks.runtime_description(op, operation), slots
+        if quirk.amend:
+            operation = Operation(quirk.amend(op, operation.description), operation.shapes)
+        return operation, slots
 
     @cached_property
     def _gradient(self) -> GradientRule | None:
         if self.forward is None or self.forward.described is None:
             return None
         return GradientRule(self.op, self.forward.op, *self.forward.described)
+
+
+def _resharded(current: Sharding, placements: Sequence[Sequence[Any]], mesh: Mesh) -> Sharding:
+    """Return the sharding after a reshard, which sets some mesh axes and leaves the others."""
+    chosen: dict[str, Any] = {axis: dim for dim, axes in enumerate(current.dims) for axis in axes}
+    chosen.update([*current.partial, *map(tuple, placements)])
+    dims = [[axis for axis in mesh if chosen.get(axis) == dim] for dim in range(len(current.dims))]
+    partial = {axis: role for axis in mesh if isinstance(role := chosen.get(axis), str)}
+    return Sharding.of(dims, partial)
 
 
 def _shape_of(operand: Operand) -> Shape | list[Shape]:

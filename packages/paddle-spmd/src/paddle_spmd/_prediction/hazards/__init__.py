@@ -11,6 +11,6 @@ from paddle_spmd._prediction.hazards import (  # noqa: F401
     resharding,
     static_mode,
 )
-from paddle_spmd._prediction.hazards.registry import Fault, find_faults
+from paddle_spmd._prediction.hazards.registry import CRASH, SLOW, WRONG, Fault, find_faults
 
-__all__ = ["Fault", "find_faults"]
+__all__ = ["CRASH", "SLOW", "WRONG", "Fault", "find_faults"]

@@ -7,6 +7,7 @@ from paddle_spmd._prediction.hazards.registry import (
     CRASH,
     MAKE_EVEN,
     REDUCE_FIRST,
+    SLOW,
     WRONG,
     hazard,
     sharding_axes,
@@ -38,6 +39,45 @@ def _mean_of_means(execution: OpExecution) -> bool:
 )
 def _uneven_shape(execution: OpExecution) -> object:
     return uneven_dims(execution, execution["out"], execution["out"].before)
+
+
+@hazard(
+    "reshape",
+    CRASH,
+    "it is the in-place reshape_, and its input has to be gathered",
+    "Call reshape instead.",
+)
+def _gathered_in_place(execution: OpExecution) -> object:
+    x = execution["x"]
+    return (
+        execution.dynamic
+        and execution.attribute_value("in_place")
+        and x.before.dims != x.after.dims
+    )
+
+
+@hazard(
+    "reshape",
+    WRONG,
+    "it is Tensor.view, which changes the shape of a distributed tensor and not that of its data",
+    "Call reshape instead.",
+)
+def _view(execution: OpExecution) -> object:
+    is_changed = execution["x"].value.shape != execution["out"].value.shape
+    return execution.dynamic and execution.attribute_value("is_view") and is_changed
+
+
+@hazard(
+    "reshape",
+    SLOW,
+    "a projection is sharded over more ranks than it has heads, as when there are more ranks than "
+    "KV heads, so Paddle moves it between the ranks in every layer",
+    "Use at most as many ranks as there are KV heads, or repeat the KV heads in the weights.",
+)
+def _more_ranks_than_heads(execution: OpExecution) -> bool:
+    if execution.context.idiom is not Idiom.HEADS:
+        return False
+    return execution.mesh.devices(execution["x"].before.dims[-1]) > execution["out"].value.shape[2]
 
 
 @hazard(

@@ -1,5 +1,6 @@
 """Gradient ops that fail where their forward ops are right."""
 
+from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import (
     ADDITIVE,
@@ -66,6 +67,16 @@ def _partial_input(execution: OpExecution) -> object:
 )
 def _partial_table(execution: OpExecution) -> bool:
     return Reduction.SUM in execution["weight"].kinds
+
+
+@hazard(
+    "reshape_grad",
+    CRASH,
+    "it is the gradient of Tensor.view, which has no kernel for a distributed tensor",
+    "Call reshape instead.",
+)
+def _view(execution: OpExecution) -> object:
+    return execution.dynamic and _forward(execution).attribute_value("is_view")
 
 
 @hazard("reshape_grad", WRONG, "it reshapes a partial maximum or minimum", REDUCE_FIRST)
@@ -159,9 +170,43 @@ def _batch_and_filters(execution: OpExecution) -> object:
     )
 
 
+@hazard(
+    "slice_grad strided_slice_grad",
+    CRASH,
+    "the slice is empty, and Paddle's gradient of it dies, even on replicated tensors",
+    "Leave out the empty slice, as in a rotary embedding that covers the whole head.",
+)
+def _empty_slice(execution: OpExecution) -> bool:
+    return execution.dynamic and 0 in execution["out_grad"].value.shape
+
+
 @hazard("argsort_grad", CRASH, "the sorted dimension is sharded", "Leave that dimension unsharded.")
 def _sorted_shards(execution: OpExecution) -> object:
     return execution["x"].before.dims[execution.attribute_value("axis")]
+
+
+@hazard(
+    "argsort",
+    CRASH,
+    "the sorted dimension is sharded, and its indices are cast to a float, so dynamic mode runs "
+    "its gradient",
+    "Detach the tensor before sorting it, or leave that dimension unsharded.",
+)
+def _sorted_indices(execution: OpExecution) -> object:
+    return execution.is_idiom(Idiom.SORTED_INDICES) and _sorted_shards(execution)
+
+
+@hazard(
+    "meshgrid_grad",
+    CRASH,
+    "an operand needs no gradient or a result is unused, and Paddle's gradient then dies",
+    "Build the grids with unsqueeze and tile.",
+    with_no_rule=True,
+)
+def _partly_used_grid(execution: OpExecution) -> object:
+    return execution.dynamic and (
+        execution.context.unread or execution.is_idiom(Idiom.ZERO_GRADIENT)
+    )
 
 
 @hazard("concat_grad", CRASH, "its rule cannot take vectors", "Give them a second dimension.")

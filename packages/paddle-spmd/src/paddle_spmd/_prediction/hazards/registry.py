@@ -6,7 +6,7 @@ from typing import NamedTuple
 from paddle_spmd._prediction.execution import OpExecution, Port
 from paddle_spmd._sharding import Reduction, Sharding
 
-WRONG, CRASH = "wrong", "crash"
+WRONG, CRASH, SLOW = "wrong", "crash", "slow"
 
 Condition = Callable[[OpExecution], object]
 
@@ -34,7 +34,7 @@ def hazard(
 
     Args:
         names: Ops separated by white space, `*` for any op, or `cpu` for any op on a CPU.
-        kind: `WRONG` or `CRASH`.
+        kind: `WRONG`, `CRASH` or `SLOW`.
         reason: The cause, as a clause about the op.
         fix: What the user can do, as a sentence.
         with_no_rule: Whether a named op has the hazard even when Paddle uses no rule for it.

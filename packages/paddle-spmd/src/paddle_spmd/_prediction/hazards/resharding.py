@@ -8,6 +8,7 @@ from paddle_spmd._prediction.hazards.registry import (
     hazard,
     uneven_dims,
 )
+from paddle_spmd._prediction.quirks import quirk_of
 
 
 def _ports_resharded_by(execution: OpExecution, kind: str) -> list[Port]:
@@ -78,3 +79,13 @@ def _no_cpu_collective(execution: OpExecution) -> object:
 )
 def _no_cpu_half(execution: OpExecution) -> bool:
     return any(p.value.dtype.endswith("float16") and p.before != p.after for p in execution.ports)
+
+
+@hazard(
+    "cpu",
+    CRASH,
+    "it is a fused kernel that Paddle has for GPUs only",
+    "If you run on GPUs, name their cluster preset. Otherwise turn the model's fused kernels off.",
+)
+def _no_cpu_kernel(execution: OpExecution) -> bool:
+    return not execution.op.backward and quirk_of(execution.op.name).is_gpu_only

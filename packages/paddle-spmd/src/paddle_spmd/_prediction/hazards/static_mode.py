@@ -1,5 +1,6 @@
 """Ops that are right in dynamic mode, and fail in a static program."""
 
+from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._prediction.hazards.registry import CRASH, WRONG, hazard
 
@@ -37,3 +38,17 @@ def _unmoved_gradient(execution: OpExecution) -> bool:
     return not execution.dynamic and any(
         port.before.dims != port.after.dims for port in execution.results
     )
+
+
+@hazard(
+    "add_grad",
+    CRASH,
+    "a sharded bias is added to a row-parallel product that has a transposed operand, and a static "
+    "program cannot differentiate that product",
+    "Replicate the bias, or transpose the operand before the product.",
+)
+def _scattered_product(execution: OpExecution) -> bool:
+    forward = execution.forward
+    if execution.dynamic or not forward or forward.context.idiom is not Idiom.TRANSPOSED_PRODUCT:
+        return False
+    return any(port.kinds and port.before.dims != port.after.dims for port in forward.operands)
