@@ -177,12 +177,12 @@ def cached(layer, x):
     return layer.cache[-1]
 
 
-def rewritten(layer, x):
-    """Has a size that depends on the data, so `trace` needs `to_static` to rewrite it."""
+def sampled(layer, x):
+    """Has a size that depends on the data, so `trace` runs some of its ops on sample data."""
     return cached(layer, x)[paddle.nonzero(x[0])[:, 0]]
 
 
-@pytest.mark.parametrize("function", [cached, rewritten])
+@pytest.mark.parametrize("function", [cached, sampled])
 def test_tracing_leaves_everything_unchanged(function):
     def state():
         return (
@@ -207,7 +207,7 @@ def test_tracing_leaves_everything_unchanged(function):
     assert model(paddle.ones([8, 4])).shape[1] == 4
 
 
-@pytest.mark.parametrize("function", [cached, rewritten])
+@pytest.mark.parametrize("function", [cached, sampled])
 def test_the_callers_mode_makes_no_difference(function):
     model = Calls(function)
     expected = computation(trace(model, X, training=True))
@@ -263,7 +263,7 @@ def branching(layer, x):
 @cases(
     ("function", "specs", "message"),
     {
-        "branch": (branching, X, "branches"),
+        "branch": (branching, X, r"test_trace.py:\d+ \(`if x.sum\(\) > 0:`\): it branches"),
         "dynamic_size": (cached, [InputSpec([None, 4], name="x")], "'x' .* give every size"),
         "bare_spec": (cached, X[0], "list of InputSpec"),
         "no_spec": (cached, None, "list of InputSpec"),
@@ -280,9 +280,9 @@ def branching(layer, x):
             "no floating output depends",
         ),
         "no_kernel": (
-            lambda layer, x: nn.functional.rms_norm(x, [4], layer.linear.bias),
+            lambda layer, x: nn.functional.softmax(layer.linear(x).astype("int64")),
             X,
-            "no .* rms_norm",
+            "no int64 kernel for softmax",
         ),
     },
 )

@@ -11,6 +11,7 @@ import numpy as np
 from paddle_spmd import _private
 from paddle_spmd._planning.check import check
 from paddle_spmd._planning.plan import Plan
+from paddle_spmd._prediction.quirks import warn_of_other_version
 from paddle_spmd._sharding import Sharding
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def apply(plan: Plan, layer: Model, *, ranks: Sequence[int] | None = None) -> Mo
 
     if not isinstance(plan, Plan) or not isinstance(layer, paddle.nn.Layer):
         raise ValueError("apply takes a plan, and then a paddle.nn.Layer")
+    warn_of_other_version(paddle.__version__)
     tensors = dict(named_tensors(layer))
     _check_fit(plan, tensors)
     placer = _Placer(plan, layer, ranks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle_spmd._sharding import Shape
+from paddle_spmd._sharding import Mesh, Shape, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,7 +12,7 @@ class Value:
     """A tensor in a graph. Two values are equal only if they are the same object."""
 
     shape: Shape
-    """A size that depends on the data is -1."""
+    """A size that depends on the data is -1, unless tracing assumed a value for it."""
     dtype: str
     itemsize: int
     layer: str = ""
@@ -27,6 +27,13 @@ class Value:
     def is_floating(self) -> bool:
         return "float" in self.dtype
 
+
+RESHARD = "reshard"
+"""The op for a `reshard` or `shard_tensor` in `forward`.
+
+Its attribute `placements` has a pair for each mesh axis that it sets: the axis, and a dimension to
+shard, None for replicated, or the name of a pending reduction. Other axes stay as they are.
+"""
 
 Operand = Value | tuple[Value, ...] | None
 
@@ -68,6 +75,10 @@ class Graph:
             buffers.
         loss: The loss of a training graph, or else None.
         gradients: The gradient of each trainable parameter that the loss depends on.
+        mesh: The mesh of the model's own placements, or None if it has none.
+        placements: The name and spec of each source that the model has sharded itself.
+        assumptions: What tracing had to assume, such as the branch of a guard, as sentences.
+        on_cpu: The graph that a CPU runs instead, where that differs: it has no flash attention.
 
     Example:
         ```python
@@ -88,6 +99,10 @@ class Graph:
     parameters: tuple[str, ...] = ()
     loss: Value | None = None
     gradients: Mapping[Value, Value] = field(default_factory=dict)
+    mesh: Mesh | None = None
+    placements: tuple[tuple[str, Spec], ...] = ()
+    assumptions: tuple[str, ...] = ()
+    on_cpu: "Graph | None" = None
 
     @property
     def training(self) -> bool:

@@ -1,9 +1,10 @@
 """The only module that names private or undocumented parts of Paddle. It imports them on use."""
 
+import ctypes
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -15,6 +16,11 @@ from paddle_spmd import _frameworks
 _CORE = "paddle.base.core"
 _RECORDERS = "paddle.jit.dy2static.parameter_recorder"
 _ABSENT = object()
+_C_DTYPES = (
+    *("undefined", "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32"),
+    *("int64", "float16", "float32", "float64", "bfloat16"),
+)
+"""The members of `C_DataType`, in Paddle's `device_ext.h`."""
 _PRINTED_ATTR = re.compile(
     r"shape: \[(.*?)\], process_ids: \[(.*?)\], dim_names: \[(.*?)\]\}, dim_mappings: \[(.*?)\], "
     r"batch_dim.* partial: (.*)split_factor"
@@ -186,10 +192,55 @@ def to_array(fetched: Any) -> Any:
     return fetched.__array__() if fetched._is_initialized() else None
 
 
-def missing_kernel(error: Exception) -> tuple[str, str] | None:
+def missing_kernel(error: BaseException) -> tuple[str, str] | None:
     """Return the op and the dtype, if the error says that Paddle has no kernel for them."""
     match = re.search(r"Check data type error for op: (\w+), .*?dtype: (\w+)", str(error))
     return (match[1], match[2]) if match else None
+
+
+def cpu_kernels() -> dict[str, set[str]]:
+    """Return the dtypes of each kernel that this build of Paddle can run on a CPU."""
+    found = _find(_CORE, "_get_registered_phi_kernels")("all")
+    pattern = re.compile(r"\(CPU, .*, (\w+)\)")
+    return {
+        name: {match[1] for key in keys if (match := pattern.match(str(key)))}
+        for name, keys in found.items()
+    }
+
+
+def kernel_alias(op: str) -> str:
+    """Return an unused kernel name that Paddle's check of dtypes takes for the op's own.
+
+    Legacy ops read their signature from any kernel of their name, so none may be added to it. An
+    in-place op's name is free, and for any other op the check also accepts the empty name.
+    """
+    return op if op.endswith("_") else ""
+
+
+def declare_kernel(name: str, dtype: str) -> None:
+    """Register a kernel for a device that does not exist, through Paddle's C API for plugins.
+
+    Paddle adds an op to a program only if some device has a kernel for its dtype. The kernel can
+    never be selected, and cannot be removed.
+    """
+    register, nothing = _kernel_registrar()
+    no_arguments = (ctypes.c_size_t(0), None) * 3  # its inputs, attributes and outputs
+    any_layout = 0
+    register(
+        *(name.encode(), b"paddle_spmd", _C_DTYPES.index(dtype), any_layout),
+        *(*no_arguments, nothing, nothing, None),
+    )
+
+
+@cache
+def _kernel_registrar() -> tuple[Any, Any]:
+    try:
+        library = ctypes.CDLL(_find("paddle.base", "libpaddle").__file__)
+        register = library.PD_RegisterPhiKernel
+    except (OSError, AttributeError) as error:
+        raise UnsupportedPaddleError("PD_RegisterPhiKernel") from error
+    register.restype = None
+    return register, ctypes.CFUNCTYPE(None)(lambda: None)
 
 
 def tensor_type(shape: Sequence[int], dtype: str) -> Any:
@@ -216,7 +267,7 @@ def ordinary_mode() -> Iterator[None]:
     paddle = import_paddle()
     lazy = _find("paddle.nn.initializer.lazy_init", "lazy_init_helper")()
     dynamic = nullcontext if paddle.in_dynamic_mode() else _find("paddle.base.dygraph", "guard")
-    with dynamic(), _replaced(lazy, "_state", False), paddle.enable_grad():
+    with dynamic(), replaced(lazy, "_state", False), paddle.enable_grad():
         yield
 
 
@@ -233,53 +284,149 @@ def building(program: Any) -> Iterator[None]:
     with (
         static_mode(),
         static.program_guard(program, static.Program()),
-        _replaced(sys, "tracebacklimit", 0),  # or each op formats and stores the call stack
+        replaced(sys, "tracebacklimit", 0),  # or each op formats and stores the call stack
     ):
         yield
 
 
 @contextmanager
-def capturing_tensors(program: Any) -> Iterator[Any]:
-    """Turn the eager tensors that ops use into parameters of `program`.
-
-    Afterwards, `get_params_with_values()` of what it yields lists the tensors and their values.
-    """
-    with _find("paddle.jit.dy2static.utils", "graph_tracing_guard")(program) as context:
-        yield context
-
-
-def intercept_operands(function: Callable[[Any], Any]) -> None:
-    """Pass each operand of each op through `function`, until the tracing in progress ends."""
-    capture = _find("paddle.pir.core", "_convert_into_value")
-    _find("paddle.pir.core", "set_static_op_arg_pre_cast_hook")(lambda x: function(capture(x)))
+def dynamic_mode() -> Iterator[None]:
+    """Run ops at once, in the middle of building a program."""
+    paddle = import_paddle()
+    with (
+        casting(None),
+        _find("paddle.base.dygraph.base", "to_static_mode_guard")(False),
+        _find("paddle.base.dygraph", "guard")(paddle.CPUPlace()),
+        paddle.no_grad(),
+    ):
+        yield
 
 
-def has_item_assignments(program: Any) -> bool:
-    """Return whether `x[i] = y` was traced, which takes effect only under `to_static`."""
-    key = _find(_RECORDERS, "_program_hash")(program)
-    return key in _find(_RECORDERS, "_global_inplace_map.params_dict")
+def auto_cast_arguments() -> dict[str, Any] | None:
+    """Return the arguments of the caller's `auto_cast`, even on a CPU, where Paddle ignores it."""
+    state = _find("paddle.amp.auto_cast", "amp_state")()
+    names = "custom_white_list", "custom_black_list", "level", "dtype", "use_promote"
+    return {name: state[name] for name in names} if state and state["enable"] else None
 
 
 @contextmanager
-def isolated_tracing() -> Iterator[None]:
-    """Leave nothing in Paddle's global records, even after a failure."""
-    parameters = _find(_RECORDERS, "_global_parameter_recorder")
-    _find("paddle.nn.layer.layers", "name_struct")
+def casting(arguments: Mapping[str, Any] | None) -> Iterator[None]:
+    """Enter `auto_cast` with these arguments, or turn it off."""
+    state = _find("paddle.amp.auto_cast", "amp_global_state")()
+    with (
+        replaced(state, "amp_dtype", state.amp_dtype),  # `auto_cast` does not restore it
+        import_paddle().amp.auto_cast(arguments is not None, **arguments or {}),
+    ):
+        yield
+
+
+def placeholder(name: str, shape: Sequence[int], dtype: Any) -> Any:
+    """Append an input to the current program. `static.data` scans the program at every call."""
+    return op_builder("data")(name, list(shape), dtype, _find(_CORE, "Place")())
+
+
+def holds_data(tensor: Any) -> bool:
+    return bool(_find("paddle", "Tensor._is_initialized")(tensor))
+
+
+def rebind(variable: Any, value: Any) -> None:
+    """Make a Python object that stands for one value of a program stand for another."""
+    _find("paddle.pir", "Value.value_assign")(variable, value)
+
+
+@contextmanager
+def intercepting_operands(convert: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass each op's operands, and each tensor that a layer reads of its own, through `convert`."""
+    recorder = _find(_RECORDERS, "_global_parameter_recorder")
+    with (
+        _find("paddle.base.dygraph.base", "to_static_mode_guard")(True),
+        _find("paddle.pir.core", "static_op_arg_cast_guard")(convert),
+        replaced(recorder, "get", lambda _program, tensor: convert(tensor)),
+        replaced(_find(_RECORDERS, "_global_inplace_map"), "params_dict", {}),
+        # It lists every op at every call of a layer, which takes quadratic time.
+        replaced(_owner("paddle.nn.layer.layers", "name_struct"), "name_struct", nullcontext),
+    ):
+        yield
+
+
+Patch = tuple[object, str, object]
+"""An object, the name of one of its attributes, and a replacement for it."""
+
+
+def recompute_patch(wrap: Callable[[Any], Any]) -> Patch:
+    """`fleet.utils.recompute(function, ...)` then calls `wrap(function)(...)`."""
+    return _owner("paddle.distributed.auto_parallel.interface", "recompute"), "recompute", wrap
+
+
+def reshard_patches(reshard: Callable[[Any, Any, Any], Any]) -> list[Patch]:
+    """`shard_tensor` and `reshard` then call `reshard(tensor, mesh, placements)`."""
+    ops, shortcut = _owner("paddle._C_ops", "reshard"), "_only_reshard_mesh_shape"
+    return [
+        (ops, "reshard", reshard),
+        (ops, "shard_tensor", reshard),
+        (_owner("paddle.distributed.auto_parallel.api", shortcut), shortcut, lambda *_: False),
+    ]
+
+
+def in_place_patches(wrap: Callable[[Any], Any]) -> list[Patch]:
+    """`add_` and its like then call `wrap(add)`. Paddle's own versions discard the result."""
+    module = _owner("paddle.utils.inplace_utils", "check_view_value")
+    return [
+        (module, "check_view_value", lambda _: False),
+        (module, "eval", lambda path: wrap(_find(*path.rsplit(".", 1)))),
+    ]
+
+
+def view_patches(view: Callable[..., Any]) -> list[Patch]:
+    """`view(x, shape_or_dtype)` then stands for `Tensor.view`, however the shape is spelled."""
+    paddle = import_paddle()
+    spelled = _find("paddle.utils.decorator_utils", "view_decorator")()(view)
+    functions = {"view": spelled, "view_as": lambda x, other, name=None: view(x, other.shape)}
+    return [(owner, *item) for owner in (paddle, paddle.pir.Value) for item in functions.items()]
+
+
+def attention_patches(choose: Callable[[bool], str]) -> list[Patch]:
+    """`choose(allows_flash)` then picks the kernel of `flash_attention` and of SDPA."""
+    flash = _owner("paddle.nn.functional.flash_attention", "_select_sdp")
+    sdpa = _owner("paddle.nn.functional.sdpa", "select_sdp_for_sdpa")
+    paddle, framework = import_paddle(), _owner("paddle.base.framework", "get_flags")
+    get_flags, choices = framework.get_flags, _owner("paddle.nn.attention.sdpa", "_backend_enabled")
+
+    def select(head_dim: int) -> str:
+        is_enabled = flash.SDPBackend.FLASH_ATTENTION in flash._get_enabled_backends()
+        return choose(is_enabled and head_dim <= 256)
+
+    def gpu_flags(names: str | Sequence[str]) -> dict[str, Any]:
+        fixed = {"FLAGS_flash_attn_version": 2, "FLAGS_cudnn_deterministic": False}
+        listed = [names] if isinstance(names, str) else names
+        return {name: fixed[name] if name in fixed else get_flags(name)[name] for name in listed}
+
+    return [
+        (choices, "_backend_enabled", dict.fromkeys(choices._backend_enabled, True)),
+        (flash, "_select_sdp", select),
+        (sdpa, "select_sdp_for_sdpa", lambda call: select(call.query_shape[-1])),
+        (framework, "get_flags", gpu_flags),
+        (paddle, "get_flags", gpu_flags),
+    ]
+
+
+def _owner(module: str, name: str) -> Any:
+    """Return a module, after checking that it has the name."""
+    _find(module, name)
+    return import_module(module)
+
+
+@contextmanager
+def patched(patches: Sequence[Patch]) -> Iterator[None]:
     with ExitStack() as stack:
-        for owner, name, replacement in (
-            (parameters, "params_dict", {}),
-            (parameters, "tensor2value", {}),
-            (_find(_RECORDERS, "_global_inplace_map"), "params_dict", {}),
-            # It lists every op at every call of a layer, which takes quadratic time.
-            (import_module("paddle.nn.layer.layers"), "name_struct", nullcontext),
-        ):
-            stack.enter_context(_replaced(owner, name, replacement))
+        for patch in patches:
+            stack.enter_context(replaced(*patch))
         yield
 
 
 @contextmanager
-def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original = getattr(owner, name, _ABSENT)
+def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
     try:
         yield

@@ -8,12 +8,12 @@ import numpy as np
 
 from paddle_spmd._graph import Graph, Op, Value, all_values, map_values, values_in
 from paddle_spmd._planning.annotations import resolve_annotations
-from paddle_spmd._planning.check import check
+from paddle_spmd._planning.check import Hazard, check, graphs_that_may_run
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.schedule import Schedule
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._private import import_paddle
-from paddle_spmd._sharding import Device
+from paddle_spmd._sharding import Device, Mesh
 from paddle_spmd._simulator import Array, VerificationError, assemble, distribute
 
 MAX_ELEMENTS = 100_000_000
@@ -28,6 +28,7 @@ _WORKSPACES = (
     "saved_mean",
     "saved_variance",
     "seed_offset",
+    "softmax_lse",
     "xshape",
 )
 
@@ -49,7 +50,8 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
 
     Each op runs with Paddle's CPU kernels on every device's shards, and the reassembled result is
     compared with the unsharded op's. The weights and inputs are random, and each partial value is
-    split into random terms.
+    split into random terms. Fused ops that only GPUs have are computed from plain ops. Unless the
+    cluster is one of GPUs, what a CPU runs in the place of flash attention is verified too.
 
     Args:
         plan: A plan for a small model.
@@ -77,9 +79,19 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
         ```
     """
     wrong = [hazard for hazard in check(plan) if hazard.kind == "wrong"]
-    graph, schedule = plan.graph, Schedule(plan.graph, plan.mesh)
-    _check_size(plan)
+    graphs = graphs_that_may_run(plan.graph, plan.cluster)
+    for graph in graphs:
+        _check_size(graph, plan.mesh)
     import_paddle()
+    errors = [error for graph in graphs for error in _errors(plan, graph, wrong, seed)]
+    if wrong:
+        raise VerificationError(str(wrong[0]))
+    return Verification(len(errors), max(errors, default=0.0))
+
+
+def _errors(plan: Plan, graph: Graph, wrong: Sequence[Hazard], seed: int) -> list[float]:
+    """Return the error of each op that runs on shards."""
+    schedule = Schedule(graph, plan.mesh)
     rng = np.random.default_rng(seed)
     arrays = {value: _random(value, graph, rng) for value in graph.sources.values()}
     executions, _ = schedule.run(
@@ -97,6 +109,7 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
                 f"{op.name} in layer {op.layer!r} cannot be run alone on random data, so this plan "
                 f"cannot be verified: {str(cause).strip()}"
             ) from cause
+        expected = list(map(_resized, all_values(op.results), expected))
         arrays.update(zip(all_values(op.results), expected, strict=True))
         try:
             if (error := _simulate(op, execution, operands, expected, rng)) is not None:
@@ -108,13 +121,10 @@ def verify(plan: Plan, *, seed: int = 0) -> Verification:
             raise VerificationError(
                 f"{op.name} in layer {op.layer!r}: {cause}.{next(causes, '')}"
             ) from None
-    if wrong:
-        raise VerificationError(str(wrong[0]))
-    return Verification(len(errors), max(errors, default=0.0))
+    return errors
 
 
-def _check_size(plan: Plan) -> None:
-    graph = plan.graph
+def _check_size(graph: Graph, mesh: Mesh) -> None:
     values = {*graph.sources.values(), *(v for op in graph.ops for v in all_values(op.results))}
     if (elements := sum(abs(prod(value.shape)) for value in values)) > MAX_ELEMENTS:
         raise ValueError(
@@ -123,9 +133,9 @@ def _check_size(plan: Plan) -> None:
             "vocabulary, batch and length that the mesh axes still divide, and give it the same "
             "shardings."
         )
-    if (devices := plan.mesh.devices(plan.mesh)) > MAX_DEVICES:
+    if (devices := mesh.devices(mesh)) > MAX_DEVICES:
         raise ValueError(
-            f"{plan.mesh} has {devices} devices, and the limit is {MAX_DEVICES}. Verify the same "
+            f"{mesh} has {devices} devices, and the limit is {MAX_DEVICES}. Verify the same "
             "shardings on smaller mesh axes."
         )
 
@@ -147,6 +157,13 @@ def _random(value: Value, graph: Graph, rng: np.random.Generator) -> Array:
         return np.asarray(rng.uniform(0.5, 1.5, value.shape))
     fan_in = prod(value.shape[1:]) if len(value.shape) > 3 else value.shape[-2]
     return np.asarray(rng.normal(size=value.shape) / max(fan_in, 1) ** 0.5)
+
+
+def _resized(value: Value, array: Array) -> Array:
+    """Give a result whose size depends on the data the size that tracing assumed."""
+    if array.shape == value.shape or -1 in value.shape or array.ndim != len(value.shape):
+        return array
+    return np.resize(array, value.shape)
 
 
 def _run(op: Op, operands: Sequence[Array], shapes: Sequence[Any] | None) -> list[Array]:

@@ -5,16 +5,21 @@ does not say which forward op each new op belongs to.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import reduce
 
 import paddle
 
 from paddle_spmd import _private
 from paddle_spmd._graph import Graph, Op, Value, all_values, values_in
+from paddle_spmd._pir.py_layers import PyLayerCall
 from paddle_spmd._pir.reader import Handle, Origin, Reader
+from paddle_spmd._pir.recomputation import with_recomputation
 
 
-def differentiate(reader: Reader) -> Graph:
+def differentiate(
+    reader: Reader, own_loss: Handle | None = None, py_layers: Sequence[PyLayerCall] = ()
+) -> Graph:
     """Append a loss and its backward pass to the reader's program, and return the graph."""
     parameters = dict.fromkeys(reader.sources[name] for name in reader.parameters)
     trainable = [v for v in parameters if v.is_floating and not reader.handles[v].stop_gradient]
@@ -23,20 +28,22 @@ def differentiate(reader: Reader) -> Graph:
             "there is nothing to differentiate: the model uses no trainable parameter. "
             "Unfreeze one, or trace with training=False."
         )
-    with _private.building(reader.program):
-        loss = _append_loss(reader)
-        handles = _Backward(reader, trainable).run(loss)
+    with _private.building(reader.program), _private.casting(None):
+        outputs = reader.outputs if own_loss is None else [reader.value_of(own_loss)]
+        loss = _append_loss(reader, outputs)
+        handles = _Backward(reader, trainable, py_layers).run(loss)
     if not handles:
         raise ValueError(
             "there is nothing to differentiate: no floating output depends on a trainable "
             "parameter. Look for detach() and no_grad(), or trace with training=False."
         )
     reader.read()
-    return reader.graph(loss, {value: reader.value_of(x) for value, x in handles.items()})
+    graph = reader.graph(loss, {value: reader.value_of(x) for value, x in handles.items()})
+    return with_recomputation(graph, reader.segments)
 
 
-def _append_loss(reader: Reader) -> Value:
-    means = [paddle.mean(reader.handles[value]) for value in reader.outputs if value.is_floating]
+def _append_loss(reader: Reader, outputs: Sequence[Value]) -> Value:
+    means = [paddle.mean(reader.handles[value]) for value in outputs if value.is_floating]
     if not means:
         raise ValueError(
             "there is nothing to differentiate: the model has no floating output. "
@@ -50,16 +57,24 @@ def _append_loss(reader: Reader) -> Value:
 
 
 class _Backward:
-    def __init__(self, reader: Reader, trainable: list[Value]) -> None:
+    def __init__(
+        self, reader: Reader, trainable: list[Value], py_layers: Sequence[PyLayerCall]
+    ) -> None:
         self.reader, self.handles, self.trainable = reader, reader.handles, trainable
         self.terms: dict[Value, list[Handle]] = defaultdict(list)
         """The terms of each value's gradient, with one term from each use of the value."""
         self.requires_grad = set(trainable)
         """The values through which a gradient can reach a trainable parameter."""
+        self.py_layers = {reader.value_of(call.outputs[-1]): call for call in py_layers}
+        """Each call of a `PyLayer`, by the last value that it computed."""
+        calls = {reader.value_of(x): call for call in py_layers for x in call.outputs}
         for op in reader.ops:
             if op.name == "assign_out_":  # Paddle marks its result as having no gradient
                 self.handles[op].result(0).stop_gradient = False
-            if not self.requires_grad.isdisjoint(all_values(op.operands)):
+            operands = all_values(op.operands)
+            if op.name == "assign" and (call := calls.get(all_values(op.results)[0])):
+                operands += map(reader.value_of, call.inputs)  # its forward may detach them
+            if not self.requires_grad.isdisjoint(operands):
                 self.requires_grad.update(filter(self._passes_gradient, all_values(op.results)))
 
     def run(self, loss: Value) -> dict[Value, Handle]:
@@ -67,9 +82,28 @@ class _Backward:
             self.terms[loss].append(paddle.full_like(self.handles[loss], 1))
             self.reader.mark(Origin(backward=True))
         for op in reversed(self.reader.ops):
+            for value in all_values(op.results):
+                if value in self.py_layers:
+                    self._run_own_backward(self.py_layers[value], op.layer)
             if any(value in self.terms for value in all_values(op.results)):
                 self._differentiate(op)
         return {value: self._gradient(value) for value in self.trainable if value in self.terms}
+
+    def _run_own_backward(self, call: PyLayerCall, layer: str) -> None:
+        """Trace a `PyLayer`'s backward. If that fails, its forward ops are differentiated."""
+        outputs = list(map(self.reader.value_of, call.outputs))
+        if self.terms.keys().isdisjoint(outputs):
+            return
+        incoming = list(map(self._gradient, outputs))
+        gradients = call.backward(incoming)
+        self.reader.mark(Origin(layer, backward=True))
+        if gradients is None:
+            self.terms.update({v: [x] for v, x in zip(outputs, incoming, strict=True)})
+            return
+        for handle, gradient in zip(call.inputs, gradients, strict=False):
+            value = self.reader.value_of(handle)
+            if gradient is not None and value in self.requires_grad:
+                self.terms[value].append(gradient)
 
     def _passes_gradient(self, value: Value) -> bool:
         if value not in self.handles or not (value.is_floating or "complex" in value.dtype):

@@ -25,6 +25,12 @@ def append(op: Op, arguments: Mapping[str, Any]) -> Handle:
         arguments: Its attributes, and handles for its operands. Those of `attribute_operands`
             may be numbers or lists instead.
     """
+    handle = next(x for x in call(op, arguments) if x is not None).get_defining_op()
+    return handle.operand_source(0).get_defining_op() if _is_unpacking(handle) else handle
+
+
+def call(op: Op, arguments: Mapping[str, Any]) -> list[Any]:
+    """Call an op's builder, and return its results. In dynamic mode, this runs the op."""
     build = _private.op_builder(op.name)
     if build is None:
         raise ValueError(f"Paddle has no way to build the op {op.name} of layer {op.layer!r} again")
@@ -34,8 +40,7 @@ def append(op: Op, arguments: Mapping[str, Any]) -> Handle:
     if arguments.get("flatten") and "flatten" not in parameters:
         arguments = {**arguments, "axis": None}
     built = build(*(_argument(arguments.get(name), kind) for name, kind in parameters.items()))
-    handle = next(x for x in paddle.utils.flatten(built) if x is not None).get_defining_op()
-    return handle.operand_source(0).get_defining_op() if _is_unpacking(handle) else handle
+    return list(paddle.utils.flatten(built))
 
 
 def unpacked(result: Handle) -> list[Handle]:

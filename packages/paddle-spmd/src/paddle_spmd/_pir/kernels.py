@@ -10,7 +10,8 @@ import numpy as np
 import paddle
 
 from paddle_spmd import _private
-from paddle_spmd._graph import Op, Operand, Value, all_values, forward_op_of, values_in
+from paddle_spmd._graph import RESHARD, Op, Operand, Value, all_values, forward_op_of, values_in
+from paddle_spmd._pir import fused_references
 from paddle_spmd._pir.builder import append, attribute_operands, unpacked
 from paddle_spmd._pir.quiet import quiet
 from paddle_spmd._pir.reader import Handle
@@ -98,6 +99,10 @@ def _compute(
     op: Op, arrays: dict[str, list[Any]], wanted: Mapping[str, list[Any]], floats: str
 ) -> dict[str, list[Any]]:
     forward = forward_op_of(op) or op
+    if forward.name == RESHARD:
+        return dict(zip(op.results, arrays.values(), strict=True))
+    if forward.name in fused_references.REFERENCES:
+        return fused_references.compute(op, forward, arrays)
     settings = dict(forward.attributes)
     for name in attribute_operands(forward):
         if name in arrays:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from paddle_spmd import _private
-from paddle_spmd._graph import Graph, Op, Operand, Value, all_values, values_in
+from paddle_spmd._graph import RESHARD, Graph, Op, Operand, Value, all_values, values_in
 from paddle_spmd._pir.constant_folding import READS_ONLY_SIZES, fold
 
 Handle = Any
@@ -22,6 +22,8 @@ class Origin(NamedTuple):
     layer: str = ""
     backward: bool = False
     forward: Op | None = None
+    segment: int = 0
+    """The number of the `recompute` call that ran the op, or 0."""
 
 
 class Reader:
@@ -31,6 +33,10 @@ class Reader:
         self.program = program
         self.origins: dict[int, Origin] = {}
         """Maps an op's id to the origin of that op and of the unmarked ops before it."""
+        self.extra_attributes: dict[int, dict[str, Any]] = {}
+        """By an op's id, what Paddle's op does not record. `placements` makes it a reshard."""
+        self.segments: dict[Op, int] = {}
+        """The ops that `recompute` runs again, each with the number of its call."""
         self.handles: dict[Op | Value, Handle] = {}
         self.ops: list[Op] = []
         self.sources: dict[str, Value] = {}
@@ -39,6 +45,7 @@ class Reader:
         self.outputs: tuple[Value, ...] = ()
         self._defined: dict[int, Operand] = {}
         self._overwritten: dict[int, Operand] = {}
+        self._owners: dict[int, Origin] = {}
         self._count = 0
 
     def mark(self, origin: Origin) -> None:
@@ -57,7 +64,7 @@ class Reader:
         self.inputs, self.parameters = tuple(inputs), tuple(parameters)
         for name, handle in reversed(list(sources.items())):  # a tied tensor has its first owner
             owner = "" if name in self.inputs else name.rpartition(".")[0]
-            self.origins[handle.get_defining_op().id()] = Origin(owner)
+            self._owners[handle.get_defining_op().id()] = Origin(owner)
         self.read()
         self.sources = {name: self.value_of(handle) for name, handle in sources.items()}
         self.outputs = tuple(value for x in outputs for value in values_in(self._operand(x)))
@@ -71,7 +78,20 @@ class Reader:
         for handle in reversed(handles):
             origins.append(self.origins.get(handle.id(), origins[-1]))
         for handle in handles:
-            self._read_op(handle, origins.pop())
+            origin = origins.pop()
+            self._read_op(handle, self._owners.get(handle.id(), origin))
+
+    def read_one(self, handle: Handle) -> Op | None:
+        """Read one op on its own. Its operands are new values, which know only plain constants."""
+        for source in filter(lambda x: x.initialized(), handle.operands_source()):
+            if source.get_defining_op().name() in ("pd_op.full", "pd_op.full_int_array"):
+                self.read_one(source.get_defining_op())
+            else:
+                self._define(source, describe(source))
+        self.ops.clear()
+        self._read_op(handle, Origin())
+        self._overwritten.clear()
+        return self.ops[0] if self.ops else None
 
     def value_of(self, handle: Handle) -> Value:
         (value,) = values_in(self._defined[handle.hash()])
@@ -94,6 +114,17 @@ class Reader:
             gradients=dict(gradients),
         )
 
+    def _differentiated(self, kind: str, operands: Sequence[Operand]) -> Op | None:
+        """Find the forward op of a gradient op that a `PyLayer` called itself, by its results."""
+        name = kind.partition(".")[2].removesuffix("_grad")
+        candidates = (op for op in reversed(self.ops) if op.name == name)
+        return next((op for op in candidates if next(iter(op.results.values())) in operands), None)
+
+    def _define(self, handle: Handle, item: Operand) -> None:
+        self._defined[handle.hash()] = item
+        if isinstance(item, Value):
+            self.handles[item] = handle
+
     def _operand(self, handle: Handle) -> Operand:
         key = handle.hash()
         return self._overwritten.get(key) or self._defined.get(key)
@@ -102,8 +133,8 @@ class Reader:
         kind = handle.name()
         if handle.num_regions():
             raise ValueError(
-                f"layer {origin.layer!r} branches or loops on a tensor's value, or has its own "
-                "backward function, which cannot be traced. Trace the layers inside on their own."
+                f"layer {origin.layer!r} branches or loops with an op of Paddle's control flow, "
+                "which cannot be traced. Trace the layers inside on their own."
             )
         operands = list(map(self._operand, handle.operands_source()))
         results: Sequence[Operand]
@@ -116,15 +147,18 @@ class Reader:
         else:
             results = [describe(result, origin.layer) for result in handle.results()]
             if not kind.startswith("builtin.") and kind not in _NOT_COMPUTATION:
+                if origin.backward and not origin.forward and kind.endswith("_grad"):
+                    origin = origin._replace(forward=self._differentiated(kind, operands))
                 op = _op(handle, operands, results, origin)
+                op = _amended(op, self.extra_attributes.get(handle.id(), {}))
+                if origin.segment:
+                    self.segments[op] = origin.segment
                 self.ops.append(op)
                 self.handles[op] = handle
                 results = list(op.results.values())
         for result, item in zip(handle.results(), results, strict=True):
             if item is not None:
-                self._defined[result.hash()] = item
-            if isinstance(item, Value):
-                self.handles[item] = result
+                self._define(result, item)
         # A trailing underscore marks an in-place op. `detach` has the mark, but writes nothing.
         if kind.endswith("_") and kind != "pd_op.share_data_":
             for result, operand in _private.overwritten_operands(handle).items():
@@ -166,7 +200,21 @@ def _op(
             read = {} if name in READS_ONLY_SIZES else read
     if origin.forward and name.endswith("_grad"):
         read = _named_after(origin.forward, read)
-    return Op(name, operands=read, attributes=attributes, results=written, **origin._asdict())
+    return Op(name, read, attributes, written, origin.layer, origin.backward, origin.forward)
+
+
+def _amended(op: Op, extra: Mapping[str, Any]) -> Op:
+    """Name the copies that stand for reshards, and drop a result that is never allocated."""
+    if "placements" in extra:
+        return replace(op, name=RESHARD, attributes=extra)
+    if op.forward and op.forward.name == RESHARD:
+        operands, results = {"out_grad": op.operands["x"]}, {"x_grad": op.results["out"]}
+        return replace(op, name=f"{RESHARD}_grad", operands=operands, results=results)
+    if op.attributes.get("return_softmax") is False and (unused := op.results.get("softmax")):
+        assert isinstance(unused, Value)
+        empty = replace(unused, shape=(*unused.shape[:-1], 0))
+        op = replace(op, results={**op.results, "softmax": empty})
+    return replace(op, attributes={**op.attributes, **extra}) if extra else op
 
 
 def _named_after(forward: Op, operands: Mapping[str, Operand]) -> dict[str, Operand]:

@@ -11,18 +11,17 @@ from paddle_spmd import _private
 from paddle_spmd._graph import Op, Operand, Value, all_values, map_values, values_in
 from paddle_spmd._pir.builder import append, attribute_operands, unpacked
 from paddle_spmd._pir.constant_folding import fold
-from paddle_spmd._pir.low_precision import LOW_PRECISION_DTYPES, WIDE_DTYPE
 from paddle_spmd._pir.reader import Handle, Origin, Reader
 from paddle_spmd._sharding import Shape
 
 
-def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_low_precision: bool) -> Reader:
+def replay(old: Reader, input_shapes: Mapping[str, Shape]) -> Reader:
     """Rebuild a program. Sizes that it reads from its own tensors become constants."""
-    new, state = Reader(paddle.static.Program()), _Replay(old, widen_low_precision)
+    new, state = Reader(paddle.static.Program()), _Replay(old)
     with _private.building(new.program):
         for index, (name, value) in enumerate(old.sources.items()):
             if value not in state.handles:
-                shape, dtype = input_shapes.get(name, value.shape), state.dtype(value.dtype)
+                shape, dtype = input_shapes.get(name, value.shape), value.dtype
                 state.bind(value, paddle.static.data(f"source{index}", shape, dtype))
         for op in old.ops:
             state.run(op)
@@ -33,14 +32,11 @@ def replay(old: Reader, input_shapes: Mapping[str, Shape], *, widen_low_precisio
 
 
 class _Replay:
-    def __init__(self, old: Reader, widen_low_precision: bool) -> None:
-        self.old, self.widen_low_precision = old, widen_low_precision
+    def __init__(self, old: Reader) -> None:
+        self.old = old
         self.handles: dict[Value, Handle] = {}
         self.known: dict[Value, Value] = {}
         """Each old value, with its new shape and constant."""
-
-    def dtype(self, old: str) -> Any:
-        return WIDE_DTYPE if self.widen_low_precision and old in LOW_PRECISION_DTYPES else old
 
     def bind(self, value: Value, handle: Handle, constant: Any = None) -> None:
         if value in self.old.handles:
@@ -72,8 +68,6 @@ class _Replay:
                 is_list = isinstance(item.constant, list) or prod(item.shape) == 1
                 arguments[name] = item.constant if is_list else [item.constant] * prod(item.shape)
         arguments |= op.attributes
-        if "dtype" in arguments:
-            arguments["dtype"] = self.dtype(arguments["dtype"])
         # These two record what was unknown when the op was first built.
         if "infer_flags" in arguments and all(v.constant is not None for v in all_values(settings)):
             arguments["infer_flags"] = [1] * len(arguments["infer_flags"])
@@ -86,9 +80,9 @@ class _Replay:
         shape = self.known.get(value, value).shape
         if prod(shape) == 1 and isinstance(constant, list):
             constant = constant[0]
-        handle = self.handles.get(value)
+        handle, dtype = self.handles.get(value), _private.data_type(value.dtype)
         if not isinstance(constant, list):
-            handle = paddle.full(shape, constant, self.dtype(value.dtype))
+            handle = paddle.full(shape, constant, dtype)
         elif handle is None:
-            handle = paddle.to_tensor(constant, self.dtype(value.dtype))
+            handle = paddle.to_tensor(constant, dtype)
         self.bind(value, handle, constant)

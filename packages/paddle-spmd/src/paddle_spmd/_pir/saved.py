@@ -16,9 +16,7 @@ _SAVE_AGAIN = "Save the model with paddle.jit.save, by this version of Paddle."
 _ROLES = {"w_0": "weight", "b_0": "bias"}
 
 
-def read_saved(
-    path: Path, input_spec: Sequence[Any] | None, *, widen_low_precision: bool
-) -> Reader:
+def read_saved(path: Path, input_spec: Sequence[Any] | None) -> Reader:
     reader = Reader(_load(path))
     ops = reader.program.global_block().ops
     calls = {op.id(): _call_of(op) for op in ops}
@@ -43,9 +41,7 @@ def read_saved(
     shapes = _input_shapes(inputs, input_spec)
     reader.read_forward(sources, inputs, parameters, outputs)
     is_dynamic = reader.has_dynamic_sizes or any(-1 in x.shape for x in inputs.values())
-    if is_dynamic or widen_low_precision:
-        return replay(reader, shapes, widen_low_precision=widen_low_precision)
-    return reader
+    return replay(reader, shapes) if is_dynamic else reader
 
 
 def _load(path: Path) -> Any:
