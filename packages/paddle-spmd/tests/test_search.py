@@ -1,15 +1,20 @@
 """`search` finds the same optimum as brute force, and matches Megatron's plan on a large model."""
 
+import os
+import signal
+import threading
 from functools import cache
 from itertools import product
 from math import inf
 
+import highspy
 import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_spmd as ps
+from paddle_spmd._planning.search import clock, tables
 from tests import zoo
 from tests.marks import forward_and_training
 from tests.models import MEGATRON, MLP, Calls, linear
@@ -171,3 +176,50 @@ def test_a_hazard_is_avoided_in_repeated_layers_that_move_the_sharded_dimension(
     unsafe = ps.propagate(graph, MESH_1D, {"x": (None, None, None, "mp")}, cluster=SLOW_DEVICES)
     assert ps.check(unsafe)
     assert ps.check(ps.search(graph, MESH_1D, cluster=SLOW_DEVICES)) == []
+
+
+@pytest.mark.slow
+def test_a_pruned_search_on_a_large_mesh_is_no_slower_than_hand_made_plans(monkeypatch):
+    monkeypatch.setattr(tables, "_MAX_EXACT_ROWS", 0)
+    _, graph = zoo.llama_7b()
+    mesh, batch = ps.Mesh(dp=8, mp=8), {"ids": ("dp", None)}
+    fully_sharded = {
+        key: tuple(axis or "dp" for axis in spec)
+        for key, spec in MEGATRON.items()
+        if len(spec) == 2
+    }
+    for shardings in MEGATRON, fully_sharded:
+        hand_made = ps.propagate(graph, mesh, batch | shardings, cluster="h100")
+        best = ps.search(graph, mesh, hand_made.memory_bytes, cluster="h100")
+        assert best.seconds <= hand_made.seconds
+        assert best.memory_bytes <= hand_made.memory_bytes
+        assert ps.check(best) == []
+        assert "A better plan may exist" in best.assumptions[0]
+
+
+def test_the_time_limit_holds_while_the_alternatives_are_listed(monkeypatch):
+    ticks, said = iter(range(10**9)), []
+    monkeypatch.setattr(clock, "monotonic", lambda: next(ticks) / 10)
+    with pytest.raises(TimeoutError, match="while listing the ways"):
+        ps.search(zoo.graph_of("llama", training=True), MESH_2D, time_limit=9, progress=said.append)
+    assert said[0] == "Listing the ways to run each op"
+    assert said[1].startswith(f"{said[0]} (")
+
+
+def test_ctrl_c_does_not_wait_for_a_solver_that_ignores_it(monkeypatch):
+    released, has_returned = threading.Event(), threading.Event()
+
+    def run(solver):
+        os.kill(os.getpid(), signal.SIGINT)
+        released.wait()
+        has_returned.set()
+
+    monkeypatch.setattr(highspy.Highs, "run", run)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            ps.search(zoo.graph_of("llama", training=False), MESH_1D)
+        assert not has_returned.is_set()
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, previous)

@@ -28,28 +28,34 @@ the step at which it exceeds the limit. Constraint 4 is for an answer that met t
 the solver's tolerance. Constraint 5 is added only once an answer violates it.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
-from time import monotonic
+from threading import Event, Thread
 
 import numpy as np
 
 from paddle_spmd._graph import Value
+from paddle_spmd._planning.search.clock import ADVICE, Clock
 from paddle_spmd._planning.search.tables import Agreement, Table, Tables
 from paddle_spmd._sharding import Sharding
 
 _SCALE = 1e6
 """Costs and bytes are scaled to about this, so that the solver's tolerances are far below them."""
+_BEAM_GAP = 0.01
+"""How near to its own optimum an answer must be, if the tables may have lost the true one."""
+_GRACE_SECONDS = 1.0
+"""How long the solver gets to stop. Some of its stages look at neither its clock nor a request."""
 
 
 class Program:
     """The program in the HiGHS solver. Constraints can be added between calls of `solve`."""
 
-    def __init__(self, tables: Tables, deadline: float) -> None:
+    def __init__(self, tables: Tables, clock: Clock) -> None:
         import highspy
 
-        self._tables, self._deadline = tables, deadline
+        self._tables, self._clock = tables, clock
+        self.ran_out_of_time = False
+        """Whether an answer was returned before it was known to be the best."""
         self._index: dict[Table, dict[int, int]] = {}
         seconds: list[float] = []
         for table in tables.tables:
@@ -67,7 +73,9 @@ class Program:
         self._last: dict[Table, int] = {}
 
         self._solver = solver = highspy.Highs()
-        for option, value in ("output_flag", False), ("mip_rel_gap", 0.0), ("threads", 1):
+        solver.HandleUserInterrupt = True
+        gap = 0.0 if tables.is_complete else _BEAM_GAP
+        for option, value in ("output_flag", False), ("mip_rel_gap", gap), ("threads", 1):
             solver.setOptionValue(option, value)
         count = self._peak + 2
         solver.addVars(count, np.zeros(count), np.array([1.0] * self._peak + [np.inf] * 2))
@@ -77,6 +85,7 @@ class Program:
                 for variable in index.values():
                     solver.changeColIntegrality(variable, highspy.HighsVarType.kInteger)
         for agreement in tables.agreements:
+            clock.check()
             self._agree(agreement)
 
     def _choose_one_row(self, table: Table) -> None:
@@ -136,18 +145,16 @@ class Program:
         # Half a byte of slack keeps rounding from excluding a plan that fits exactly.
         most = np.inf if limit is None else (limit + 0.5) / self._unit
         solver.changeColBounds(self._peak, 0, most)
-        solver.setOptionValue("time_limit", max(self._deadline - monotonic(), 0.0))
-        solver.run()
+        solver.setOptionValue("time_limit", max(self._clock.remaining, 0.0))
+        self._run()
         status, solution = solver.getModelStatus(), solver.getSolution()
         if status == highspy.HighsModelStatus.kInfeasible:
             return None
         if status != highspy.HighsModelStatus.kOptimal:
-            advice = "Raise time_limit, or pin some shardings."
             if not solution.value_valid:
-                raise TimeoutError(f"the solver stopped with no plan ({status.name[1:]}). {advice}")
-            warnings.warn(
-                f"the solver ran out of time, so a better plan may exist. {advice}", stacklevel=4
-            )
+                raise TimeoutError(f"the solver stopped with no plan ({status.name[1:]}). {ADVICE}")
+            self.ran_out_of_time = True
+
         values = solution.col_value
         self._last = {
             table: max(index, key=lambda row: values[index[row]])
@@ -155,6 +162,28 @@ class Program:
             if table.is_choice
         }
         return self._tables.choices(self._last)
+
+    def _run(self) -> None:
+        """Run the solver in a thread, so that this one can take Ctrl-C and keep the deadline."""
+        self._clock.check()
+        finished = Event()
+
+        def work() -> None:
+            try:
+                self._solver.run()
+            finally:
+                finished.set()
+
+        try:
+            Thread(target=work, name="paddle-spmd-solver", daemon=True).start()
+            while not finished.wait(0.1):
+                self._clock.report()
+                if self._clock.remaining < -_GRACE_SECONDS:
+                    self._clock.check()
+        finally:
+            if not finished.is_set():
+                self._solver.cancelSolve()
+                finished.wait(_GRACE_SECONDS)
 
     def _add_constraint(self, terms: Mapping[int, float], least: float, most: float) -> None:
         variables = np.fromiter(terms, np.int32, len(terms))

@@ -5,14 +5,20 @@ alternative. Each source has a table of its possible shardings. An op whose oper
 table only adds columns to it, so a chain of such ops costs no more variables. An op whose operands
 are in several tables gets a new table, which is their join. `program` then chooses one row of each
 table, such that tables agree on the values that they share.
+
+On a large mesh, the joins grow beyond what a solver can take. With a `width`, each table then keeps
+only that many rows: those whose steps so far are the fastest, need the least memory, or do well in
+both. This is a beam search, and may lose the optimum.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 from typing import NamedTuple
+
+import numpy as np
 
 from paddle_spmd._graph import Value
 from paddle_spmd._planning.check import may_run_on_cpu, modes
@@ -20,6 +26,7 @@ from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.costs import cost_of, local_bytes
 from paddle_spmd._planning.graph_analysis import GraphStep
 from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._planning.search.clock import Clock
 from paddle_spmd._planning.search.repeats import Repeats
 from paddle_spmd._prediction.hazards import find_faults
 from paddle_spmd._prediction.quirks import runtime_source_sharding
@@ -28,7 +35,19 @@ from paddle_spmd._sharding import Mesh, Sharding
 Layout = int
 """An index that stands for a value's sharding in each of Paddle's modes."""
 
-_MAX_ROWS = 2_000_000
+_MAX_EXACT_ROWS = 4000
+"""The largest join that is built without a `width`."""
+_CANDIDATES = 8
+"""How many times `width` rows a join may have, until its own op's cost can rank them."""
+_DECAY = 0.5
+"""The weight of the rows that lead to a row, in its score."""
+
+Score = tuple[float, float]
+"""The seconds and the bytes of a row's steps, and of the best rows that lead to it."""
+
+
+class TooManyRowsError(Exception):
+    """The tables need a `width`."""
 
 
 class Outcome(NamedTuple):
@@ -38,6 +57,7 @@ class Outcome(NamedTuple):
     seconds: float
     excess: float
     copies: int
+    result_bytes: int
 
 
 @dataclass(eq=False)
@@ -51,6 +71,7 @@ class Table:
     """Each row's time, if the step has enough computation to hide its overlapped collectives."""
     excess: list[float]
     """The time that each row is assumed to hide, less the computation that it offers for that."""
+    scores: list[Score]
     is_choice: bool = False
     agreements: list[int] = field(default_factory=list)
 
@@ -83,11 +104,27 @@ class Tables:
     """The tables of a whole graph, without the rows that lead to a hazard."""
 
     def __init__(
-        self, schedule: Schedule, pins: Mapping[Value, Sharding], cluster: Cluster, *, dynamic: bool
+        self,
+        schedule: Schedule,
+        pins: Mapping[Value, Sharding],
+        cluster: Cluster,
+        clock: Clock,
+        *,
+        dynamic: bool,
+        width: int | None,
+        tolerated: Collection[str] = (),
     ) -> None:
+        """`tolerated` are the kinds of hazard that do not rule out a row."""
         self.schedule, self._modes = schedule, modes(dynamic)
+        self._clock, self._width = clock, width
+        self.is_complete = True
+        """Whether no row was dropped for the sake of `width`."""
         on_cpu = may_run_on_cpu(schedule.graph, cluster)
-        self._is_safe = cache(lambda execution: not any(find_faults(execution, on_cpu=on_cpu)))
+        self._is_safe = cache(
+            lambda execution: all(
+                fault.kind in tolerated for fault in find_faults(execution, on_cpu=on_cpu)
+            )
+        )
         self._overlap = cluster.overlap
         self._cost = cache(lambda execution: cost_of(execution, cluster))
         self._layouts: list[tuple[Sharding, ...]] = []
@@ -108,6 +145,7 @@ class Tables:
         counts: Counter[Hashable] = Counter()
         first: dict[Hashable, _StepOutcomes] = {}
         for index, step in enumerate(schedule.steps):
+            clock.check(f"{100 * index // len(schedule.steps)}% of the ops, ")
             if schedule.analysis.is_distributed(step):
                 counts[step.op.layer, step.kind] += 1
                 key = repeats.shared_layer(step.op.layer), step.kind
@@ -168,14 +206,15 @@ class Tables:
             if shared.setdefault(key, value) is not value:
                 self._representative[value] = shared[key]
                 continue
-            options = [pins[value]] if value in pins else _shardings(value, self.schedule.mesh)
+            options = [pins[value]] if value in pins else [*_shardings(value, self.schedule.mesh)]
             layouts = [
                 self._layout_of(
                     tuple(runtime_source_sharding(option, dynamic=mode) for mode in self._modes)
                 )
                 for option in options
             ]
-            self._add_table({value: layouts}, len(layouts)).is_choice = True
+            sizes = (sum(self.schedule.persistent_bytes(value, option)) for option in options)
+            self._add_table({value: layouts}, [(0, size) for size in sizes]).is_choice = True
 
     def _run(self, step: GraphStep) -> _StepOutcomes:
         reads = [self._resolve(value) for value in step.reads]
@@ -192,7 +231,12 @@ class Tables:
         for row in table.alive:
             if outcome := self._outcome(step.kind, tuple([column[row] for column in columns])):
                 outcomes_of_step.outcomes[row] = outcome
-        self._keep(table, list(outcomes_of_step.outcomes))
+                seconds, size_so_far = table.scores[row]
+                table.scores[row] = seconds + outcome.seconds, size_so_far + outcome.result_bytes
+        rows = list(outcomes_of_step.outcomes)
+        if self._width and not table.is_choice:
+            rows = [rows[at] for at in self._best([table.scores[row] for row in rows], self._width)]
+        self._keep(table, rows)
         for index, value in enumerate(step.results):
             table.columns[value] = column = [0] * size
             for row, outcome in outcomes_of_step.outcomes.items():
@@ -230,6 +274,7 @@ class Tables:
     def _prune(self) -> None:
         """Drop the rows that no row of some other table agrees with, until none is left."""
         while self._unchecked:
+            self._clock.check()
             number = max(self._unchecked)
             first, first_values, second, second_values = self.agreements[number]
             groups = first.groups(first_values), second.groups(second_values)
@@ -260,28 +305,55 @@ class Tables:
         shared_columns = [[value for value in wanted if value in part.columns] for part in parts]
         header: list[Value] = []
         rows: list[tuple[Layout, ...]] = [()]
+        scores: list[Score] = [(0, 0)]
         for part, own in zip(parts, shared_columns, strict=True):
+            self._clock.check()
             known = [value for value in own if value in header]
             new = [value for value in own if value not in header]
             endings = defaultdict(list)
-            for layouts in part.groups(known + new):
-                endings[layouts[: len(known)]].append(layouts[len(known) :])
+            for layouts, members in part.groups(known + new).items():
+                seconds, size = map(min, zip(*map(part.scores.__getitem__, members), strict=True))
+                endings[layouts[: len(known)]].append((layouts[len(known) :], seconds, size))
             at = list(map(header.index, known))
-            if sum(len(endings[tuple(row[i] for i in at)]) for row in rows) > _MAX_ROWS:
-                raise ValueError(
-                    f"an op of layer {values[0].layer!r} can run in more than {_MAX_ROWS:,} ways "
-                    f"on {self.schedule.mesh}. Pin some shardings, or use fewer mesh axes."
-                )
-            rows = [row + end for row in rows for end in endings[tuple(row[i] for i in at)]]
+            matches = [endings[tuple([row[i] for i in at])] for row in rows]
+            if self._width is None and sum(map(len, matches)) > _MAX_EXACT_ROWS:
+                raise TooManyRowsError
+            joined = [
+                (row, end, (seconds + more_seconds, size + more_bytes))
+                for row, (seconds, size), ends in zip(rows, scores, matches, strict=True)
+                for end, more_seconds, more_bytes in ends
+            ]
+            if self._width:
+                best = self._best([score for *_, score in joined], _CANDIDATES * self._width)
+                joined = [joined[index] for index in best]
+            rows, scores = [row + end for row, end, _ in joined], [score for *_, score in joined]
             header += new
+        # Only differences matter, and the parts' common ancestors must not add up without bound.
+        least = [min(column) for column in zip(*scores, strict=True)]
+        scores = [
+            (_DECAY * (seconds - least[0]), _DECAY * (size - least[1])) for seconds, size in scores
+        ]
         columns = zip(*rows, strict=True) if rows else [()] * len(header)
-        table = self._add_table(dict(zip(header, columns, strict=True)), len(rows))
+        table = self._add_table(dict(zip(header, columns, strict=True)), scores)
         for part, own in zip(parts, shared_columns, strict=True):
             self._agree(Agreement(part, own, table, own))
         return table
 
-    def _add_table(self, columns: dict[Value, Sequence[Layout]], size: int) -> Table:
-        table = Table(list(range(size)), columns, [0.0] * size, [0.0] * size)
+    def _best(self, scores: Sequence[Score], count: int) -> Sequence[int]:
+        """Return the positions of the best scores in time, in memory and in both, in order."""
+        if len(scores) <= count:
+            return range(len(scores))
+        self.is_complete = False
+        seconds, sizes = np.array(scores).T
+        by_time, by_memory = (
+            np.lexsort(keys).argsort() for keys in ((sizes, seconds), (seconds, sizes))
+        )
+        ranks = np.minimum(3 * np.minimum(by_time, by_memory), by_time + by_memory)
+        return sorted(np.argsort(ranks, kind="stable")[:count].tolist())
+
+    def _add_table(self, columns: dict[Value, Sequence[Layout]], scores: list[Score]) -> Table:
+        size = len(scores)
+        table = Table(list(range(size)), columns, [0.0] * size, [0.0] * size, scores)
         self.tables.append(table)
         for value in columns:
             self._tables_of[value].append(table)
@@ -290,6 +362,7 @@ class Tables:
     def _outcome(self, kind: int, read: tuple[Layout, ...]) -> Outcome | None:
         """Return None if the step has a hazard, or needs a collective of unknown size."""
         if (kind, read) not in self._outcomes:
+            self._clock.check()
             self._outcomes[kind, read] = self._predict(kind, read)
         return self._outcomes[kind, read]
 
@@ -314,6 +387,10 @@ class Tables:
             seconds=cost.compute_seconds + cost.blocking_seconds + cost.overlapped_seconds - hidden,
             excess=hidden - cost.compute_seconds,
             copies=cost.copies,
+            result_bytes=sum(
+                local_bytes(port.value, port.after, self.schedule.mesh)
+                for port in executions[0].results
+            ),
         )
 
     def _layout_of(self, shardings: tuple[Sharding, ...]) -> Layout:
