@@ -12,7 +12,7 @@ import paddle_spmd as ps
 from paddle_spmd._prediction.hazards import registry
 from tests import zoo
 from tests.comparison import compare
-from tests.hazard_cases import CASES, CPU_ONLY, UNDEFINED, observe
+from tests.hazard_cases import CASES, CPU_ONLY, SLOW, UNDEFINED, observe
 from tests.models import MEGATRON, Calls, Llama
 from tests.partition_pass import partition
 from tests.ranks import RankError
@@ -57,10 +57,24 @@ def test_check_predicts_the_expected_outcome(name):
     hazards = ps.check(plan_of(name))
     predicted = {hazard.kind for hazard in hazards} if hazards else {"right"}
     assert predicted.intersection(CASES[name].expected.kinds), hazards
+    assert (predicted == {"slow"}) == (CASES[name].expected == SLOW)
 
 
 def recurrent_plan():
     return ps.propagate(ps.trace(nn.GRU(4, 4), [InputSpec([2, 3, 4])]), MESH, {})
+
+
+def fused_plan():
+    model = Calls(lambda layer, x: nn.functional.rms_norm(x, [4], layer.linear.bias)[0])
+    return ps.propagate(ps.trace(model, [InputSpec([2, 4])]), MESH, {}, cluster="cpu")
+
+
+def test_a_fused_kernel_is_a_hazard_only_on_cpus():
+    plan = fused_plan()
+    assert [(hazard.op, hazard.kind) for hazard in ps.check(plan)] == [("rms_norm", "crash")]
+    assert ps.check(ps.propagate(plan.graph, MESH, {})) == []
+    with pytest.raises(RuntimeError, match="kernel"):  # tracing has not given the CPU one
+        nn.functional.rms_norm(paddle.ones([2, 4]), [4], paddle.ones([4]))
 
 
 def run_recurrent(plan):
@@ -79,7 +93,7 @@ def test_a_recurrent_layer_dies_even_when_replicated(two_ranks):
 @pytest.mark.slow
 def test_every_hazard_has_a_case():
     plans = [plan_of(name, dynamic=dynamic) for name in CASES for dynamic in (False, True)]
-    plans.append(recurrent_plan())
+    plans += [recurrent_plan(), fused_plan()]
     found = {hazard.reason for plan in plans for hazard in ps.check(plan)}
     assert found == {fault.reason for fault in known_faults()}
 
@@ -108,6 +122,14 @@ def test_a_static_program_cannot_differentiate_two_axes_on_a_batch():
         partition_case(name)
     (hazard,) = ps.check(plan_of(name, dynamic=False, cluster="h100"))
     assert (hazard.op, hazard.kind, hazard.modes) == ("matmul_grad", "crash", ("static",))
+
+
+def test_a_static_program_cannot_differentiate_a_transposed_product_with_a_sharded_bias():
+    name = "transposed_row_parallel_product_with_a_sharded_bias"
+    with pytest.raises(RuntimeError, match="matmul grad infer spmd"):
+        partition_case(name)
+    (hazard,) = ps.check(plan_of(name, dynamic=False, cluster="h100"))
+    assert (hazard.op, hazard.kind, hazard.modes) == ("add_grad", "crash", ("static",))
 
 
 STATIC_CRASHES = {

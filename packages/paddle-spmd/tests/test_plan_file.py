@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import paddle
@@ -10,6 +11,8 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_spmd as ps
+from paddle_spmd._graph import values_in
+from paddle_spmd._planning.plan_file import is_plan
 from tests import zoo
 from tests.marks import cases
 from tests.models import Calls
@@ -65,6 +68,32 @@ def test_an_editor_may_save_it_again(encoding, tmp_path):
     text = json.dumps(json.loads(FIXTURE.read_text()), indent=2)
     (tmp_path / "plan.json").write_text(text, encoding, newline="\r\n")
     assert ps.Plan.load(tmp_path / "plan.json") == ps.Plan.load(FIXTURE)
+
+
+def structure(graph):
+    def shapes(named):
+        return [(name, [v.shape for v in values_in(item)]) for name, item in named.items() if item]
+
+    return [(op.name, shapes(op.operands), shapes(op.results)) for op in graph.ops]
+
+
+@pytest.mark.parametrize("has_order", [True, False], ids=["today", "release_0.1.0"])
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_a_tool_may_sort_the_keys(name, has_order, tmp_path):
+    graph, path = zoo.graph_of(name, training=True), tmp_path / "plan.json"
+    plan = ps.propagate(graph, MESH, zoo.random_shardings(graph, MESH, 0))
+    plan.save(path)
+    content = json.loads(path.read_text())
+    if not has_order:
+        for op in content["graph"]["ops"]:
+            del op["order"]
+    path.write_text(json.dumps(content, indent=2, sort_keys=True))
+    loaded = ps.Plan.load(path)
+    assert is_plan(path)
+    assert not has_order or structure(loaded.graph) == structure(graph)
+    again = ps.propagate(loaded.graph, MESH, loaded.shardings)
+    assert Counter(again.collectives) == Counter(plan.collectives)
+    assert ps.check(loaded) == ps.check(plan)
 
 
 @cases(

@@ -204,12 +204,25 @@ def test_ops_that_read_no_data_gather_none():
     assert plan_for(shapes_only).collectives == []
 
 
-def test_a_collective_of_unknown_size_is_refused():
+def test_a_collective_whose_size_depends_on_the_data_has_the_assumed_size():
     def data_dependent(layer, x):
         return nn.functional.softmax(paddle.nonzero(x[0]).astype("float32") * x.sum(1))
 
-    with pytest.raises(ValueError, match=r"softmax needs x resharded, .* depends on the data"):
-        plan_for(data_dependent)
+    plan = plan_for(data_dependent)
+    assert (plan.collectives[-1].kind, plan.collectives[-1].bytes) == ("all_gather", 4 * 4 * 4)
+    assert "depends on the data, and is taken to be [4, 1]" in plan.assumptions[0]
+
+
+def test_a_collective_of_unknown_size_is_refused(tmp_path):
+    class DataDependent(nn.Layer):
+        def forward(self, x):
+            return (paddle.nonzero(x[0]).astype("float32") * x.sum(1)).flip(1)
+
+    paddle.jit.save(DataDependent(), str(tmp_path / "m"), [InputSpec([8, 4], name="x")])
+    graph = trace(tmp_path / "m")
+    assert "counts as 1" in propagate(graph, MESH, {}).assumptions[0]
+    with pytest.raises(ValueError, match=r"flip needs x resharded, .* depends on the data"):
+        propagate(graph, MESH, {graph.inputs[0]: ("dp", None)})
 
 
 def test_caches_static_sublayers_and_absent_arguments():

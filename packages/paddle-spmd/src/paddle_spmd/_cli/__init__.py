@@ -32,7 +32,7 @@ app.command(epilog=_EXAMPLE("plan", "--memory 80GiB --output plan.json"))(model_
 
 @app.command("demo", epilog="Example: paddle-spmd demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Explain two shardings of a TransformerEncoder, search for the best, and find a hazard."""
+    """Choose a layout for Llama 70B, explain and search an encoder, and find a hazard."""
     from paddle_spmd._cli import demo
 
     with refusing(), shell.progress() as announce:

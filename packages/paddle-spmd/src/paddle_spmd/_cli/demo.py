@@ -1,4 +1,4 @@
-"""Explains two sets of shardings of an encoder, searches for the best, and finds a hazard."""
+"""Chooses a layout for Llama 70B, explains and searches an encoder, and finds a hazard."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +14,8 @@ from paddle_spmd._planning.search import search
 from paddle_spmd._private import import_paddle
 from paddle_spmd._sharding import Mesh, Spec
 from paddle_spmd._trace import trace
+from paddle_spmd._tuning.model_spec import ModelSpec
+from paddle_spmd._tuning.tune import tune
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH = 2, 1024, 16, 8, 512
 
@@ -28,9 +30,22 @@ PLANS = {
     "Megatron's sharding": MEGATRON,
     "The same, with linear2 sharded by column": MEGATRON | {"*.linear2.weight": (None, "mp")},
 }
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+    "vocab_size": 128256,
+}
 
 
 def run(announce: Callable[[str], None]) -> dict[str, Any]:
+    announce("Choosing a layout for Llama 70B")
+    llama = ModelSpec.from_config(LLAMA_70B)
+    tuned = tune(llama, devices=512, cluster="h100", global_batch=1024, seq_len=4096)[0]
+
     announce("Tracing the encoder")
     os.environ.setdefault("GLOG_minloglevel", "2")  # Paddle's tracer warns about its own calls
     paddle = import_paddle()
@@ -49,6 +64,12 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
 
     norm = trace(Norm(), [paddle.static.InputSpec([2], "float32", "x")])
     return {
+        "tuned": {
+            "layout": str(tuned.layout),
+            "seconds": tuned.seconds,
+            "memory_bytes": tuned.memory_bytes,
+            "mfu": tuned.mfu,
+        },
         "layers": LAYERS,
         "ops": len(graph.ops),
         "mesh": dict(mesh),
@@ -67,6 +88,11 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
+    tuned = result["tuned"]
+    yield (
+        f"Llama 70B on 512 H100s, for 1,024 sequences of 4,096 tokens: tune chooses "
+        f"{tuned['layout']}.\nA step takes {_costs(tuned)}, at an MFU of {tuned['mfu']:.0%}.\n"
+    )
     yield (
         f"A TransformerEncoder of {result['layers']} layers, traced to {result['ops']} ops, "
         f"on {Mesh(**result['mesh'])}.\n"

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from paddle_spmd._cli import units
 from paddle_spmd._cli.grouping import Row
-from paddle_spmd._cli.report import TOP_LAYER, Report, heading, outcome, totals, verdict
+from paddle_spmd._cli.report import TOP_LAYER, Report, heading, outcome, overflow, totals, verdict
 
 _COLOURS, _MAX_SHARDS_DRAWN = 4, 8
 _WIDTH, _HEIGHT = 32, 18
@@ -37,6 +37,8 @@ def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
 
 def _sections(report: Report) -> Iterator[str]:
     mesh = report["mesh"]
+    if sentence := overflow(report):
+        yield f'<p class="hazard"><strong>{sentence}</strong></p>'
     yield tiles(totals(report))
     yield f"<h2>Hazards</h2><p>{escape(verdict(report))}</p>"
     for hazard in report["hazards"]:
@@ -45,6 +47,8 @@ def _sections(report: Report) -> Iterator[str]:
             f"{escape(hazard['reason'])}.<br>Fix: {escape(hazard['fix'])}</p>"
         )
 
+    items = "".join(f"<li>{escape(text)}" for text in report["assumptions"])
+    yield f"<h2>Assumptions</h2><ul>{items}</ul>"
     yield (
         '<h2>Layers</h2><p class="note">A picture shows how the first and last dimensions are '
         'sharded. A shaded one is a partial value. <span class="key compute"></span> computing, '

@@ -37,21 +37,22 @@ def load(options: ModelOptions, announce: Callable[[str], None]) -> Job:
     """Check the options, and only then trace the model. A saved plan supplies missing options."""
     path = shell.expand_path(options.model)
     saved = Plan.load(path) if is_plan(path) else None
+    mesh = saved.mesh if saved else None
     if options.mesh is not None:
         mesh = parsing.mesh(options.mesh)
-    elif saved:
-        mesh = saved.mesh
-    else:
-        raise ValueError("name the devices, as --mesh dp=2,mp=4")
     if saved and not options.cluster:
         cluster = saved.cluster
     else:
         cluster = Cluster.preset(options.cluster or "default")
     cluster = replace(cluster, links={**cluster.links, **dict(map(_link, options.links or ()))})
-    cluster.check(mesh)
-    shardings: Annotations = {}
-    if options.shardings is not None:
-        shardings = shardings_file.read(shell.expand_path(options.shardings), mesh)
+
+    def checked_shardings(mesh: Mesh) -> Annotations:
+        cluster.check(mesh)
+        if options.shardings is None:
+            return {}
+        return shardings_file.read(shell.expand_path(options.shardings), mesh)
+
+    shardings = {} if mesh is None else checked_shardings(mesh)
     if saved:
         if options.inputs or (options.training and not saved.graph.training):
             raise ValueError(
@@ -62,6 +63,12 @@ def load(options: ModelOptions, announce: Callable[[str], None]) -> Job:
         announce(f"Tracing {shell.escape(options.model)}")
         graph = models.graph_of(options.model, options.inputs or (), training=options.training)
         dynamic = options.dynamic
+    if mesh is None:
+        if (mesh := graph.mesh) is None:
+            raise ValueError(
+                "the model has no placements of its own, so name the devices, as --mesh dp=2,mp=4"
+            )
+        shardings = checked_shardings(mesh)
     return Job(
         graph=graph, mesh=mesh, shardings=shardings, cluster=cluster, dynamic=dynamic, saved=saved
     )

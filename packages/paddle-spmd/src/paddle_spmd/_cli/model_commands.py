@@ -125,6 +125,7 @@ def plan(
                 cluster=loaded.cluster,
                 dynamic=loaded.dynamic,
                 time_limit=time_limit,
+                progress=announce,
             )
             if plan_path:
                 best.save(plan_path)

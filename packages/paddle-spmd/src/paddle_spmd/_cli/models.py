@@ -38,11 +38,27 @@ def graph_of(model: str, inputs: Sequence[str], *, training: bool) -> Graph:
                     "its inputs are not known. Give --input ids=8x1024:int64 for each, or have "
                     "the factory return the layer and a list of InputSpec."
                 )
-            return trace(layer, specs or own_specs, training=training)
+            return trace(layer, _by_keyword(layer, specs) or own_specs, training=training)
     except UnsupportedPaddleError:
         raise
     except (Exception, SystemExit) as error:  # the user's own code may raise anything
         raise ValueError(f"cannot trace {model}: {_describe_error(error)}") from error
+
+
+def _by_keyword(layer: Any, specs: list[Any]) -> list[Any] | dict[str, Any]:
+    """Pass the inputs by keyword if `forward` takes all their names, and otherwise by position."""
+    from paddle_spmd._pir.layers import parameters_of
+
+    if not hasattr(layer, "forward") or not all(spec and spec.name for spec in specs):
+        return specs
+    kinds = {name: parameter.kind.name for name, parameter in parameters_of(layer).items()}
+    named = {
+        name for name, kind in kinds.items() if kind in ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+    }
+    by_name = {spec.name: spec for spec in specs}
+    takes_any = "VAR_KEYWORD" in kinds.values() and len(named) < len(specs)
+    is_unambiguous = len(by_name) == len(specs) and "VAR_POSITIONAL" not in kinds.values()
+    return by_name if is_unambiguous and (takes_any or named >= by_name.keys()) else specs
 
 
 def _build(paddle: Any, model: str) -> tuple[Any, Any]:

@@ -17,10 +17,13 @@ Model = Annotated[
     str,
     typer.Argument(
         help="MODULE:FACTORY, FILE.py:FACTORY, a model saved by jit.save, or a saved plan. The "
-        "factory returns a layer, or a layer and its list of InputSpec."
+        "factory returns a layer, or a layer and its list or dict of InputSpec."
     ),
 ]
-Devices = Annotated[str | None, typer.Option("--mesh", help="The devices, such as dp=2,mp=4.")]
+Devices = Annotated[
+    str | None,
+    typer.Option("--mesh", help="The devices, such as dp=2,mp=4. By default, the model's own."),
+]
 Shardings = Annotated[
     str | None,
     typer.Option(
@@ -31,7 +34,11 @@ Shardings = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", help="Such as ids=8x1024:int64, or none. Give one for each argument."),
+    typer.Option(
+        "--input",
+        help="Such as ids=8x1024:int64, or none. Give one for each argument. They are passed by "
+        "keyword if forward has all of their names.",
+    ),
 ]
 Training = Annotated[bool, typer.Option("--training", help="Add the backward pass and AdamW.")]
 Dynamic = Annotated[bool, typer.Option("--dynamic", help="Model dynamic mode, not to_static.")]
@@ -46,7 +53,7 @@ Complete = Annotated[
 Top = Annotated[int, typer.Option(min=0, help="How many rows of collectives to show.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 Memory = Annotated[str | None, typer.Option(help="A device's limit, such as 80GiB.")]
-TimeLimit = Annotated[float, typer.Option(min=0, help="The solver's time limit, in seconds.")]
+TimeLimit = Annotated[float, typer.Option(min=0, help="The search's time limit, in seconds.")]
 Output = Annotated[str | None, typer.Option(metavar="FILE", help="Save the plan as JSON.")]
 
 

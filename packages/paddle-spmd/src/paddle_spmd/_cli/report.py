@@ -13,7 +13,7 @@ from paddle_spmd._cli import shardings_file, shell, units
 from paddle_spmd._cli.grouping import Row, fold
 from paddle_spmd._graph import Value
 from paddle_spmd._planning.annotations import resolve_annotations
-from paddle_spmd._planning.check import check
+from paddle_spmd._planning.check import OUTCOMES, check, graphs_that_may_run
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.propagate import Evaluation
 from paddle_spmd._planning.results import Collective
@@ -27,10 +27,13 @@ TOP_LAYER = "(model)"
 def summarize(plan: Plan, model: str) -> Report:
     """Build the report. Repeated layers share a row, whose `seconds` cover all of them."""
     collectives = fold(map(_collective_row, plan.collectives), ["seconds"])
-    sources = resolve_annotations(plan.graph, plan.mesh, plan.shardings)
-    run = Evaluation(Schedule(plan.graph, plan.mesh), sources, plan.cluster, dynamic=plan.dynamic)
+    graph = graphs_that_may_run(plan.graph, plan.cluster)[0]
+    sources = resolve_annotations(graph, plan.mesh, plan.shardings)
+    run = Evaluation(Schedule(graph, plan.mesh), sources, plan.cluster, dynamic=plan.dynamic)
     return {
         "model": model,
+        "fits": plan.fits,
+        "device_memory_bytes": plan.cluster.memory_bytes,
         "mesh": dict(plan.mesh),
         "training": plan.graph.training,
         "mode": "dynamic" if plan.dynamic else "static",
@@ -40,8 +43,11 @@ def summarize(plan: Plan, model: str) -> Report:
         "memory": plan.memory._asdict(),
         "shardings": shardings_file.folded(plan.shardings),
         "collectives": sorted(collectives, key=lambda row: -row["seconds"]),
-        "hazards": sorted(fold(map(asdict, check(plan))), key=lambda row: row["kind"] != "wrong"),
+        "hazards": sorted(
+            fold(map(asdict, check(plan))), key=lambda row: [*OUTCOMES].index(row["kind"])
+        ),
         "unknown_ops": plan.unknown_ops,
+        "assumptions": list(plan.assumptions),
         "layers": fold(_layers(plan, run), ["compute_seconds", "communication_seconds"]),
     }
 
@@ -55,7 +61,7 @@ def _collective_row(collective: Collective) -> Row:
 
 def _layers(plan: Plan, run: Evaluation) -> Iterator[Row]:
     """Yield a row for each layer, with only its own ops' costs, in the order of finishing."""
-    graph, schedule = plan.graph, run.schedule
+    graph, schedule = run.schedule.graph, run.schedule
 
     def tensor(name: str, value: Value) -> Row:
         sharding = run.sharding_of(value)
@@ -102,6 +108,14 @@ def heading(report: Report) -> str:
     return f"{report['model']} on {mesh}: {step}, in {report['mode']} mode"
 
 
+def overflow(report: Report) -> str | None:
+    """Return the sentence that comes first if the plan exceeds its devices' memory."""
+    if report["fits"]:
+        return None
+    needed, limit = (units.size(report[key]) for key in ("memory_bytes", "device_memory_bytes"))
+    return f"The plan does not fit: it needs {needed} a device, and a device has {limit}."
+
+
 def totals(report: Report) -> Iterator[tuple[str, str, str]]:
     """Yield each headline figure's name, value and detail."""
     share = report["communication_seconds"] / (report["seconds"] or 1)
@@ -124,19 +138,35 @@ def verdict(report: Report) -> str:
 
 
 def outcome(hazard: Row) -> str:
-    result = "gives a wrong result" if hazard["kind"] == "wrong" else "crashes"
+    result = OUTCOMES[hazard["kind"]]
     mode = f" in {hazard['modes'][0]} mode" if len(hazard["modes"]) == 1 else ""
     return f"{hazard['op']} {result}{mode}"
 
 
 def render_hazards(report: Report) -> Iterator[RenderableType]:
+    yield from _overflow(report)
+    yield from _findings(report)
+
+
+def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
+    yield from _overflow(report)
+    yield from _costs(report, top)
+
+
+def _overflow(report: Report) -> Iterator[RenderableType]:
+    if sentence := overflow(report):
+        yield Text(sentence, "bold red")
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
+    yield "Assumptions\n" + "".join(f"  {shell.escape(text)}\n" for text in report["assumptions"])
     for hazard in report["hazards"]:
         yield Text(shell.escape(f"{hazard['layer'] or TOP_LAYER}: {outcome(hazard)}"), "bold red")
         yield f"  Cause: {hazard['reason']}.\n  Fix: {hazard['fix']}\n"
     yield verdict(report)
 
 
-def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
+def _costs(report: Report, top: int) -> Iterator[RenderableType]:
     yield Text(shell.escape(heading(report)), "bold")
     yield "".join(f"{name}: {value} ({detail})\n" for name, value, detail in totals(report))
     rows, rest = report["collectives"][:top], report["collectives"][top:]
@@ -162,16 +192,22 @@ def render_costs(report: Report, top: int) -> Iterator[RenderableType]:
     if rest:
         seconds = units.seconds(sum(row["seconds"] for row in rest))
         yield f"{len(rest)} more rows take {seconds}. Raise --top to see them.\n"
-    yield from render_hazards(report)
+    yield from _findings(report)
 
 
 def render_plan(report: Report, top: int) -> Iterator[RenderableType]:
+    yield from _overflow(report)
     yield Text("Shardings, as --shardings takes them. All else is replicated.", "bold")
     yield "".join(f"{line}\n" for line in shardings_file.lines(report["shardings"]))
-    yield from render_costs(report, top)
+    yield from _costs(report, top)
 
 
 def render_failure(failure: Report) -> Iterator[RenderableType]:
     least = failure["least_memory_bytes"]
-    yield Text(f"It needs {units.size(least)} a device" if least else "No plan is safe", "bold red")
+    if least:
+        yield Text(f"It needs {units.size(least)} a device", "bold red")
+    else:
+        yield Text(
+            "No plan is safe" if "hazard" in failure["error"] else "No plan fits", "bold red"
+        )
     yield failure["error"]

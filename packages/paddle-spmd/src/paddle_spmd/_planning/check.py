@@ -7,9 +7,14 @@ from functools import cache
 from paddle_spmd._graph import Graph
 from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
+from paddle_spmd._planning.graph_analysis import analysis_of
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.schedule import Schedule
-from paddle_spmd._prediction.hazards import Fault, find_faults
+from paddle_spmd._prediction.hazards import CRASH, SLOW, WRONG, Fault, find_faults
+from paddle_spmd._prediction.quirks import quirk_of
+
+OUTCOMES = {WRONG: "gives a wrong result", CRASH: "crashes", SLOW: "wastes time and memory"}
+"""The words for each kind of hazard, the worst first."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,8 @@ class Hazard:
     `check` returns these. Printing one shows its op, layer, cause and fix in a sentence.
 
     Attributes:
-        kind: `wrong` for a silently wrong result, or `crash`.
+        kind: `wrong` for a silently wrong result, `crash`, or `slow` for a sharding that Paddle has
+            to undo, as when there are more ranks than KV heads.
         op: The name of Paddle's op.
         layer: The path of the layer that runs the op. It is empty for the top layer.
         reason: The cause.
@@ -36,8 +42,7 @@ class Hazard:
 
     def __str__(self) -> str:
         place = f"layer {self.layer!r}" if self.layer else "the top layer"
-        outcome = "gives a wrong result" if self.kind == "wrong" else "crashes"
-        return f"{self.op} in {place} {outcome}: {self.reason}. {self.fix}"
+        return f"{self.op} in {place} {OUTCOMES[self.kind]}: {self.reason}. {self.fix}"
 
 
 def check(plan: Plan) -> list[Hazard]:
@@ -45,6 +50,8 @@ def check(plan: Plan) -> list[Hazard]:
 
     Dynamic mode is always examined, since `apply` leads to it. Static mode is examined too, unless
     the plan was made with `dynamic=True`. The ops in `plan.unknown_ops` cannot be examined.
+    Unless the cluster is one of GPUs, what a CPU runs in the place of flash attention is examined
+    too.
 
     Args:
         plan: A plan from `propagate`, `search` or `Plan.load`.
@@ -71,9 +78,16 @@ def check(plan: Plan) -> list[Hazard]:
     """
     if not isinstance(plan, Plan):
         raise ValueError(f"expected a plan from propagate or search, not {type(plan).__name__}")
-    schedule = Schedule(plan.graph, plan.mesh)
-    sources = resolve_annotations(plan.graph, plan.mesh, plan.shardings)
-    on_cpu = may_run_on_cpu(plan.graph, plan.cluster)
+    found: dict[Hazard, None] = {}
+    for graph in graphs_that_may_run(plan.graph, plan.cluster):
+        found |= dict.fromkeys(_hazards(plan, graph))
+    return list(found)
+
+
+def _hazards(plan: Plan, graph: Graph) -> list[Hazard]:
+    schedule = Schedule(graph, plan.mesh)
+    sources = resolve_annotations(graph, plan.mesh, plan.shardings)
+    on_cpu = may_run_on_cpu(graph, plan.cluster)
     faults_at = cache(lambda execution: list(find_faults(execution, on_cpu=on_cpu)))
     runs = {dynamic: schedule.run(sources, dynamic=dynamic)[0] for dynamic in modes(plan.dynamic)}
     found: dict[tuple[str, str, Fault], set[str]] = defaultdict(set)
@@ -101,7 +115,19 @@ def modes(dynamic: bool) -> tuple[bool, ...]:
     return (True,) if dynamic else (False, True)
 
 
+def graphs_that_may_run(graph: Graph, cluster: Cluster) -> list[Graph]:
+    """Return the programs that the cluster's devices run, first the one that is to be priced."""
+    if graph.on_cpu is None or cluster.device == "gpu":
+        return [graph]
+    return [graph.on_cpu] if cluster.device == "cpu" else [graph, graph.on_cpu]
+
+
 def may_run_on_cpu(graph: Graph, cluster: Cluster) -> bool:
-    """A model with 16-bit weights is meant for GPUs: Paddle cannot even shard them on a CPU."""
+    return cluster.device == "cpu" or (cluster.device == "any" and not needs_gpus(graph))
+
+
+def needs_gpus(graph: Graph, *, but: str = "") -> bool:
+    """A model with 16-bit weights or a GPU's kernels is meant for GPUs, whatever the cluster."""
+    names = {kind.example.name.removesuffix("_grad") for kind in analysis_of(graph).kinds} - {but}
     is_low_precision = any(value.dtype.endswith("float16") for value in graph.sources.values())
-    return cluster.device == "cpu" or (cluster.device == "any" and not is_low_precision)
+    return is_low_precision or any(quirk_of(name).is_gpu_only for name in names)

@@ -8,7 +8,7 @@ from paddle_spmd._inference.merges import outermost
 from paddle_spmd._inference.operation import Operation
 from paddle_spmd._inference.policy import Policy
 from paddle_spmd._planning.schedule import Schedule
-from paddle_spmd._prediction.coverage import has_rule
+from paddle_spmd._prediction.quirks import has_rule
 from paddle_spmd._sharding import Axes, Mesh, Sharding
 
 _SPREAD_POLICY = Policy(outermost, stacks=True)

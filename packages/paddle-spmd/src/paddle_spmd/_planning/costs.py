@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from paddle_spmd._graph import Value
+from paddle_spmd._graph import Op, Value
 from paddle_spmd._planning.cluster import Cluster, group_of, group_seconds
+from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution, Port
 from paddle_spmd._prediction.predictor import OPTIMIZER_OP
+from paddle_spmd._prediction.quirks import quirk_of
 from paddle_spmd._sharding import Mesh, Shape, Sharding
 
-_VIEWS = {"flatten", "reshape", "share_data", "squeeze", "unsqueeze"}
-_LINEAR = {"add", "concat", "expand", "mean", "pad", "roll", "slice", "stack", "subtract", "sum"}
+_PRODUCTS = "matmul", "bmm", "linear_v2", "fused_gemm_epilogue"
+_FLASH = "flash_attn", "flashmask_attention"
+_ARITHMETIC_BOUND = "attention", "attn", "cholesky", "fft", "gemm", "matmul", "rnn", "solve", "svd"
+"""Parts of the names of ops whose arithmetic takes longer than their memory traffic."""
 _MOMENT_BYTES = 4
 FLASH_BACKWARD_RATIO = 2.5
 """Flash attention runs two products forward, and five backward, since it recomputes the scores."""
@@ -60,20 +64,28 @@ def optimizer_bytes(value: Value, sharding: Sharding, mesh: Mesh) -> int:
 def reads_data(op_name: str, operand: str) -> bool:
     """Return whether an op reads an operand's data. A linear op's gradient needs only shapes."""
     name = op_name.removesuffix("_grad")
-    is_linear_gradient = name != op_name and (name in _VIEWS or name in _LINEAR)
+    quirk = quirk_of(name)
+    is_linear_gradient = name != op_name and (quirk.is_view or quirk.is_linear)
     return not (is_linear_gradient or name.endswith("_like")) or operand.endswith("_grad")
 
 
 def cost_of(execution: OpExecution, cluster: Cluster) -> Cost:
     mesh, name = execution.mesh, execution.op.name
     transfers = []
+    # The user's real loss does not gather the model's whole output, as this op may.
+    is_stand_in = execution.context.idiom is Idiom.STAND_IN_LOSS
     for port, (kind, axis, before) in execution.collectives:
         size = local_bytes(port.value, before, mesh)
         position = execution.ports.index(port)
         overlaps = position in execution.context.weights and cluster.overlap > 0
         group, link = group_of(mesh, axis), cluster.links.get(axis)
         seconds = group_seconds(cluster, kind, size, group, link=link, is_bucketed=overlaps)
-        transfers.append(Transfer(kind, axis, size, seconds, position, overlaps))
+        transfers.append(
+            Transfer(kind, axis, size, 0 if is_stand_in else seconds, position, overlaps)
+        )
+    if is_stand_in:
+        written = local_bytes(execution.results[0].value, execution.results[0].after, mesh)
+        return Cost(cluster.op_seconds(0, 0, written), transfers, 0)
     kernel_shardings = [(port, port.after) for port in execution.operands] + [
         (p, p.before) for p in execution.results
     ]
@@ -84,11 +96,20 @@ def cost_of(execution: OpExecution, cluster: Cluster) -> Cost:
     if name == OPTIMIZER_OP:  # the parameter is written too, and the state is read and written
         parameter = execution.operands[0]
         traffic += sizes[0][1] + 2 * optimizer_bytes(parameter.value, parameter.after, mesh)
-    elif name.removesuffix("_grad") in _VIEWS:
+    elif quirk_of(name).is_view:
         traffic = 0
     itemsize = execution.operands[0].value.itemsize if execution.operands else 0
     copies = sum(size for port, size in sizes if port.before != port.after)
-    return Cost(cluster.op_seconds(_flops(execution), itemsize, traffic), transfers, copies)
+    flops = flops_of(execution)
+    if name.removesuffix("_grad") in _FLASH:
+        flops /= cluster.attention_efficiency
+    return Cost(cluster.op_seconds(flops, itemsize, traffic), transfers, copies)
+
+
+def has_uncounted_flops(op: Op) -> bool:
+    is_counted = op.name.endswith("_grad") or op.name in (*_PRODUCTS, *_FLASH)
+    is_heavy = op.name in ("addmm", "mv") or any(part in op.name for part in _ARITHMETIC_BOUND)
+    return is_heavy and not is_counted
 
 
 def _local_shape(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
@@ -96,7 +117,7 @@ def _local_shape(value: Value, sharding: Sharding, mesh: Mesh) -> Shape:
     return sharding.local_shape(shape, mesh)
 
 
-def _flops(execution: OpExecution) -> float:
+def flops_of(execution: OpExecution) -> float:
     """Count a product's operations, once for each gradient. Other ops are bound by memory."""
     name = execution.op.name.removesuffix("_grad")
     is_gradient = name != execution.op.name
@@ -104,7 +125,7 @@ def _flops(execution: OpExecution) -> float:
     def shape(port: Port) -> Shape:
         return _local_shape(port.value, port.after, execution.mesh)
 
-    if name in ("matmul", "bmm", "linear_v2", "fused_gemm_epilogue"):
+    if name in _PRODUCTS:
         left = shape(execution.operands[0])
         is_transposed = execution.attribute_value("transpose_x") or execution.attribute_value(
             "trans_x"
@@ -112,12 +133,14 @@ def _flops(execution: OpExecution) -> float:
         depth = left[-2 if is_transposed and len(left) > 1 else -1]
     elif "conv" in name and execution.all("filter"):
         depth = prod(shape(execution["filter"])[1:])
-    elif name == "flash_attn":
-        depth = 2 * shape(execution["k"])[1]
+    elif name in _FLASH:  # it skips the half of the scores that a causal mask hides
+        query, keys, values = (shape(execution[operand]) for operand in "qkv")
+        scores = prod(query[:3]) * keys[1] / (2 if execution.attribute_value("causal") else 1)
+        return 2 * scores * (query[3] + values[3]) * (FLASH_BACKWARD_RATIO if is_gradient else 1)
     elif name == "einsum" and not is_gradient:
         return 2 * prod(_einsum_sizes(execution).values())
     elif name == "einsum" and execution.forward:
-        return _flops(execution.forward) * len(execution.results)
+        return flops_of(execution.forward) * len(execution.results)
     else:
         return 0
     if name == "conv2d_transpose":

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from paddle_spmd._graph import Graph, Op, Value, all_values, forward_op_of, values_in
+from paddle_spmd._graph import RESHARD, Graph, Op, Value, all_values, forward_op_of, values_in
 from paddle_spmd._planning.costs import reads_data
 from paddle_spmd._prediction.context import Context, ContextFinder, Idiom
 from paddle_spmd._prediction.execution import named_values
@@ -43,11 +43,8 @@ class GraphAnalysis:
             Op(OPTIMIZER_OP, {"param": value, "grad": gradient}, {}, {}, value.layer, backward=True)
             for value, gradient in graph.gradients.items()
         ]
-        weights = [graph.sources[name] for name in graph.parameters]
         self.kinds: list[StepKind] = []
-        self.steps = list(
-            self._steps([*graph.ops, *updates], [*weights, *graph.gradients.values()])
-        )
+        self.steps = list(self._steps(graph, [*graph.ops, *updates]))
         self.derived = set(graph.sources.values())
         """The values that depend on a source. In dynamic mode, the others are plain tensors."""
         self.distributed_kinds: set[int] = set()
@@ -64,10 +61,11 @@ class GraphAnalysis:
 
     def is_distributed(self, step: GraphStep) -> bool:
         idiom = self.kinds[step.kind].context.idiom
-        return idiom is Idiom.TENSOR_ARGUMENT or not self.derived.isdisjoint(step.reads)
+        is_always = idiom is Idiom.TENSOR_ARGUMENT or step.op.name == RESHARD
+        return is_always or not self.derived.isdisjoint(step.reads)
 
-    def _steps(self, ops: Sequence[Op], weights: list[Value]) -> Iterator[GraphStep]:
-        neighbours = ContextFinder(ops, weights)
+    def _steps(self, graph: Graph, ops: Sequence[Op]) -> Iterator[GraphStep]:
+        neighbours = ContextFinder(graph, ops)
         numbers: dict[Hashable, int] = {}
         kind_of: dict[Op, int] = {}
         for op in ops:

@@ -29,6 +29,7 @@ class Plan:
         cluster: The hardware on which the time was modelled.
         dynamic: Whether the figures are for Paddle's dynamic mode, and not for a compiled program.
         graph: The graph that the plan was made for.
+        assumptions: What the prediction had to assume or leave out, as sentences.
     """
 
     mesh: Mesh
@@ -41,11 +42,17 @@ class Plan:
     cluster: Cluster = field(default_factory=Cluster.preset)
     dynamic: bool = False
     graph: Graph = field(default_factory=lambda: Graph({}, (), ()), compare=False)
+    assumptions: tuple[str, ...] = ()
 
     @property
     def memory_bytes(self) -> int:
         """The peak memory of a device: weights, gradients, optimizer state and activations."""
         return sum(self.memory)
+
+    @property
+    def fits(self) -> bool:
+        """Whether `memory_bytes` is within the cluster's, or that is not known."""
+        return self.cluster.memory_bytes is None or self.memory_bytes <= self.cluster.memory_bytes
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan and its graph as versioned JSON.
@@ -78,6 +85,7 @@ class Plan:
             cluster=self.cluster,
             dynamic=self.dynamic,
             graph=self.graph,
+            assumptions=self.assumptions,
         )
         plan_file.save(fields, path)
 
@@ -98,7 +106,8 @@ class Plan:
         return Plan(**plan_file.load(path)._asdict())
 
     def __repr__(self) -> str:
+        subject = "Plan" if self.fits else "Plan that exceeds its devices' memory,"
         return (
-            f"<Plan on {self.mesh}: {len(self.collectives)} collectives, {self.seconds:.3g} s, "
-            f"{self.memory_bytes:,} bytes a device>"
+            f"<{subject} on {self.mesh}: {len(self.collectives)} collectives, "
+            f"{self.seconds:.3g} s, {self.memory_bytes:,} bytes a device>"
         )

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
-from math import isfinite
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf, isfinite
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from paddle_spmd._planning.annotations import resolve_annotations
 from paddle_spmd._planning.cluster import Cluster
 from paddle_spmd._planning.files import write_atomically
 from paddle_spmd._planning.results import Collective, Memory
+from paddle_spmd._rules import RULES
 from paddle_spmd._sharding import Mesh, Sharding, Spec
 
 FORMAT, VERSION = "paddle-spmd-plan", 1
@@ -37,6 +38,7 @@ class PlanFields(NamedTuple):
     cluster: Cluster
     dynamic: bool
     graph: Graph
+    assumptions: tuple[str, ...]
 
 
 class _Op(msgspec.Struct):
@@ -47,6 +49,8 @@ class _Op(msgspec.Struct):
     layer: str
     backward: bool
     forward: _Index | None
+    order: str | None = None
+    """The names of the operands and then of the results, since a tool may sort their keys."""
 
 
 class _Graph(msgspec.Struct):
@@ -61,6 +65,10 @@ class _Graph(msgspec.Struct):
     outputs: list[_Index]
     loss: _Index | None
     gradients: list[tuple[_Index, _Index]]
+    mesh: list[tuple[str, int]] | None = None
+    placements: dict[str, _Spec] = {}
+    assumptions: list[str] = []
+    on_cpu: "_Graph | None" = None
 
 
 class _Output(msgspec.Struct):
@@ -81,6 +89,7 @@ class _File(msgspec.Struct):
     outputs: list[_Output]
     unknown_ops: list[str]
     graph: _Graph
+    assumptions: list[str] = []
 
 
 def save(plan: PlanFields, path: str | os.PathLike[str]) -> None:
@@ -97,16 +106,19 @@ def save(plan: PlanFields, path: str | os.PathLike[str]) -> None:
         outputs=[_Output(_spec(output), dict(sorted(output.partial))) for output in plan.outputs],
         unknown_ops=plan.unknown_ops,
         graph=_graph_record(plan.graph),
+        assumptions=list(plan.assumptions),
     )
     write_atomically(Path(path), msgspec.json.encode(record) + b"\n")
 
 
 def is_plan(path: Path) -> bool:
-    """Return whether a file begins as a plan does, and not as a saved model does."""
+    """Return whether a file is JSON that names the format, as a saved model does not."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return FORMAT.encode() in file.read(1024).replace(b"\0", b"")
+        if b"{" not in file.peek(1)[:1024]:
+            return False
+        return FORMAT.encode() in file.read(MAX_BYTES).replace(b"\0", b"")
 
 
 def load(path: str | os.PathLike[str]) -> PlanFields:
@@ -124,13 +136,14 @@ def load(path: str | os.PathLike[str]) -> PlanFields:
             f"version {VERSION}. Upgrade paddle-spmd."
         )
     try:
-        return _plan_fields(msgspec.convert(content, _File))
+        record = msgspec.convert(content, _File, strict=False)
+        return _plan_fields(record, is_sorted=list(content) == sorted(content))
     except (ValueError, TypeError, IndexError, KeyError) as error:
         raise ValueError(f"{path} is damaged ({error}). Save the plan again.") from None
 
 
-def _plan_fields(record: _File) -> PlanFields:
-    mesh, graph = Mesh(**dict(record.mesh)), _graph(record.graph)
+def _plan_fields(record: _File, *, is_sorted: bool) -> PlanFields:
+    mesh, graph = Mesh(**dict(record.mesh)), _graph(record.graph, is_sorted=is_sorted)
     resolve_annotations(graph, mesh, record.shardings)  # it raises if they do not fit the graph
     return PlanFields(
         mesh=mesh,
@@ -143,6 +156,7 @@ def _plan_fields(record: _File) -> PlanFields:
         cluster=record.cluster,
         dynamic=record.dynamic,
         graph=graph,
+        assumptions=tuple(record.assumptions),
     )
 
 
@@ -181,16 +195,21 @@ def _graph_record(graph: Graph) -> _Graph:
                 layer=op.layer,
                 backward=op.backward,
                 forward=ops[op.forward] if op.forward else None,
+                order=" ".join([*op.operands, *op.results]),
             )
             for op in graph.ops
         ],
         outputs=[values[value] for value in graph.outputs],
         loss=values[graph.loss] if graph.loss else None,
         gradients=[(values[value], values[grad]) for value, grad in graph.gradients.items()],
+        mesh=list(graph.mesh.items()) if graph.mesh else None,
+        placements={name: _spec(Sharding.of(spec)) for name, spec in graph.placements},
+        assumptions=list(graph.assumptions),
+        on_cpu=_graph_record(graph.on_cpu) if graph.on_cpu else None,
     )
 
 
-def _graph(record: _Graph) -> Graph:
+def _graph(record: _Graph, *, is_sorted: bool = False) -> Graph:
     values = [
         Value(tuple(shape), dtype, itemsize, layer, _decode_numbers(constant))
         for shape, dtype, itemsize, layer, constant in record.values
@@ -201,25 +220,31 @@ def _graph(record: _Graph) -> Graph:
             return tuple(values[index] for index in position)
         return None if position is None else values[position]
 
-    def operands(named: _Operands) -> dict[str, Operand]:
-        return {name: operand(position) for name, position in named.items()}
+    def operands(named: _Operands, order: list[str]) -> dict[str, Operand]:
+        return {name: operand(named[name]) for name in sorted(named, key=order.index)}
 
     ops: list[Op] = []
     for op in record.ops:
         attributes = {name: _decode_numbers(item) for name, item in op.attributes.items()}
         forward = None if op.forward is None else ops[op.forward]
+        order = [*op.operands, *op.results] if op.order is None else op.order.split()
+        if op.order is None and is_sorted:
+            order = _usual_order(op, forward)
         ops.append(
             Op(
                 name=op.name,
-                operands=operands(op.operands),
+                operands=operands(op.operands, order),
                 attributes=attributes,
-                results=operands(op.results),
+                results=operands(op.results, order[len(op.operands) :]),
                 layer=op.layer,
                 backward=op.backward,
                 forward=forward,
             )
         )
-    sources = {name: values[position] for name, position in record.sources.items()}
+    # Of a tied tensor's names, the first must stay first.
+    ranks = {name: rank for rank, name in enumerate([*record.inputs, *record.parameters])}
+    names = sorted(record.sources, key=lambda name: (record.sources[name], ranks.get(name, 0)))
+    sources = {name: values[record.sources[name]] for name in names}
     if missing := {*record.inputs, *record.parameters} - sources.keys():
         raise ValueError(f"its graph lacks {min(missing)!r}")
     return Graph(
@@ -230,7 +255,32 @@ def _graph(record: _Graph) -> Graph:
         parameters=tuple(record.parameters),
         loss=None if record.loss is None else values[record.loss],
         gradients={values[value]: values[gradient] for value, gradient in record.gradients},
+        mesh=Mesh(**dict(record.mesh)) if record.mesh else None,
+        placements=tuple((name, Sharding.of(x).spec) for name, x in record.placements.items()),
+        assumptions=tuple(record.assumptions),
+        on_cpu=_graph(record.on_cpu) if record.on_cpu else None,
     )
+
+
+def _usual_order(op: _Op, forward: Op | None) -> list[str]:
+    """Work out the `order` of an op whose keys were sorted. Release 0.1.0 did not write it."""
+
+    def ordered(names: Iterable[str], known: Sequence[str]) -> list[str]:
+        return sorted(names, key=lambda name: known.index(name) if name in known else len(known))
+
+    def position(name: str) -> float:
+        at = op.results[name]
+        return inf if at is None or at == [] else at if isinstance(at, int) else at[0]
+
+    if forward and op.name.endswith("_grad"):
+        rule = RULES.get(forward.name)
+        tensors = list(forward.operands)[: len(rule.tensors) if rule else None]
+        known = [*tensors, *forward.results, *(f"{name}_grad" for name in forward.results)]
+        gradients = [f"{name}_grad" for name in forward.operands]
+        return ordered(op.operands, known) + ordered(op.results, gradients)
+    known = [*RULES[op.name].tensors, *RULES[op.name].attributes] if op.name in RULES else []
+    # Values are numbered in the order of their definition.
+    return ordered(op.operands, known) + sorted(op.results, key=position)
 
 
 def _encode_numbers(item: Any) -> Any:

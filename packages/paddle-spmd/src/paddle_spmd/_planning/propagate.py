@@ -7,21 +7,24 @@ from itertools import accumulate
 from math import fsum
 
 from paddle_spmd._graph import Graph, Value, all_values
-from paddle_spmd._planning.annotations import Annotations, resolve_annotations
+from paddle_spmd._planning.annotations import Annotations, resolve_annotations, resolve_mesh
+from paddle_spmd._planning.assumptions import assumptions_of
+from paddle_spmd._planning.check import graphs_that_may_run
 from paddle_spmd._planning.cluster import Cluster, as_cluster, exposed_seconds
 from paddle_spmd._planning.completion import complete_shardings
 from paddle_spmd._planning.costs import cost_of, local_bytes
 from paddle_spmd._planning.plan import Plan
 from paddle_spmd._planning.results import Collective, Memory
 from paddle_spmd._planning.schedule import Schedule
+from paddle_spmd._prediction.context import Idiom
 from paddle_spmd._prediction.execution import OpExecution
 from paddle_spmd._sharding import Mesh, Shape, Sharding
 
 
 def propagate(
     graph: Graph,
-    mesh: Mesh,
-    shardings: Annotations,
+    mesh: Mesh | None = None,
+    shardings: Annotations | None = None,
     *,
     cluster: Cluster | str = "default",
     complete: bool = False,
@@ -34,10 +37,10 @@ def propagate(
 
     Args:
         graph: A graph from `trace`.
-        mesh: The devices.
+        mesh: The devices. By default, the mesh of the model's own placements.
         shardings: Specs such as `("dp", None)`, keyed by an input's name or by a glob over the
-            names of parameters and buffers. A later key overrides an earlier one. All other tensors
-            start replicated.
+            names of parameters and buffers. A later key overrides an earlier one. Other tensors
+            have the model's own placements, or else start replicated.
         cluster: The hardware, or the name of a `Cluster.preset`.
         complete: Also shard the weights that no key matches, to suit those that one does.
         dynamic: Predict Paddle's dynamic mode, and not a program compiled by `to_static`.
@@ -63,11 +66,13 @@ def propagate(
         print(collective.kind, collective.layer, collective.bytes)  # all_reduce 2 512
         ```
     """
-    schedule = Schedule(graph, mesh)
-    sources = resolve_annotations(graph, mesh, shardings)
+    mesh = resolve_mesh(graph, mesh)
+    hardware = resolve_cluster(cluster, mesh)
+    schedule = Schedule(graphs_that_may_run(graph, hardware)[0], mesh)
+    sources = resolve_annotations(schedule.graph, mesh, {} if shardings is None else shardings)
     if complete:
         sources = complete_shardings(schedule, sources, dynamic=dynamic)
-    return Evaluation(schedule, sources, resolve_cluster(cluster, mesh), dynamic=dynamic).plan(mesh)
+    return Evaluation(schedule, sources, hardware, dynamic=dynamic).plan(graph, mesh)
 
 
 def resolve_cluster(cluster: Cluster | str, mesh: Mesh) -> Cluster:
@@ -106,25 +111,29 @@ class Evaluation:
     def sharding_of(self, value: Value) -> Sharding:
         return self._shardings.get(value) or Sharding.replicated(len(value.shape))
 
-    def plan(self, mesh: Mesh) -> Plan:
+    def plan(self, traced: Graph, mesh: Mesh) -> Plan:
+        """`traced` is the graph that `trace` gave, of which this may be the variant for CPUs."""
         schedule, graph = self.schedule, self.schedule.graph
         predictors = [schedule.predictors[kind] for kind in schedule.analysis.distributed_kinds]
         unknown_ops = {p.op.name for p in predictors if p.is_unknown(dynamic=self.dynamic)}
         _, memory = self.peak_memory()
+        collectives = list(self._collectives())
+        shardings = {
+            name: self._sources.get(value, self.sharding_of(value)).spec
+            for name, value in graph.sources.items()
+        }
         return Plan(
             mesh=mesh,
-            collectives=list(self._collectives()),
+            collectives=collectives,
             outputs=list(map(self.sharding_of, graph.outputs)),
             unknown_ops=sorted(unknown_ops),
-            shardings={
-                name: self._sources.get(value, self.sharding_of(value)).spec
-                for name, value in graph.sources.items()
-            },
+            shardings=shardings,
             seconds=self.compute_seconds + self.exposed_seconds,
             memory=memory,
             cluster=self.cluster,
             dynamic=self.dynamic,
-            graph=graph,
+            graph=traced,
+            assumptions=tuple(assumptions_of(graph, mesh, shardings, self.cluster, collectives)),
         )
 
     def peak_memory(self) -> tuple[int, Memory]:
@@ -179,5 +188,8 @@ def _reason(execution: OpExecution, position: int) -> str:
     name, port = execution.op.name, execution.ports[position]
     if position >= len(execution.operands):
         return f"{name} gives {port.name} as {port.before}, and its tensor is {port.after}"
+    if execution.context.idiom is Idiom.HEADS and port.before.dims[-1] != port.after.dims[-1]:
+        heads, ranks = execution["out"].value.shape[2], execution.mesh.devices(port.before.dims[-1])
+        return f"reshape cannot split {port.before} into {heads} heads on {ranks} ranks"
     subject = name if execution.has_rule else f"{name} has no rule, so it"
     return f"{subject} needs {port.name} as {port.after}, not {port.before}"

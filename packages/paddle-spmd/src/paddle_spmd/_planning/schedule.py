@@ -15,10 +15,6 @@ class Schedule:
     """Runs a graph's steps symbolically, for any shardings of its sources."""
 
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
-        if not isinstance(graph, Graph):
-            raise ValueError(f"expected the graph that trace gives, not {type(graph).__name__}")
-        if not isinstance(mesh, Mesh):
-            raise ValueError(f"expected a Mesh, such as Mesh(dp=2, mp=4), not {mesh!r}")
         self.graph, self.analysis = graph, analysis_of(graph)
         self.steps = self.analysis.steps
         self.mesh = Mesh(**{axis: size for axis, size in mesh.items() if size > 1})
