@@ -189,6 +189,8 @@ def ask_through_compat(name, query):
 @pytest.mark.parametrize("name", DISTINCT_RULES)
 def test_the_answers_are_those_that_the_verifier_checks(name):
     for query in draw_queries(name, 16):
+        if name == "c_embedding" and query.outputs is not None:
+            continue  # Paddle registers the rule of the gradient as this op's backward rule.
         expected = query.answer()
         # For some ops, Paddle reports fewer outputs than the op has, or one more that is absent.
         count = REPORTED_OUTPUTS.get(name, len(expected.outputs))
@@ -291,3 +293,38 @@ def test_specs_on_two_meshes_are_refused():
     )
     with pytest.raises(ValueError, match="add: the specs need one process_mesh"):
         compat.get_phi_spmd_rule("add").infer_forward(x, y)
+
+
+@cases(
+    "query",
+    {
+        "one_spec_in_a_list": ("pad", [sharded(0, -1)], [0, 0, 1, 1], 0),
+        "scalar_index_with_a_mapping": ("gather", sharded(-1, 0), Tensor([], [0]), 1),
+        "sections_of_another_size": ("split", sharded(0, -1), [3, 3], 1),
+    },
+)
+def test_a_careless_call_gets_paddles_answer(query):
+    assert ask(*query) == ask(*query, library=PADDLES)
+
+
+def test_spare_attributes_and_stale_output_sizes_are_ignored():
+    assert ask("softmax", sharded(0, 1), 1, "spare") == ask("softmax", sharded(0, 1), 1)
+    query = "reshape", Tensor([12, 8], [-1, -1]), Tensor([4, 3, 8], [0, -1, 1]), [96]
+    assert ask(*query, backward=True) == ([[0, 1]], [[0, -1, 1]])
+
+
+def test_an_absent_tensor_may_have_the_shape_0():
+    x = compat.DistTensorSpec([8, 8], compat.TensorDistAttr([[0], []], OURS.mesh))
+    absent = compat.DistTensorSpec([0], compat.TensorDistAttr())
+    inputs, outputs = OURS.get_rule("layer_norm").infer_forward(x, absent, absent, 1e-5, 1)
+    assert (inputs[2].dims_mapping, outputs[0].dims_mapping) == ([-1], [0, -1])
+
+
+def test_dims_mapping_gives_the_largest_of_several_mesh_dimensions():
+    with pytest.warns(UserWarning, match="read multi_dims_mapping"):
+        assert compat.TensorDistAttr([[0, 1], []], OURS.mesh).dims_mapping == [1, -1]
+
+
+def test_the_backward_rule_of_c_embedding_is_that_of_its_gradient():
+    query = "c_embedding", sharded(1, -1), sharded(0, -1), sharded(0, -1, -1), 0, -1
+    assert ask(*query, backward=True) == ask(*query, backward=True, library=PADDLES)

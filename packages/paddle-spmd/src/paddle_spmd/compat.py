@@ -4,6 +4,7 @@ The names and signatures follow those in `paddle.base.core`. Mesh dimensions are
 -1 means that a tensor dimension is not sharded.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,8 +13,12 @@ from typing import Any
 import numpy as np
 
 from paddle_spmd import _private
+from paddle_spmd._inference.description import Description, Factor
+from paddle_spmd._inference.operation import Operation, Strategy
+from paddle_spmd._inference.policy import Policy
 from paddle_spmd._rules import RULES, Rule, find_rule
 from paddle_spmd._rules.call import Call, plain
+from paddle_spmd._rules.leniency import lenient_call
 from paddle_spmd._sharding import Mesh, Reduction, Shape, Sharding
 
 __all__ = [
@@ -141,12 +146,18 @@ class TensorDistAttr:
     def dims_mapping(self) -> list[int]:
         """The mesh dimension that shards each tensor dimension, or -1. It can be assigned to.
 
-        Raises:
-            ValueError: It is read while several mesh dimensions shard one tensor dimension.
+        If several mesh dimensions shard one, this gives the largest and warns, as Paddle does.
         """
-        if any(len(dims) > 1 for dims in self.multi_dims_mapping):
-            raise ValueError("a dimension is sharded more than once: read multi_dims_mapping")
-        return [dims[0] if dims else -1 for dims in self.multi_dims_mapping]
+        if all(len(dims) < 2 for dims in self.multi_dims_mapping):
+            return [dims[0] if dims else -1 for dims in self.multi_dims_mapping]
+        warnings.warn(
+            "a dimension is sharded more than once: read multi_dims_mapping", stacklevel=2
+        )
+        sizes = dict(enumerate(self.process_mesh.shape if self.process_mesh else ()))
+        return [
+            max(dims, key=lambda dim: sizes.get(dim, 0), default=-1)
+            for dims in self.multi_dims_mapping
+        ]
 
     @dims_mapping.setter
     def dims_mapping(self, mapping: Iterable[int]) -> None:
@@ -204,9 +215,6 @@ class DistTensorSpec:
 
         Returns:
             The mesh dimension that shards each tensor dimension, or -1.
-
-        Raises:
-            ValueError: Several mesh dimensions shard one tensor dimension.
         """
         return self.dist_attr.dims_mapping
 
@@ -342,9 +350,12 @@ def _infer(rule: Rule, backward: bool, arguments: Sequence[Any]) -> _Result:
     mesh = meshes[0] if meshes else None
     for other in meshes:
         if other is not mesh and _identity(other) != _identity(mesh):
-            raise ValueError(f"{rule.name}: the specs need one process_mesh, and have {meshes}")
+            # Backward inference places everything on the inputs' mesh, whatever the outputs had.
+            input_meshes = meshes[: len(_flat(tensors[: len(rule.tensors)]))]
+            if not backward or any(other is own for own in input_meshes):
+                raise ValueError(f"{rule.name}: the specs need one process_mesh, and have {meshes}")
     if mesh is None:
-        _check_nesting(rule, tensors)
+        _nested(rule, tensors)
         raise ValueError(f"{rule.name}: the specs need one process_mesh, and have none")
     query = rule, backward, tuple(mesh.shape), tuple(tensors)
     attributes = arguments[len(tensors) :]
@@ -450,41 +461,80 @@ def _grid(shape: tuple[int, ...], ids: tuple[int, ...], names: tuple[str, ...]) 
     return ProcessMesh(np.reshape(ids, shape), names if len({*names}) == len(shape) else None)
 
 
-def _check_nesting(rule: Rule, tensors: Sequence[Any]) -> None:
+def _nested(rule: Rule, tensors: Sequence[Any]) -> list[Any]:
+    """Check where the lists are. As in Paddle, a list of one spec may stand for that spec."""
+    nested = list(tensors)
     for index, name in enumerate(rule.tensors):
-        if index == len(tensors) or (type(tensors[index]) is _SpecList) != (name in rule.lists):
+        is_list = index < len(nested) and type(nested[index]) is _SpecList
+        if is_list and name not in rule.lists and len(nested[index]) == 1:
+            nested[index] = nested[index][0]
+        elif index == len(nested) or is_list != (name in rule.lists):
             wanted = (f"a list for {name}" if name in rule.lists else name for name in rule.tensors)
             raise ValueError(f"{rule.name}: expected specs for {', '.join(wanted)} first")
+    return nested
+
+
+def _is_placeholder(rule: Rule, spec: Any) -> bool:
+    """Return whether a spec is one of Paddle's ways to pass a scalar or an absent tensor."""
+    if type(spec) is _SpecList:
+        return False
+    shape, dims, _ = spec
+    return (shape == (0,) and (not dims or rule.name.endswith("_norm"))) or (
+        not shape and len(dims) == 1
+    )
 
 
 def _answer(
-    rule: Rule, backward: bool, sizes: tuple[int, ...], tensors: tuple[Any, ...], *attributes: Any
+    rule: Rule, backward: bool, sizes: tuple[int, ...], given: tuple[Any, ...], *attributes: Any
 ) -> tuple[list[Any], list[_AttrFields]]:
-    _check_nesting(rule, tensors)
-    count = len(rule.tensors)
+    nested, count, mesh = _nested(rule, given), len(rule.tensors), _mesh(sizes)
+    tensors = [((), (), spec[2]) if _is_placeholder(rule, spec) else spec for spec in nested]
+    if backward and rule.name == "c_embedding" and len(tensors) == 3:
+        gradient = _embedding_gradient(rule, mesh, tensors)
+        return [*map(_attr_fields, gradient.inputs)], [*map(_attr_fields, gradient.outputs)]
     shapes = [
         [list(spec[0]) for spec in item] if type(item) is _SpecList else list(item[0])
         for item in tensors[:count]
     ]
     # A generic rule's last tensor parameter is the list of outputs.
     input_count = count - 1 if rule.takes_outputs else count
-    inputs, outputs = tensors[:input_count], tensors[input_count:]
+    inputs, outputs = tensors[:input_count], _flat(tensors[input_count:])
     if len(tensors) > count and not backward:  # such as dropout's seed, which no rule looks at
         attributes = (*(DistTensorSpec(spec[0]) for spec in _flat(tensors[count:])), *attributes)
-    call, mesh = Call(rule, *shapes, *attributes), _mesh(sizes)
+    call = lenient_call(rule, shapes, attributes, [spec[0] for spec in outputs if backward])
     reported = _private.REPORTED_OUTPUTS.get(rule.name, len(call.description.outputs))
     if backward:
-        strategy = call.backward(mesh, _wanted(rule, call, _flat(outputs), reported))
+        strategy = call.backward(mesh, _wanted(rule, call, outputs, reported))
     else:
         strategy = call.forward(mesh, [_sharding(rule, spec) for spec in _flat(inputs)])
+
     required: list[Any] = [*map(_attr_fields, strategy.inputs)]
-    if rule.lists and not rule.takes_outputs:
+    if not rule.lists:
+        for index, spec in enumerate(nested[:count]):
+            if _is_placeholder(
+                rule, spec
+            ):  # it is answered with the one dimension that it came with
+                required[index] = [[]], required[index][1]
+    elif not rule.takes_outputs:
         rest = iter(required)
         required = [
             [next(rest) for _ in item] if type(item) is _SpecList else next(rest) for item in inputs
         ]
     absent: _AttrFields = [], {}  # for an output that Paddle's rule reports and the op lacks
     return required, [*map(_attr_fields, strategy.outputs), absent][:reported]
+
+
+def _embedding_gradient(rule: Rule, mesh: Mesh, specs: Sequence[_FrozenSpec]) -> Strategy:
+    """Paddle's backward rule of `c_embedding` is that of its gradient op, which sums over ids."""
+    shapes = [spec[0] for spec in specs]
+    ids: list[Factor] = [*range(len(shapes[1]))]
+    if (len(shapes[0]), len(shapes[2])) != (2, len(ids) + 1):
+        raise ValueError(f"{rule.name}: expected a table, ids and their rows, not {shapes}")
+    shardings = [_sharding(rule, spec) for spec in specs]
+    for sharding, shape in zip(shardings, shapes, strict=True):
+        sharding.check(shape, mesh)
+    description = Description(["vw", ids, [*ids, "w"]], ["vw"], dict.fromkeys(ids, Reduction.SUM))
+    return Policy(heeds=[1, 0, 2]).forward(Operation(description, shapes), mesh, shardings)
 
 
 _cached_answer = lru_cache(_CACHE_SIZE, typed=True)(_answer)
@@ -495,7 +545,7 @@ def _wanted(rule: Rule, call: Call, specs: Sequence[Any], reported: int) -> list
     outputs = call.description.outputs
     if len(specs) not in (reported, len(outputs)):
         raise ValueError(f"{rule.name}: expected specs for {reported} outputs, not {len(specs)}")
-    call.check_outputs([spec[0] for spec in specs])
+    call.check_outputs([(-1,) * len(spec[0]) for spec in specs])  # Paddle ignores their sizes
     return [
         _sharding(rule, specs[index])
         if index < len(specs) and len(specs[index][0]) == len(dims)
