@@ -63,8 +63,9 @@ def paddles(layers):
 
 def agreement(seeds):
     """Of the tests' small models, with the random shardings that have no static hazard."""
-    from tests import zoo
     from tests.test_against_paddle import inserted, predicted
+
+    from tests import zoo
 
     same = total = 0
     for name, training, seed in product(zoo.MODELS, (False, True), seeds):
