@@ -27,7 +27,15 @@ def pytest_collection_finish(session):
     markers = {mark.name for item in session.items for mark in item.iter_markers()}
     trial_ranks.PRELOAD += ["pytest", "triton.runtime.interpreter"]
     if "slow" in markers:
-        trial_ranks.PRELOAD += ["bitsandbytes", "torchao.optim"]
+        trial_ranks.PRELOAD += ["bitsandbytes", "torchao.optim", "pytorch_optimizer"]
+    trainers = {
+        "hugging_face": ["transformers.trainer", "transformers.models.llama.modeling_llama"],
+        "lightning": ["lightning"],
+        "torchtitan": ["torchtitan.components.optimizer"],
+    }
+    for word, modules in trainers.items():
+        if any(item.name.startswith(f"test_{word}") for item in session.items):
+            trial_ranks.PRELOAD += modules
     if "hub" in markers:
         trial_ranks.PRELOAD += ["accelerate", "transformers.models.gpt2.modeling_gpt2"]
 

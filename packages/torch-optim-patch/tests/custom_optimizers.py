@@ -292,3 +292,38 @@ class Int8Adapter(Adapter):
 
 
 register_adapter(Int8Momentum, Int8Adapter)
+
+
+class Jitters(Lamb):
+    def direction(self, p, state, group):
+        return super().direction(p, state, group) + torch.randn_like(p)
+
+
+class KeysById(CustomOptimizer):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.momenta = {}
+
+    def direction(self, p, state, group):
+        return self.momenta.setdefault(id(p), torch.zeros_like(p)).mul_(0.9).add_(p.grad)
+
+
+class KeepsScratch(CustomOptimizer):
+    """Like `KeysById`, but its attribute is only a buffer that each step overwrites."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.scratch = {}
+
+    def direction(self, p, state, group):
+        buffer = self.scratch.setdefault(id(p), torch.zeros_like(p))
+        return buffer.copy_(super().direction(p, state, group))
+
+
+class NegatesGradients(CustomOptimizer):
+    """As in Adan, a zero gradient leaves state that is all -0.0."""
+
+    def direction(self, p, state, group):
+        update = super().direction(p, state, group) + state.get("negative", 0)
+        state["negative"] = -(p.grad * 0).abs()
+        return update

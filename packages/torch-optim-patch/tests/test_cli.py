@@ -1,4 +1,4 @@
-"""What the three subcommands do with good input, and with users' mistakes."""
+"""What `demo`, `check` and `inspect` do with good input, and with users' mistakes."""
 
 import json
 import os
@@ -30,6 +30,9 @@ def test_without_flashoptim_the_demo_patches_a_stand_in(monkeypatch):
     unpatched, patched = result["trials"]
     assert unpatched["failure"] or unpatched["error_by_ranks"]["3"] > 0.1
     assert patched["error_by_ranks"] == {"2": 0, "3": 0}
+    if hasattr(torch.optim, "Muon"):
+        repeated, divided = result["owners"]
+        assert (divided["flops"], divided["same_bits"]) == (repeated["flops"] / 2, True)
     assert "stand-in" in list(demo.render(result))[-1]
 
 
@@ -57,7 +60,7 @@ def test_check_shows_a_silent_error_and_the_refusal():
     )
     assert done.exit_code == 1
     assert "refused" in done.stdout
-    assert "gather=True" in done.stdout
+    assert 'cheapest mode that is right is patch(optimizer, gather="owner")' in done.stdout
 
 
 @pytest.fixture
@@ -147,6 +150,16 @@ def test_inspect_notices_damage(checkpoint, tmp_path):
     assert "there is no folder" in invoke("inspect", tmp_path / "typo").stderr
     (folder / ".metadata").write_bytes((checkpoint / ".metadata").read_bytes()[:500])
     assert "damaged" in invoke("inspect", folder).stderr
+
+
+def test_inspect_flags_data_that_is_newer_than_the_index(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    later = (folder / ".metadata").stat().st_mtime + 1
+    os.utime(folder / "__1_0.distcp", (later, later))
+    done = invoke("inspect", folder, "--json")
+    (finding,) = json.loads(done.stdout)["findings"]
+    assert (done.exit_code, finding.partition(".distcp")[0]) == (1, "__1_0")
+    assert "newer than the index" in finding
 
 
 def test_inspect_runs_nothing_that_a_pickle_names(tmp_path):

@@ -51,6 +51,8 @@ CASES = {
     "bitsandbytes": case("bitsandbytes.optim:AdamW8bit", BYTE, QUANTIZED),
     "unknown": case("tests.custom_optimizers:Lion"),
     "unknown, gathered": case("tests.custom_optimizers:Lamb", gather=True),
+    "unknown, by owners": case("tests.custom_optimizers:Lamb", gather="owner"),
+    "SOAP, by owners": case("pytorch_optimizer:SOAP", gather="owner"),
 }
 
 
@@ -183,7 +185,9 @@ def test_offloaded_state_is_saved_without_a_copy_on_the_gpu(name):
 
 @pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("name", ["Prodigy, sliced", "Adafactor", "bitsandbytes", "unknown"])
+@pytest.mark.parametrize(
+    "name", ["Prodigy, sliced", "Adafactor", "bitsandbytes", "unknown", "Muon"]
+)
 def test_the_current_gpu_need_not_be_the_models(name, offload):
     def run(current):
         model, _ = (Offloaded(**vars(trial)) if offload else trial).build(seed=0)
@@ -197,6 +201,18 @@ def test_the_current_gpu_need_not_be_the_models(name, offload):
 
     trial, _ = CASES[name]
     assert run(current=1 - dist.get_rank()) == run(current=dist.get_rank())
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize("gather", [True, "owner"])
+def test_random_draws_follow_the_first_ranks_gpu(gather):
+    def run(seed):
+        model, optimizer = trial.build(seed=0)
+        torch.manual_seed(seed)
+        return trial.train(model, optimizer, range(2))
+
+    trial, _ = case("tests.custom_optimizers:Jitters", gather=gather)
+    assert run(seed=dist.get_rank()) == run(seed=0) != run(seed=1)
 
 
 @pytest.mark.on_ranks(2)

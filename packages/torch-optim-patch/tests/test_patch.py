@@ -6,11 +6,13 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from torch_optim_patch import patch
+from torch_optim_patch import OptimizerStateError, patch
+from torch_optim_patch._sharding.shard import full_tensor
 from torch_optim_patch._trial.checkpoints import save
 from torch_optim_patch._trial.optimizers import OptimizerSpec
-from torch_optim_patch._trial.training import FixedGradientModel, Trial
+from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
 
 from . import custom_optimizers
 from .trials import (
@@ -86,20 +88,87 @@ def test_a_patched_wrapper_steps_and_resumes(tmp_path, name, gather, form):
 
 
 @pytest.mark.slow
-def test_only_the_wrapper_can_be_patched():
-    _, optimizer = custom_trial("CenteringWrapper", gather=True).build(seed=0)
-    assert "only the wrapper" in error_message(patch, optimizer.optimizer)
-    params = optimizer.param_groups[0]["params"]
-    twice = custom_optimizers.Wrapper(params, inner=lambda params, lr: SPECS["adamw"](params))
-    assert "only the wrapper" in error_message(patch, twice)
+def test_a_wrapper_and_its_optimizer_may_both_be_patched():
+    def twice(params):
+        return patch(
+            custom_optimizers.Wrapper(params, inner=lambda params, lr: SPECS["adamw"](params))
+        )
+
+    assert Trial(twice, SHAPES).run() == uninterrupted(ADAMW)
 
 
 @pytest.mark.slow
+def test_a_wrappers_own_reduction_is_right_or_refused():
+    start, expected = custom_trial("CenteringWrapper", patched=False).run_unsharded()
+    try:
+        weights = custom_trial("CenteringWrapper").run()
+    except OptimizerStateError as error:  # where `item` returns only this rank's part
+        weights = custom_trial("CenteringWrapper", gather="gather=True" in str(error)).run()
+    assert update_error(start, expected, weights) <= 1e-4
+
+
+@pytest.mark.slow
+@for_each_form
+def test_a_wrappers_state_dict_may_have_any_form(tmp_path, form):
+    trial = custom_trial("NestsItsStateDict")
+    assert trial.train_and_save(tmp_path, form)[1] == trial.resume(tmp_path, form)
+
+
+class NestsItsOwnStateDict(custom_optimizers.Lion):
+    def state_dict(self):
+        return {"base": super().state_dict()}
+
+
 def test_a_state_dict_that_torch_cannot_save_is_reported_early():
     model, _ = ADAMW.build(seed=0)
     with pytest.warns(RuntimeWarning, match="saving may fail"):
-        optimizer = patch(custom_optimizers.NestsItsStateDict(model.parameters()))
-    assert "has ['base']" in error_message(optimizer.state_dict)
+        optimizer = patch(NestsItsOwnStateDict(model.parameters()))
+    assert "has ['base']" in error_message(get_optimizer_state_dict, model, optimizer)
+
+
+class CopiesItsAttributes(custom_optimizers.Lamb):
+    def __getstate__(self):
+        return vars(self)
+
+
+class RestoresItsAttributes(CopiesItsAttributes):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def through_vars(optimizer):
+    memo = {id(optimizer): (duplicate := object.__new__(type(optimizer)))}
+    vars(duplicate).update(copy.deepcopy(vars(optimizer), memo))
+    return duplicate
+
+
+def unpickled(optimizer):
+    return pickle.loads(pickle.dumps(optimizer))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_vars, unpickled])
+@pytest.mark.parametrize("cls", [CopiesItsAttributes, RestoresItsAttributes])
+def test_a_copy_of_all_attributes_is_wholly_patched_and_independent(cls, duplicate):
+    def step(optimizer):
+        params = optimizer.param_groups[0]["params"]
+        for p in params:
+            p.grad = p.detach().cos()
+        optimizer.step()
+        return [full_tensor(p).tolist() for p in params], len(optimizer.state)
+
+    _, optimizer = Trial(lambda params: patch(cls(params), gather="owner"), SHAPES).build(seed=0)
+    step(optimizer)
+    copied = duplicate(optimizer)
+    assert step(copied) == step(optimizer)
+
+
+def test_a_shallow_copy_steps_its_own_groups():
+    first, second = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+    copied = copy.copy(patch(CopiesItsAttributes([first])))
+    copied.param_groups = [{"params": [second], "lr": 0.5}]
+    first.grad = second.grad = torch.ones(2)
+    copied.step()
+    assert (first.tolist(), second.tolist()) == ([1, 1], [0.5, 0.5])
 
 
 @pytest.mark.slow

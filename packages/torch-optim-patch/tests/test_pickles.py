@@ -77,6 +77,8 @@ def test_an_optimizer_can_be_patched_again(released):
 
 def test_an_optimizer_that_pickled_the_patch_saves_loads_and_steps(released):
     optimizer = released["with_patch"]
+    assert "step" in vars(optimizer)
+    assert optimizer.step.__self__ is optimizer.state_dict.__self__
     assert list(optimizer.state_dict()["state"][0]) == ["step", "exp_avg", "exp_avg_sq"]
     optimizer.load_state_dict(released["state_dict"])
     assert step(optimizer) == step(stepped_once())
@@ -92,7 +94,7 @@ def test_new_pickles_name_only_the_patch_itself():
     assert b"torch_optim_patch" not in pickle.dumps(stepped_once())
     assert b"torch_optim_patch" not in pickle.dumps(stepped_once().state_dict())
     data = pickle.dumps(stepped_once(pickled.PicklesItsAttributes))
-    assert data.count(b"torch_optim_patch") == 1
+    assert data.count(b"torch_optim_patch.") == 1
 
 
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, pickled.PicklesItsAttributes])

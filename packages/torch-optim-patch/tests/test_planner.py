@@ -76,7 +76,7 @@ CASES = {
     "uncompressed flashoptim": (Trial(UNCOMPRESSED, EVEN, BF16), UNCOMPRESSED, False, 0.02),
     "the class patch": (Trial(with_our_class_patch, UNEVEN, BF16), FLASH, False, 0.02),
     "a never-used parameter": (UsesOneLate(ADAMW, UNEVEN), ADAMW, True, 0),
-    "Prodigy": (Unsharded(PRODIGY, UNEVEN), PRODIGY, True, 1e-4),
+    "Prodigy": (Unsharded(PRODIGY, UNEVEN), PRODIGY, False, 1e-4),
     "into compressed": (Trial(UNCOMPRESSED, EVEN, BF16), FLASH, True, 0.02),
     "into uncompressed": (Trial(FLASH, EVEN, BF16), UNCOMPRESSED, True, 0.02),
     "32 bits into 8": (Unsharded(BNB, LARGE), BNB8, True, 0.035),
@@ -136,13 +136,11 @@ def test_on_the_same_shards_it_is_exact(saved, other_ranks, name):
 
 
 @pytest.mark.on_ranks(2)
-def test_the_planner_refuses_a_frozen_parameters_state(tmp_path):
-    trial = Trial(patched(ADAMW), UNEVEN)
-    trial.train_and_save(tmp_path)
-    model, optimizer = trial.build(seed=0)
-    optimizer.param_groups[0]["params"][1].requires_grad = False
-    with pytest.raises(CheckpointException, match=r"'weights\.1': it is frozen"):
-        load(model, optimizer, tmp_path, planner=LoadPlanner(optimizer))
+def test_the_planner_reads_a_flattened_checkpoint(tmp_path):
+    _, expected = UsesOneLate(ADAMW, UNEVEN).train_and_save(tmp_path, "flattened")
+    model, optimizer = (trial := UsesOneLate(patched(ADAMW), UNEVEN)).build(seed=1)
+    load(model, optimizer, tmp_path, "flattened", LoadPlanner(optimizer))
+    assert trial.finish(model, optimizer) == expected
 
 
 @pytest.mark.on_ranks(2)

@@ -24,9 +24,7 @@ pytestmark = pytest.mark.on_ranks(2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam", "CenteringWrapper"]
-)
+@pytest.mark.parametrize("name", ["Lamb", "ClipsRarely", "NormsWhenLarge", "NormalizedAdam"])
 def test_an_optimizer_that_is_not_elementwise_is_refused(name):
     message = error_message(custom_trial(name).build, seed=0)
     assert "is not element-wise" in message

@@ -22,7 +22,6 @@ from .trials import (
     SHAPES,
     SPECS,
     UsesOneLate,
-    custom_trial,
     error_message,
     for_each_form,
     for_each_optimizer,
@@ -116,8 +115,9 @@ def test_a_key_missing_from_a_full_state_dict_is_named_on_every_rank(broadcast):
 
 @pytest.mark.slow
 def test_state_that_the_template_did_not_ask_for_is_not_lost(tmp_path):
-    Trial(OptimizerSpec("torch.optim:AdamW", {"amsgrad": True}), SHAPES).train_and_save(tmp_path)
-    assert "'weights.0': it has no 'max_exp_avg_sq'" in error_message(ADAMW.resume, tmp_path)
+    saving = Trial(OptimizerSpec("torch.optim:AdamW", {"amsgrad": True}), SHAPES)
+    _, expected = saving.train_and_save(tmp_path)
+    assert ADAMW.resume(tmp_path) == expected
 
 
 def test_ranks_that_were_given_different_keys_all_refuse():
@@ -173,13 +173,6 @@ def test_state_that_a_constructor_makes_for_a_frozen_parameter_stays(tmp_path):
     assert trial.finish(model, optimizer) == expected
 
 
-def test_state_of_a_parameter_frozen_later_is_not_dropped_quietly(tmp_path):
-    model, optimizer = trained(ADAMW)
-    optimizer.param_groups[0]["params"][1].requires_grad = False
-    save(model, optimizer, tmp_path)
-    assert "'weights.1': it is frozen" in error_message(load, model, optimizer, tmp_path)
-
-
 def with_momentum_from_a_scheduler(params):
     optimizer = patch(torch.optim.SGD(params))
     torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=10)
@@ -191,10 +184,3 @@ def test_a_setting_that_began_as_an_integer_can_change(tmp_path):
     trial = Trial(with_momentum_from_a_scheduler, SHAPES)
     _, expected = trial.train_and_save(tmp_path)
     assert trial.resume(tmp_path) == expected
-
-
-@pytest.mark.slow
-def test_state_in_attributes_steps_rightly_and_is_not_lost_quietly(tmp_path):
-    trial = custom_trial("KeepsLists", gather=True)
-    assert trial.train_and_save(tmp_path)[1] == trial.run_unsharded()[1]
-    assert "attributes ['momenta']" in error_message(trial.resume, tmp_path)

@@ -1,7 +1,7 @@
 """Optimizers that step, save, resume and reshard correctly under FSDP2.
 
-Start with `patch`. `LoadPlanner` reads checkpoints that were saved without it, and
-`register_adapter` teaches it about another optimizer.
+Start with `enable`, or with `patch` for one optimizer. `LoadPlanner` reads checkpoints that were
+saved without the patch, and `register_adapter` teaches it about another optimizer.
 """
 
 from importlib import import_module
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch_optim_patch._adapters.base import Adapter
     from torch_optim_patch._errors import OptimizerStateError
     from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
-    from torch_optim_patch._patch import patch
+    from torch_optim_patch._patch import enable, patch
     from torch_optim_patch._planner import LoadPlanner
     from torch_optim_patch._state.quantization import BlockFormat, Quantized
 
@@ -30,6 +30,7 @@ __all__ = [
     "LoadPlanner",
     "OptimizerStateError",
     "Quantized",
+    "enable",
     "patch",
     "patch_flashoptim_uneven_shard_support",
     "register_adapter",
@@ -42,6 +43,7 @@ _MODULES = {
     "LoadPlanner": "_planner",
     "OptimizerStateError": "_errors",
     "Quantized": "_state.quantization",
+    "enable": "_patch",
     "patch": "_patch",
     "patch_flashoptim_uneven_shard_support": "_nemo",
     "register_adapter": "_adapters",

@@ -24,9 +24,20 @@ def reraise_if_out_of_memory(error: Exception) -> None:
         cause = cause.__cause__
 
 
-def needs_gather_error(optimizer: object, reason: str) -> OptimizerStateError:
+def needs_gather_error(
+    optimizer: object, reason: str, *, owners_suffice: bool = False
+) -> OptimizerStateError:
     """Build the error for an optimizer that is only correct on full tensors."""
-    return OptimizerStateError(
-        f"{type(optimizer).__name__} {reason}, so it could step wrongly on shards. Use "
-        "patch(optimizer, gather=True), which steps on full tensors, or register an adapter."
-    )
+    if owners_suffice:
+        remedy = (
+            'Use patch(optimizer, gather="owner") or enable(gather="owner"), with which one rank '
+            "steps each full parameter. patch(optimizer, gather=True) is also right, but repeats "
+            "the step on every rank."
+        )
+    else:
+        remedy = (
+            "Use patch(optimizer, gather=True) or enable(gather=True), which step on full tensors, "
+            "or register an adapter."
+        )
+    name = type(optimizer).__name__
+    return OptimizerStateError(f"{name} {reason}, so it could step wrongly on shards. {remedy}")

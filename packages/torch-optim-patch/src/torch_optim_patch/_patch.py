@@ -1,48 +1,55 @@
-"""Installs the patched `step`, `state_dict` and `load_state_dict` on one optimizer."""
+"""The entry points, which patch one optimizer or all of them."""
 
-import warnings
-from collections import defaultdict
-from functools import cached_property, wraps
-from types import MethodType
-from typing import Any, TypeVar
+import gc
+from functools import cache, wraps
+from typing import Any, Literal, TypeVar
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from torch_optim_patch import _private
-from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._checkpoint import load, save
-from torch_optim_patch._errors import OptimizerStateError, reraise_if_out_of_memory
-from torch_optim_patch._probe import global_state
-from torch_optim_patch._probe.clone import OptimizerCloner
-from torch_optim_patch._probe.schema import Schemas
-from torch_optim_patch._sharding.groups import nested_optimizers, param_positions
-from torch_optim_patch._state.fields import BLANK
-from torch_optim_patch._step import Stepper
+from torch_optim_patch._checkpoint import registry
+from torch_optim_patch._checkpoint.registry import patch_of
+from torch_optim_patch._install import callers
+from torch_optim_patch._install.methods import Patch, install_hooks, own_patch, too_late_error
+from torch_optim_patch._sharding.groups import (
+    innermost_optimizers,
+    nested_optimizers,
+    wrappers_of,
+)
+from torch_optim_patch._swap.plan import BUCKET_BYTES, Mode
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
+_Patch = Patch  # the name in pickles from version 0.1.0
 
-def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
+
+def patch(
+    optimizer: AnyOptimizer,
+    *,
+    gather: bool | Literal["owner"] = False,
+    bucket_bytes: int = BUCKET_BYTES,
+) -> AnyOptimizer:
     """Make an optimizer step, save, resume and reshard correctly under FSDP2.
 
     Call it on every rank, after `fully_shard` and the optimizer's construction. Then use torch's
-    own checkpoint calls as usual. Only this one object changes. A second call does nothing, except
-    that it can still turn on `gather` before the first step.
+    own checkpoint calls as usual. No other optimizer changes, except those inside a wrapper. A
+    second call does nothing, except that it can still choose `gather` before the first step.
 
     Args:
-        optimizer: Any `torch.optim.Optimizer`, or the wrapper that Accelerate's `prepare` returns.
-        gather: Step on full tensors. That is correct for any optimizer, but replicates its state.
+        optimizer: Any `torch.optim.Optimizer`, or a wrapper around one or several.
+        gather: Step on full tensors. With "owner", one rank steps each parameter and alone keeps
+            its state. With True, every rank does, which is correct for any optimizer.
+        bucket_bytes: How many bytes of weights an owner receives at a time.
 
     Returns:
         The same optimizer.
 
     Raises:
         TypeError: `optimizer` is not a `torch.optim.Optimizer`.
-        OptimizerStateError: The optimizer could step wrongly on shards, and needs `gather=True` or
-            an adapter. It is also raised if the call comes too late, because the optimizer has
-            state in another layout or its `step` was replaced, and if both a wrapper and the
-            optimizer inside it would be patched.
+        ValueError: `gather` or `bucket_bytes` has no such value.
+        OptimizerStateError: The optimizer could step wrongly in this mode, and the message names
+            the cheapest mode that is right. It is also raised if the call comes too late, because
+            the optimizer has state in another layout, its `step` was replaced, or a trainer would
+            already have loaded its checkpoint.
 
     Example:
         ```python
@@ -63,179 +70,101 @@ def patch(optimizer: AnyOptimizer, *, gather: bool = False) -> AnyOptimizer:
         print(sorted(state["state"]["weight"]))  # ['col_var', 'row_var', 'step']
         ```
     """
-    inner = unwrap(optimizer)
-    owner = getattr(inner.state, "patch", None)
-    wraps_a_patched_optimizer = any(map(patch_of, nested_optimizers(inner)[1:]))
-    is_inside_a_patched_wrapper = owner is not None and owner.optimizer is not inner
-    if wraps_a_patched_optimizer or is_inside_a_patched_wrapper:
-        raise OptimizerStateError("patch only the wrapper, and not also the optimizer inside it.")
-    if (current := patch_of(inner)) is None:
-        _Patch(inner, gather).install()
-    elif gather and not current.gather:
-        if current.has_stepped:
-            raise OptimizerStateError("pass gather=True before the optimizer's first step or load.")
-        _Patch(inner, gather, current.cloner).install()
+    registry.require_optimizer(optimizer)
+    mode = _mode(gather, bucket_bytes, only_if_needed=False)
+    install_hooks()
+    family = [*wrappers_of(optimizer), *innermost_optimizers(optimizer)]
+    new = [Patch(each, mode) for each in family if own_patch(each) is None]
+    for current in filter(None, map(own_patch, family)):
+        current.request(mode)
+    holders = nested_optimizers(optimizer)
+    try:
+        for each in new:
+            each.install(holders)
+        for each in family:
+            patch_of(each).plan()
+        for each in new:
+            each.check_can_resume()
+    except BaseException:
+        for each in new:
+            each.uninstall()
+        raise
     return optimizer
 
 
-def unwrap(optimizer: Any) -> Any:
-    """Remove Accelerate's wrapper. Any other wrapper stays, since it may have its own step."""
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    while type(optimizer).__module__ == "accelerate.optimizer":
-        optimizer = vars(optimizer)["optimizer"]
-    return optimizer
+def enable(gather: bool | Literal["owner"] = False, *, bucket_bytes: int = BUCKET_BYTES) -> None:
+    """Patch every optimizer of this process, before its first step, save or load.
 
+    Use it where a trainer constructs the optimizer. Call it on every rank, before training starts.
+    From then on, `dcp.load` also reads what would otherwise need `LoadPlanner`.
 
-def patch_of(optimizer: Any) -> "_Patch | None":
-    """Return the patch that is installed on the optimizer, if any."""
-    return getattr(vars(optimizer).get("state_dict"), "__self__", None)
+    Args:
+        gather: The mode of `patch` for each optimizer that cannot step on shards. The others, such
+            as AdamW, keep their state sharded.
+        bucket_bytes: How many bytes of weights an owner receives at a time.
 
+    Returns:
+        Nothing. What `patch` would raise is raised by an optimizer's first step, save or load.
 
-class _Patch:
-    """Holds the patched methods of one optimizer, and what they have learned about it.
+    Raises:
+        ValueError: `gather` or `bucket_bytes` has no such value.
+        OptimizerStateError: This release does not know the installed torch, or a trainer would
+            already have loaded its checkpoint.
 
-    torch must call `state_dict` and `load_state_dict` directly, because `_private.dcp_action` looks
-    a fixed number of frames up the stack. The same holds for the methods of `_PatchedState`.
+    Example:
+        ```python
+        import torch
+        import torch_optim_patch
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+        from torch.distributed.fsdp import fully_shard
+
+        torch_optim_patch.enable(gather="owner")
+
+        # A trainer does all of this.
+        torch.distributed.init_process_group()
+        model = fully_shard(torch.nn.Linear(8, 5))
+        optimizer = torch.optim.Adafactor(model.parameters())
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+        state = get_optimizer_state_dict(model, optimizer)
+        print(sorted(state["state"]["weight"]))  # ['col_var', 'row_var', 'step']
+        ```
     """
-
-    def __init__(self, optimizer: Any, gather: bool, cloner: OptimizerCloner | None = None) -> None:
-        _private.require_known_dcp()
-        self._reset(optimizer, gather=gather, has_stepped=False)
-        self.cloner = cloner or OptimizerCloner(optimizer)
-        self._stepper.check_can_patch()
-
-    def _reset(self, optimizer: Any, *, gather: bool, has_stepped: bool) -> None:
-        self.optimizer, self.gather, self.has_stepped = optimizer, gather, has_stepped
-        self._template: save.LoadTemplate | None = None
-        self._positions: dict[Tensor, tuple[int, int]] | None = None
-        self._temporary_options: list[tuple[dict[str, Any], str]] = []
-
-    # An optimizer whose `__getstate__` returns all of its attributes pickles this object too. The
-    # cloner and the stepper are left out, and are built again once the optimizer is complete.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "gather": self.gather, "has_stepped": self.has_stepped}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._reset(state["optimizer"], gather=state["gather"], has_stepped=state["has_stepped"])
-
-    @cached_property
-    def cloner(self) -> OptimizerCloner:
-        return OptimizerCloner(self.optimizer)
-
-    @cached_property
-    def _stepper(self) -> Stepper:
-        return Stepper(self.cloner, self.gather)
-
-    @property
-    def adapter(self) -> Adapter:
-        return self._stepper.adapter
-
-    @property
-    def schemas(self) -> Schemas:
-        return self._stepper.schemas
-
-    def install(self) -> None:
-        optimizer, earlier_step = self.optimizer, vars(self.optimizer).get("step")
-        has_scheduler = _private.is_schedulers_wrapper(earlier_step)
-        if earlier_step is not None and not has_scheduler and patch_of(optimizer) is None:
-            raise OptimizerStateError(
-                "something has already replaced this optimizer's step. Call patch right after "
-                "constructing it."
-            )
-        self._stepper.plan()
-        self._warn_if_unsavable()
-
-        # The hooks wrap the entire step, so that they run once and see the real parameters.
-        hooked = Optimizer.profile_hook_step(lambda _, *args, **kwargs: self._step(*args, **kwargs))
-
-        @wraps(earlier_step if has_scheduler else type(optimizer).step)
-        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            if has_scheduler:
-                _private.tell_scheduler_of_step(optimizer)
-            return hooked(optimizer, *args, **kwargs)
-
-        optimizer.step = MethodType(step, optimizer)
-        optimizer.state_dict, optimizer.load_state_dict = self.state_dict, self.load_state_dict
-        self._wrap_state()
-
-    def state_dict(self) -> dict[str, Any]:
-        if _private.dcp_action() == "set":
-            self._template = save.LoadTemplate(self.adapter, self.schemas)
-            return self._template.state_dict
-        self._clear_load_state()
-        return save.export(self.adapter, self.schemas)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        template = self._template if _private.dcp_action() else None
-        self._clear_load_state()
-        self.cloner.record_new_groups()
-        load.load(self.adapter, self.schemas, state_dict, template)
-        self.has_stepped |= bool(len(self.optimizer.state)) and self.adapter.local_state
-        self._wrap_state()
-
-    def stored_keys(self, param: Tensor) -> dict[str, None]:
-        """Return the keys that a parameter's entry has in a checkpoint.
-
-        torch reads from a flattened state dict only the keys that `optimizer.state` already has.
-        """
-        self._positions = self._positions or param_positions(self.optimizer)
-        group_index, index = self._positions[param]
-        schema = self.schemas.of(group_index, index)
-        group = self.optimizer.param_groups[group_index]
-        for key in schema.lazy_options.keys() - group.keys():
-            group[key] = BLANK
-            self._temporary_options.append((group, key))
-        keys = [key for name, field in schema.fields.items() for key in field.keys(name)]
-        if schema.global_schema is not None and param is save.global_state_param(self.optimizer):
-            keys += [save.GLOBAL_PREFIX + name for name in schema.global_schema.fields]
-        return dict.fromkeys(keys)
-
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
-        self._clear_load_state()
-        result = self._stepper.step(*args, **kwargs)
-        self.has_stepped = True
-        return result
-
-    def _warn_if_unsavable(self) -> None:
-        """Warn now if `state_dict` fails, so that the first checkpoint is no surprise."""
-        if type(self.optimizer).state_dict is not Optimizer.state_dict:
-            try:
-                global_state.unpatched_state_dict(self.adapter)
-            except Exception as error:
-                reraise_if_out_of_memory(error)
-                warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
-
-    def _clear_load_state(self) -> None:
-        """Undo a load's temporary changes, also those of a load that torch abandoned."""
-        self._template = self._positions = None
-        while self._temporary_options:
-            group, key = self._temporary_options.pop()
-            group.pop(key, None)
-        self._wrap_state()
-
-    def _wrap_state(self) -> None:
-        """Make `optimizer.state` a `_PatchedState`, which a load or the user may have replaced."""
-        old = self.optimizer.state
-        if getattr(old, "patch", None) is not self:
-            state = _PatchedState(dict, old)
-            state.patch = self
-            for holder in nested_optimizers(self.optimizer):
-                vars(holder).update({k: state for k, v in vars(holder).items() if v is old})
+    mode = _mode(gather, bucket_bytes, only_if_needed=True)
+    if not registry.is_enabled() and (callback := callers.training_callback()):
+        raise too_late_error(callback)
+    install_hooks()
+    _patch_new_optimizers()
+    registry.process.enabled_mode = mode
+    existing = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    for optimizer in existing:
+        if (current := own_patch(optimizer)) is None:
+            Patch(optimizer, mode).install(existing)
+        elif current.mode.only_if_needed and not current.has_started:
+            current.set_mode(mode)
 
 
-class _PatchedState(defaultdict[Any, Any]):
-    """`optimizer.state`, which behaves differently only for torch's checkpoint functions."""
+def _mode(gather: Any, bucket_bytes: int, *, only_if_needed: bool) -> Mode:
+    chosen: Any = gather if isinstance(gather, str) else bool(gather)
+    return Mode(chosen, bucket_bytes, only_if_needed)
 
-    patch: _Patch
 
-    def __bool__(self) -> bool:
-        # On an empty state, torch would take a hidden step, or give up if there are gradients.
-        return len(self) > 0 or _private.dcp_action() is not None
+@cache
+def _patch_new_optimizers() -> None:
+    """Patch each optimizer as it is created. A wrapper may never call `Optimizer.__init__`."""
+    initialize = Optimizer.__init__
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.patch.stored_keys(key) if _private.dcp_action() else super().__getitem__(key)
+    def __new__(cls: type, *_: Any, **__: Any) -> Any:
+        optimizer: Any = object.__new__(cls)
+        if mode := registry.process.enabled_mode:
+            Patch(optimizer, mode).install([])
+        return optimizer
 
-    def __reduce__(self) -> Any:
-        return defaultdict, (dict,), None, None, iter(self.items())
+    @wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if found := own_patch(self):
+            found.wrap_state([self])
+
+    Optimizer.__new__ = staticmethod(__new__)  # type: ignore[method-assign]
+    Optimizer.__init__ = __init__  # type: ignore[method-assign]

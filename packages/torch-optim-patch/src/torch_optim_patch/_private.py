@@ -1,11 +1,13 @@
 """Every use of a private name of torch or an optimizer library, or of Triton."""
 
-import sys
+import inspect
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, wraps
+from importlib import import_module
 from importlib.metadata import version
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +28,16 @@ IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
 HOOK_TABLES = "_optimizer_"
 """The prefix of the attributes in which an optimizer keeps its hooks."""
 
+PATCH_ATTRIBUTE = "_torch_optim_patch"
+"""The attribute in which an optimizer holds its patch."""
+
+PATCHED_METHODS = "step", "state_dict", "load_state_dict", "train", "eval"
+
+MANAGED_ATTRIBUTES = frozenset(
+    {"state", "param_groups", "defaults", "grad_scale", "found_inf", "_opt_called", PATCH_ATTRIBUTE}
+)
+"""The attributes that torch, its gradient scaler, its schedulers or the patch give an optimizer."""
+
 BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
 """The key under which bitsandbytes' state dicts hold an entry's tensors."""
 
@@ -41,42 +53,85 @@ DCP_RECORDS = {
 }
 """The names that a checkpoint's pickled index may hold, by module."""
 
-_DCP = "torch.distributed.checkpoint.state_dict"
+_DCP = "torch.distributed.checkpoint"
+
+# The private functions through which torch's checkpoint calls go, with their first parameters.
+_DCP_FUNCTIONS = {
+    "get": ("state_dict", "_get_optim_state_dict", "model optimizers info"),
+    "set": ("state_dict", "_load_optim_state_dict", "model optimizers state_dict info"),
+    "verify": ("state_dict", "_verify_state_dict", "model_state_dict optim_state_dict info"),
+    "read": ("state_dict_loader", "_load_state_dict", "state_dict storage_reader"),
+    "initialize": ("state_dict", "_init_optim_state", "optim"),
+}
 
 
-def dcp_action() -> Literal["get", "set"] | None:
-    """Return what `torch.distributed.checkpoint.state_dict` is doing, if it called our caller.
-
-    That module has no hooks, so this inspects the stack at a fixed depth. Call it directly from the
-    method that torch calls, with no frame between. `test_stock_calls.py` fails if torch's calls
-    stop being recognized.
-    """
-    frame: Any = sys._getframe(2)
-    if frame.f_globals.get("__name__") != _DCP:
-        return None
-    while frame is not None:
-        if frame.f_code.co_name == "_load_optim_state_dict":
-            return "set"
-        frame = frame.f_back
-    return "get"
-
-
-def require_known_dcp() -> None:
-    """Raise unless torch has the private functions that `dcp_action` relies on."""
-    from torch.distributed.checkpoint import state_dict
-
-    required = "_init_optim_state", "_load_optim_state_dict"
-    if not all(hasattr(state_dict, name) for name in required):
+def dcp_function(role: str) -> Callable[..., Any]:
+    """Return one of torch's private checkpoint functions, or raise if it has changed."""
+    module, name, parameters = _DCP_FUNCTIONS[role]
+    function = getattr(import_module(f"{_DCP}.{module}"), name, None)
+    if not (function and " ".join(inspect.signature(function).parameters).startswith(parameters)):
         raise OptimizerStateError(
             f"torch {torch.__version__} loads optimizers in a way that this release does not "
             "know. Upgrade torch-optim-patch."
         )
+    return function  # type: ignore[no-any-return]
+
+
+def hook_dcp_functions(hooks: dict[str, Callable[..., Any]]) -> None:
+    """Make torch call each `hook(function, **arguments)` in place of the function of its role."""
+    functions = {role: dcp_function(role) for role in _DCP_FUNCTIONS}
+    for role, hook in hooks.items():
+        module, name, _ = _DCP_FUNCTIONS[role]
+        setattr(import_module(f"{_DCP}.{module}"), name, _hooked(functions[role], hook))
+
+
+def _hooked(function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return hook(function, **inspect.signature(function).bind(*args, **kwargs).arguments)
+
+    return call
+
+
+class DcpRequest:
+    """What torch knows about one call of its `get_` or `set_optimizer_state_dict`."""
+
+    def __init__(self, info: Any) -> None:
+        self.options = info
+        """A subclass of `StateDictOptions`."""
+
+    @property
+    def skips_the_patch(self) -> bool:
+        """Whether the call is not about optimizers, or the model is under FSDP1."""
+        return not self.options.handle_optim or bool(self.options.fsdp_modules)
+
+    def names(self, param: torch.Tensor) -> list[str]:
+        """Return the parameter's names in the model. A tied one has several."""
+        return sorted(self.options.fqn_param_mapping.get(param, ()))
+
+    def with_options(self, **options: bool) -> Any:
+        """Return the `info` argument for a call with other options."""
+        return replace(self.options, **options)
+
+
+def is_under_fsdp1(param: torch.Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
+
+
+def is_collective(op: Any) -> bool:
+    """Return whether an ATen-level op communicates with other ranks."""
+    return op.namespace in ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def runs_hooks(optimizer: Any) -> bool:
+    """Return whether torch has wrapped the class's `step` to run the hooks."""
+    return getattr(type(optimizer).step, "hooked", False)
 
 
 def step_without_hooks(optimizer: Any) -> Callable[..., Any]:
     """Return the class's `step`, without the wrapper in which torch runs the hooks."""
     step = type(optimizer).step
-    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
+    return step.__wrapped__ if runs_hooks(optimizer) else step  # type: ignore[no-any-return]
 
 
 def is_schedulers_wrapper(step: object) -> bool:
@@ -95,7 +150,10 @@ def version_counter(tensor: torch.Tensor) -> int:
 
 
 class OpHook(TorchDispatchMode):
-    """A context in which `run(op, args, kwargs)` is called in place of each ATen op."""
+    """A context in which `run(op, args, kwargs)` is called in place of each ATen op.
+
+    If that returns `NotImplemented` for an op on DTensors, it is called for the ops that they run.
+    """
 
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -25,12 +25,19 @@ class PerTensor(Adapter):
     separately = True
 
 
+class TorchMuon(PerTensor):
+    """torch's Muon, whose matrix products are worth running on only one rank each."""
+
+    zero_state = ("momentum_buffer",)
+    """The keys of the state, which is tensors like the gradient that start as zeros."""
+
+
 # Rprop is left to the dry run, because it cannot step on torch 2.7's DTensors.
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop SGD"
 _BUILT_IN: dict[tuple[str, str], type[Adapter]] = {
     **{("torch", name): TorchElementwise for name in _ELEMENTWISE.split()},
     ("torch", "Adafactor"): PerTensor,
-    ("torch", "Muon"): PerTensor,
+    ("torch", "Muon"): TorchMuon,
     ("bitsandbytes", "Optimizer8bit"): Bitsandbytes,
     ("flashoptim", "FlashOptimizer"): Flashoptim,
     ("prodigyopt", "Prodigy"): Prodigy,

@@ -11,8 +11,10 @@ from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter, State
 from torch_optim_patch._errors import needs_gather_error
 from torch_optim_patch._private import BITSANDBYTES_NEST as NEST
-from torch_optim_patch._sharding.groups import param_positions
+from torch_optim_patch._sharding.groups import param_positions, params_of
 from torch_optim_patch._state.quantization import BlockFormat, Quantized
+
+TAKES_NORMS = "takes each tensor's norm"
 
 _BLOCK_SIZE = 256
 _TABLES = {"1": "dynamic", "2": "udynamic"}
@@ -94,16 +96,17 @@ class Bitsandbytes(Adapter):
     def around_step(self, params: Mapping[Tensor, Tensor]) -> Iterator[None]:
         # bitsandbytes finds a user's overrides by the real parameter's identity and position.
         configs = {id(stand_in): self._config(real) for stand_in, real in params.items()}
-        if self.stepping == "local" and any(
-            configs[id(stand_in)]["max_unorm"] > 0 and hasattr(real, "to_local")
-            for stand_in, real in params.items()
-        ):
-            raise needs_gather_error(self.optimizer, "takes each tensor's norm")
+        if self.stepping == "local" and self.takes_norms():
+            raise needs_gather_error(self.optimizer, TAKES_NORMS, owners_suffice=True)
         self.optimizer.get_config = lambda _, index, group: configs[id(group["params"][index])]
         try:
             yield
         finally:
             del self.optimizer.get_config
+
+    def takes_norms(self) -> bool:
+        """Return whether the step takes the norm of any parameter, as LAMB's and LARS's do."""
+        return any(self._config(param)["max_unorm"] > 0 for param in params_of(self.optimizer))
 
     def _config(self, param: Tensor) -> State:
         if not self.optimizer.initialized:

@@ -1,1 +1,1 @@
-"""Implements the patched `state_dict` and `load_state_dict`."""
+"""Saves and loads the state of patched optimizers."""

@@ -7,11 +7,12 @@ This module declares the subcommands. Each one imports its work when it runs, so
 import sys
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from torch_optim_patch._cli import options, shell
+from torch_optim_patch._cli import options, run, shell
 
 app = shell.make_app(
     "torch-optim-patch", "Optimizers that step, save, resume and reshard correctly under FSDP2."
@@ -24,9 +25,43 @@ class DType(StrEnum):
     float16 = auto()
 
 
+class _WithGather(TyperCommand):
+    """A command whose `--gather` is a flag, and may also be followed by a mode."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, options.expand_gather(args, self.name == "run"))
+
+
+OwnerFlag = Annotated[
+    bool, typer.Option("--owner", help='Use gather="owner". It can be written --gather owner.')
+]
+
+
+@app.command(
+    "run",
+    cls=_WithGather,
+    epilog="Example: torch-optim-patch run --gather owner train.py --config big.yaml",
+    context_settings={"allow_interspersed_args": False},
+)
+def run_program(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="PROGRAM [ARGS]...", help="A Python script, and its own arguments."),
+    ],
+    is_module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module.")] = False,
+    gather: Annotated[bool, typer.Option("--gather", help="Use gather=True.")] = False,
+    owner: OwnerFlag = False,
+) -> None:
+    """Run an unedited program with every optimizer patched. Exits as the program does."""
+    try:
+        run.replace_process(words, is_module, options.gather_mode(gather, owner))
+    except ValueError as error:
+        shell.refuse(error)
+
+
 @app.command("demo", epilog="Example: torch-optim-patch demo --json")
 def run_demo(as_json: shell.JsonFlag = False) -> None:
-    """Train uneven shards on 2 CPU ranks, resume on 2 and on 3, and report the error."""
+    """Divide Muon's step among 2 CPU ranks, and resume uneven shards on 2 and on 3."""
     from torch_optim_patch._cli import demo
 
     with shell.progress() as announce:
@@ -34,7 +69,11 @@ def run_demo(as_json: shell.JsonFlag = False) -> None:
     shell.emit(result, demo.render, as_json=as_json)
 
 
-@app.command("check", epilog="Example: torch-optim-patch check torch.optim:Adafactor --arg lr=0.01")
+@app.command(
+    "check",
+    cls=_WithGather,
+    epilog="Example: torch-optim-patch check torch.optim:Adafactor --arg lr=0.01",
+)
 def run_check(
     optimizer: Annotated[
         str, typer.Argument(metavar="MODULE:CLASS", help="The optimizer. MODULE may be a .py file.")
@@ -59,6 +98,7 @@ def run_check(
     dtype: Annotated[DType, typer.Option(help="The parameters' dtype.")] = DType.float32,
     gather: Annotated[bool, typer.Option("--gather", help="Patch with gather=True.")] = False,
     as_json: shell.JsonFlag = False,
+    owner: OwnerFlag = False,
 ) -> None:
     """Step, save, resume and reshard an optimizer on CPU ranks, with and without the patch."""
     _check_file_path(optimizer)
@@ -72,8 +112,9 @@ def run_check(
         if shapes and model:
             raise ValueError("give --shapes or --model, not both")
         sizes = options.parse_world_sizes(world_sizes)
+        mode = options.gather_mode(gather, owner)
         spec = OptimizerSpec(
-            optimizer.strip(), options.parse_arguments(arguments or []), gather=gather
+            optimizer.strip(), options.parse_arguments(arguments or []), gather=mode
         )
         typed = ",".join(shapes or [options.SHAPES])
         found = check.model_shapes(model.strip()) if model else options.parse_shapes(typed)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from math import inf, isfinite
 from pathlib import Path
@@ -17,7 +17,9 @@ from torch_optim_patch import _loader
 from torch_optim_patch._cli import shell
 from torch_optim_patch._cli.metadata import Checkpoint
 from torch_optim_patch._cli.options import Shape
+from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._state.scales_format import SCALES
+from torch_optim_patch._swap.plan import Gather
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import OptimizerSpec
 from torch_optim_patch._trial.ranks import run_ranks
@@ -80,8 +82,24 @@ def run(
         for stage, cell in row.items():
             limit = 0 if stage == "resume" else tolerance
             cell["ok"] = cell["failure"] is None and (cell["error"] or 0) <= limit
+    announce("Finding the cheapest mode")
+    try:
+        result["cheapest_gather"] = run_ranks(world_sizes[0], _cheapest_mode, unpatched, spec)
+    except RankError:
+        result["cheapest_gather"] = None
     result["tolerance"] = tolerance if isfinite(tolerance) else None
     return result
+
+
+def _cheapest_mode(trial: Trial, spec: OptimizerSpec) -> Gather | None:
+    """Return the first mode in which the optimizer takes a step, or None if there is none."""
+    modes: tuple[Gather, ...] = False, "owner", True
+    for mode in modes:
+        attempt = replace(trial, make_optimizer=replace(spec, gather=mode))
+        with suppress(OptimizerStateError):
+            attempt.train(*attempt.build(seed=0), range(1))
+            return mode
+    return None
 
 
 class _Stages:
@@ -145,7 +163,8 @@ def format_cell(cell: dict[str, Any]) -> str:
 
 def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     first, second = result["world_sizes"]
-    rows = {"no": result["unpatched"], "gather" if result["gather"] else "yes": result["patched"]}
+    label = {False: "yes", True: "gather", "owner": "owner"}[result["gather"]]
+    rows = {"no": result["unpatched"], label: result["patched"]}
     yield shell.table(
         f"{shell.escape(result['optimizer'])} under FSDP2, from {first} ranks to {second}",
         ["patched", *STAGES],
@@ -154,6 +173,9 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["shapes"])
     yield f"Shapes: {shapes}, in {result['dtype']}."
     yield "A number is the worst parameter's relative distance from the expected update."
+    if (cheapest := result["cheapest_gather"]) not in (None, result["gather"]):
+        argument = {False: "", True: ", gather=True", "owner": ', gather="owner"'}[cheapest]
+        yield f"The cheapest mode that is right is patch(optimizer{argument})."
     for name in "unpatched", "patched":
         shown = {None, "not reached"}
         for stage, cell in result[name].items():

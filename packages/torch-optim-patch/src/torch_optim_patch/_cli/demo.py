@@ -1,4 +1,4 @@
-"""The `demo` command, which resumes a run with uneven shards, with and without the patch."""
+"""The `demo` command, which resumes a run with uneven shards, and divides Muon's work."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +13,8 @@ import torch
 from rich.console import RenderableType
 
 from torch_optim_patch._cli import shell
+from torch_optim_patch._patch import enable, patch
+from torch_optim_patch._trial.costs import StepCosts, state_bytes
 from torch_optim_patch._trial.launch import RankError
 from torch_optim_patch._trial.optimizers import flashoptim_on_cpu, stand_in
 from torch_optim_patch._trial.ranks import run_ranks
@@ -20,6 +22,8 @@ from torch_optim_patch._trial.training import Trial, update_error
 
 SHAPES = [(37, 50), (12, 15), (101,), (1, 64)]  # the last leaves some shards empty
 SAVE_ON, RESUME_ON = 2, (2, 3)
+
+_MUON_SHAPES = [(64, 64)] * 8
 
 _UNQUANTIZED = partial(flashoptim_on_cpu, quantize=False, master_weight_bits=None)
 _FLASHOPTIM = {
@@ -43,6 +47,34 @@ def run(announce: Callable[[str], None]) -> dict[str, Any]:
         "shapes": SHAPES,
         "saved_on": SAVE_ON,
         "trials": trials,
+        "owners": _compare_owners(announce) if hasattr(torch.optim, "Muon") else [],
+    }
+
+
+def _compare_owners(announce: Callable[[str], None]) -> list[dict[str, Any]]:
+    announce("Stepping Muon on every rank, and then by owners")
+    rows = [run_ranks(SAVE_ON, _step_muon, repeats) for repeats in (True, False)]
+    weights = [row.pop("weights") for row in rows]
+    return [row | {"same_bits": own == weights[0]} for row, own in zip(rows, weights, strict=True)]
+
+
+def _step_muon(repeats: bool) -> dict[str, Any]:
+    """Return this rank's costs for one step."""
+    enable()
+    trial = Trial(torch.optim.Muon, _MUON_SHAPES)
+    model, optimizer = trial.build(seed=0)
+    if repeats:
+        patch(optimizer, gather=True)
+    trial.train(model, optimizer, range(1))
+    model(1).backward()
+    with StepCosts() as costs:
+        optimizer.step()
+    return {
+        "call": "patch(optimizer, gather=True)" if repeats else "enable()",
+        "flops": costs.flops,
+        "state_bytes": state_bytes(optimizer),
+        "collectives": costs.collectives,
+        "weights": trial.train(model, optimizer, range(0)),
     }
 
 
@@ -65,6 +97,21 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
             return "fails"
         return "exact" if error == 0 else f"error {error:.3f}"
 
+    if result["owners"]:
+        yield shell.table(
+            f"A step of Muon on one of {result['saved_on']} ranks",
+            ["call", ">MFLOP", ">state, KB", ">collectives", "weights"],
+            (
+                [
+                    row["call"],
+                    f"{row['flops'] / 1e6:.0f}",
+                    f"{row['state_bytes'] / 1e3:.0f}",
+                    row["collectives"],
+                    "same bits" if row["same_bits"] else "DIFFERENT",
+                ]
+                for row in result["owners"]
+            ),
+        )
     yield shell.table(
         f"{result['optimizer']} under FSDP2, uneven shards, saved on {result['saved_on']} ranks",
         ["state", "patched", *(f"resumed on {ranks}" for ranks in RESUME_ON)],

@@ -10,20 +10,26 @@ from rich.console import RenderableType
 from torch import Tensor
 
 from torch_optim_patch._adapters import flashoptim
-from torch_optim_patch._checkpoint.save import IRREGULAR_SUFFIX
 from torch_optim_patch._cli import shell
 from torch_optim_patch._cli.metadata import Checkpoint
 from torch_optim_patch._state import scales_format
 from torch_optim_patch._state.fields import is_blank
 
-_PLANNER = "Load it with planner=torch_optim_patch.LoadPlanner(optimizer)."
+_PLANNER = "Load it with planner=torch_optim_patch.LoadPlanner(optimizer), or after enable()."
 _NAMES_SHOWN = 5
 _GROUP_KEY = re.compile(r"((?:.*\.)?)param_groups\.(.+)\.(params|lr)")
 
 
 def run(folder: Path) -> dict[str, Any]:
     checkpoint = Checkpoint(folder)
-    findings = [f"{name} is missing or cut short." for name in checkpoint.damaged_files()]
+    damaged = checkpoint.damaged_files()
+    findings = [f"{name} is missing or cut short." for name in damaged]
+    if newer := [name for name in checkpoint.newer_files() if name not in damaged]:
+        findings.append(
+            f"{_first_names(newer)}: newer than the index. A later save into this folder may have "
+            "been interrupted, so it may mix two steps. A copy that did not keep the files' times "
+            "looks the same."
+        )
     optimizers = [
         _summarize(checkpoint, prefix, names, findings)
         for prefix, names in _parameter_names(checkpoint).items()
@@ -98,8 +104,6 @@ def _entries(checkpoint: Checkpoint, start: str, names: list[str]) -> dict[str, 
 
 
 def _problem(checkpoint: Checkpoint, key: str, entry: dict[str, str]) -> str | None:
-    if key.endswith(IRREGULAR_SUFFIX):
-        return f"has more state than a new optimizer asks for. {_PLANNER}"
     moment = key.removesuffix(flashoptim.CODES)
     if moment == key or moment + flashoptim.SCALES not in entry:
         return None
@@ -127,7 +131,7 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
         if optimizer["without_state"] and optimizer["state"]:
             yield (
                 f"Without state: {_first_names(optimizer['without_state'])}. Unless these are "
-                "frozen when it is loaded, that needs LoadPlanner."
+                "frozen when it is loaded, that needs LoadPlanner or enable."
             )
     for finding in result["findings"]:
         yield f"Finding: {shell.escape(finding)}"

@@ -74,6 +74,13 @@ class Checkpoint:
             ends[name] = max(ends.get(name, 0), offset + length)
         return sorted(name for name, end in ends.items() if self._size(name) < end)
 
+    def newer_files(self) -> list[str]:
+        """Return the data files that were changed after the index, which a save writes last."""
+        written = (self.folder / ".metadata").stat().st_mtime_ns
+        names = {name for name, *_ in chain.from_iterable(self._extents.values())}
+        present = (name for name in names if self._size(name) >= 0)
+        return sorted(name for name in present if (self.folder / name).stat().st_mtime_ns > written)
+
     def read_small(self, key: str) -> Any:
         """Return the value of a small, unsharded item, or None if it cannot be read."""
         if len(extents := self._extents.get(key, [])) != 1:

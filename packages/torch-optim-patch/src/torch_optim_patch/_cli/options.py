@@ -1,9 +1,9 @@
-"""Parses the options of `check`. Each function raises ValueError for a user's mistake."""
+"""Parses the commands' options. Each function raises ValueError for a user's mistake."""
 
 import ast
 import re
 from math import lcm, prod
-from typing import Any
+from typing import Any, Literal
 
 Shape = tuple[int, ...]
 
@@ -11,6 +11,27 @@ SHAPES = "101x256,67x130,101,1x64"
 MAX_ELEMENTS, MAX_RANKS = 1 << 22, 16
 
 _SHRINK_ABOVE, _BLOCK = 1 << 16, 256
+
+
+def expand_gather(words: list[str], stop_at_program: bool) -> list[str]:
+    """Rewrite `--gather MODE` and `--gather=MODE` as flags. A program's own words are kept."""
+    flags = {"owner": ["--owner"], "true": ["--gather"], "false": []}
+    result, rest = [], list(words)
+    while rest and rest[0] != "--" and (rest[0].startswith("-") or not stop_at_program):
+        name, equals, value = (word := rest.pop(0)).partition("=")
+        if word == "--gather" and rest and rest[0].lower() in flags:
+            result += flags[rest.pop(0).lower()]
+        elif name == "--gather" and equals and value.lower() in flags:
+            result += flags[value.lower()]
+        else:
+            result.append(word)
+    return result + rest
+
+
+def gather_mode(gather: bool, owner: bool) -> bool | Literal["owner"]:
+    if gather and owner:
+        raise ValueError("give --gather or --gather owner, not both")
+    return "owner" if owner else gather
 
 
 def parse_shapes(text: str) -> list[Shape]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torch_optim_patch import _private
 from torch_optim_patch._errors import reraise_if_out_of_memory
-from torch_optim_patch._sharding.groups import nested_optimizers, params_of
+from torch_optim_patch._sharding.groups import nested_optimizers, own_attributes, params_of
 from torch_optim_patch._sharding.shard import local_tensor
 from torch_optim_patch._sharding.tree import map_tensors
 
@@ -26,7 +26,7 @@ PROBE_STEPS = 12
 _MIN_LR = 0.01
 """A clone's lowest learning rate. With a lower one, its updates could be lost in rounding."""
 
-_NOT_COPIED = {"step", "state_dict", "load_state_dict", "grad_scale", "found_inf"}
+_NOT_COPIED = {*_private.PATCHED_METHODS, _private.PATCH_ATTRIBUTE, "grad_scale", "found_inf"}
 
 
 class ProbeParam(NamedTuple):
@@ -38,10 +38,16 @@ class ProbeParam(NamedTuple):
 
 
 class OptimizerCloner:
-    """Records the optimizer's initial attributes and options, so that a clone starts at step 0."""
+    """Records the optimizer's initial attributes and options, so that a clone starts at step 0.
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
+    Args:
+        optimizer: The optimizer to clone.
+        mute_inner: Make the steps of a clone's inner optimizers do nothing, so that a dry run sees
+            only a wrapper's own work.
+    """
+
+    def __init__(self, optimizer: Any, *, mute_inner: bool = False) -> None:
+        self.optimizer, self._mute_inner = optimizer, mute_inner
         self._attributes = [
             (inner, {name: _snapshot(value) for name, value in vars(inner).items()})
             for inner in nested_optimizers(optimizer)
@@ -50,7 +56,11 @@ class OptimizerCloner:
         self._frozen: set[tuple[int, int]] = set()
         self._initial_states: dict[tuple[int, int], Any] = {}
         self._initial_global_state = _outline(
-            {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+            {
+                key: value
+                for key, value in _state_of(optimizer).items()
+                if not isinstance(key, Tensor)
+            }
         )
         self.record_new_groups()
 
@@ -62,8 +72,19 @@ class OptimizerCloner:
             for index, param in enumerate(group["params"]):
                 if not param.requires_grad:
                     self._frozen.add((group_index, index))
-                if state := self.optimizer.state.get(param):
+                if state := _state_of(self.optimizer).get(param):
                     self._initial_states[group_index, index] = _outline(state)
+
+    def changed_scalars(self) -> set[str]:
+        """Return the attributes that hold a number or a string other than at the start."""
+        initial = self._attributes[0][1]
+        return {
+            name
+            for name, value in own_attributes(self.optimizer).items()
+            if isinstance(value, int | float | str)
+            and not isinstance(initial.get(name), Tensor)
+            and value != initial.get(name)
+        }
 
     def was_frozen_at_start(self, group_index: int, index: int) -> bool:
         return (group_index, index) in self._frozen
@@ -109,10 +130,13 @@ class OptimizerCloner:
                 state[param] = _fill(initial_state, original.shape, param)
         state.update(_fill(self._initial_global_state, None, probe_params[0].values))
 
-        memo |= {id(real): clone, id(real.state): state, id(real.param_groups): [*groups.values()]}
-        for source, _ in self._attributes:  # a deep copy would drop an inner optimizer's attributes
+        # A property may build a new object, which must stay alive while its id is a key.
+        real_groups, *states = real.param_groups, *(_state_of(each) for each, _ in self._attributes)
+        memo |= {id(real): clone, id(states[0]): state, id(real_groups): [*groups.values()]}
+        # A deep copy would drop an inner optimizer's attributes.
+        for (source, _), source_state in zip(self._attributes, states, strict=True):
             memo.setdefault(id(source), object.__new__(type(source)))
-            memo.setdefault(id(source.state), defaultdict(dict))
+            memo.setdefault(id(source_state), defaultdict(dict))
         for source, attributes in self._attributes:
             copied = vars(memo[id(source)])
             for name, initial in attributes.items():
@@ -121,6 +145,8 @@ class OptimizerCloner:
                 elif name not in _NOT_COPIED and name in vars(source):
                     value = vars(source)[name] if initial is _NOT_RECORDED else initial
                     copied[name] = _copy_or_share(value, memo)
+            if self._mute_inner and source is not real:
+                copied["step"] = _only_evaluate
         if callable(train := getattr(clone, "train", None)):  # schedule-free optimizers need this
             train()
         return clone
@@ -188,8 +214,18 @@ def isolated(param: Tensor) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def _state_of(optimizer: Any) -> Any:
+    return getattr(optimizer, "state", {})  # a wrapper may have none
+
+
+def _only_evaluate(closure: Callable[[], Any] | None = None, *_: Any, **__: Any) -> Any:
+    return closure and closure()
+
+
 def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
-    """What cannot be copied, such as a process group, is shared with the clone."""
+    """A model, and what cannot be copied, such as a process group, are shared with the clone."""
+    items = value if isinstance(value, list | tuple) else [value]
+    memo |= {id(item): item for item in items if isinstance(item, nn.Module)}
     try:
         return copy.deepcopy(value, memo)
     except Exception as error:

@@ -1,24 +1,26 @@
-"""Decides how to step an optimizer that has no adapter, by stepping clones on small tensors."""
+"""Answers questions about an optimizer that has no adapter, by stepping clones on small tensors.
 
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
+Each function runs on this rank alone, except those that step DTensors.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from math import prod
+from numbers import Number
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from torch_optim_patch import _private
-from torch_optim_patch._adapters import PerTensor
-from torch_optim_patch._errors import needs_gather_error, reraise_if_out_of_memory
-from torch_optim_patch._param_swap import ParamSwapper
+from torch_optim_patch._adapters.base import Adapter
+from torch_optim_patch._errors import reraise_if_out_of_memory
 from torch_optim_patch._probe.clone import (
     PROBE_STEPS,
     OptimizerCloner,
@@ -26,124 +28,133 @@ from torch_optim_patch._probe.clone import (
     isolated,
     step_clone,
 )
-from torch_optim_patch._probe.op_tracer import OpTracer, without_null_pointers, without_randomness
-from torch_optim_patch._probe.schema import Schemas
-from torch_optim_patch._sharding.groups import param_positions, params_of
-from torch_optim_patch._sharding.shard import (
-    Shard,
-    first_error_across_ranks,
-    full_tensor,
-    local_tensor,
+from torch_optim_patch._probe.op_tracer import (
+    FirstCollective,
+    OpTracer,
+    with_repeated_draws,
+    without_null_pointers,
+    without_randomness,
 )
+from torch_optim_patch._sharding.groups import (
+    nested_optimizers,
+    own_attributes,
+    param_positions,
+    params_of,
+)
+from torch_optim_patch._sharding.shard import Shard, local_tensor
 from torch_optim_patch._sharding.tree import flatten_tree
+from torch_optim_patch._swap.generators import Generators
+from torch_optim_patch._swap.guard import DTensorGuard
+from torch_optim_patch._swap.plan import StepPlan
+from torch_optim_patch._swap.swapper import ParamSwapper
 
 _GRADIENT_SCALES = (1.0, 1e3, 1e-3)  # far apart, so that any threshold on a norm is crossed
 _WEIGHT_SCALE = 0.1
+_MATRIX = [3, 5]
 _PARAMS_PER_KIND = 3
 _MAX_REASON_LENGTH = 200
 
 # The largest relative error of an update, with 16-bit weights and with wider ones.
 _LOW_PRECISION_TOLERANCE, _TOLERANCE = 0.05, 1e-4
 
-# In a varied run, these steps lack the last gradient, and these are offered a closure.
+# Where a run asks for that, these steps lack the last gradient, and these are offered a closure.
 _STEPS_MISSING_A_GRADIENT = (4, 9)
 _STEPS_WITH_A_CLOSURE = (9, 10, 11)
 
 
-def runs_on_dtensors(cloner: OptimizerCloner, schemas: Schemas) -> bool:
-    """Return whether the optimizer's own step is correct on DTensors. A collective.
+@dataclass
+class Trace:
+    """What a step on plain tensors does."""
 
-    Raises:
-        OptimizerStateError: The step is not element-wise, or cannot run on small tensors.
-    """
-    optimizer, tracer = cloner.optimizer, OpTracer()
-    try:
-        expected = _DryRun(cloner, tracer=tracer)
-    except Exception as error:
-        reraise_if_out_of_memory(error)
-        raise needs_gather_error(
-            optimizer, f"cannot be tried on small tensors ({error!r})"
-        ) from error
-    # A step may take another branch for the real shapes, which the schemas were traced with.
-    trained = [(i, j) for i, j, _ in _trainable(optimizer)]
-    reductions = (schemas.of(i, j).first_reduction for i, j in trained)
-    if op := tracer.first_reduction or next(filter(None, reductions), None):
-        raise needs_gather_error(optimizer, f"is not element-wise (it calls {op})")
-
-    if lost := schemas.of(*trained[0]).unsaved_attributes:
-        warnings.warn(
-            f"{type(optimizer).__name__} keeps state in its attributes {lost}, and cannot resume.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-
-    try:
-        with without_randomness() if tracer.is_random else nullcontext():
-            expected = _DryRun(cloner) if tracer.is_random else expected
-            with DTensorGuard(optimizer), without_null_pointers():
-                run = _DryRun(cloner, distributed=True)
-        is_right = run.has_savable_state() and run.matches(expected, exact=False)
-        message = "" if is_right else "its results or its state differ"
-    except Exception as error:
-        reraise_if_out_of_memory(error)
-        message = repr(error)[:_MAX_REASON_LENGTH]
-    if message := first_error_across_ranks(message, params_of(optimizer)):
-        warnings.warn(
-            f"{type(optimizer).__name__} does not work on DTensors ({message}), so it will step "
-            "on gathered tensors, which is slower.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return not message
+    failure: str = ""
+    """The error that ended the run, if any."""
+    first_reduction: str | None = None
+    is_random: bool = False
+    communicates: bool = False
 
 
-def steps_separately(cloner: OptimizerCloner) -> bool:
-    """Return whether stepping each parameter alone equals stepping all at once. A collective."""
-    try:
-        together = _DryRun(cloner, varied=True)
-        apart = _DryRun(cloner, varied=True, separately=True)
-        is_same = (
+def trace(cloner: OptimizerCloner, *, as_matrices: bool = False) -> Trace:
+    """Trace a clone on plain tensors. `as_matrices` gives it those, whatever the real shapes."""
+    tracer, result = OpTracer(), Trace()
+    with _catching() as errors:
+        run = _DryRun(cloner, around_step=lambda _: tracer, as_matrices=as_matrices)
+        result.is_random = run.has_drawn
+    result.failure = "".join(errors)
+    result.is_random |= tracer.is_random
+    result.first_reduction, result.communicates = tracer.first_reduction, tracer.communicates
+    return result
+
+
+def fault_on_dtensors(cloner: OptimizerCloner, *, is_random: bool, guarded: bool = True) -> str:
+    """Return why the step is not correct on DTensors, or "". A collective."""
+    with _catching() as errors, without_randomness() if is_random else nullcontext():
+        expected = _DryRun(cloner)
+        guard = DTensorGuard(lambda reason: RuntimeError(f"it {reason}"))
+        with guard if guarded else nullcontext(), without_null_pointers():
+            run = _DryRun(cloner, distributed=True)
+        if not (run.has_savable_state() and run.matches(expected, exact=False)):
+            return "its results or its state differ"
+    return "".join(errors)
+
+
+def unwraps_dtensors(cloner: OptimizerCloner) -> bool:
+    """Return whether the step gathers or exchanges shards itself. No collective is ever run."""
+    first = FirstCollective()
+    with _catching(), without_null_pointers():
+        _DryRun(cloner, distributed=True, around_step=lambda _: first)
+    return first.is_deliberate
+
+
+def splits_exactly(cloner: OptimizerCloner, plan: StepPlan) -> bool:
+    """Return whether stepping each parameter alone, as in `plan`, equals stepping all at once."""
+
+    def repeat_draws(clone: Any) -> AbstractContextManager[Any]:
+        if not (plan.on_owners and plan.is_random):  # only owners change the order of the draws
+            return nullcontext()
+        return with_repeated_draws(Generators(clone, params_of(clone)[0].device).seed_torch)
+
+    run = partial(
+        _DryRun,
+        cloner,
+        around_step=repeat_draws,
+        offers_closure=plan.takes_closure,
+        omits_gradients=True,
+    )
+    with _catching() as errors:
+        together = run()
+    with _catching():
+        if errors:  # the optimizer may need a gradient for every parameter
+            run = partial(run, omits_gradients=False)
+            together = run()
+        apart = run(plan=plan)
+        return (
             together.has_moved()
             and apart.matches(together, exact=True)
+            # A sum over the parameters may not have reached the weights yet, as in Prodigy.
+            and apart.shared_numbers() == together.shared_numbers()
             # Separate steps evaluate the closure once, before any weight has moved.
             and not together.moves_before_closure
         )
+    return False
+
+
+def is_only_a_cache(cloner: OptimizerCloner, attribute: str) -> bool:
+    """Return whether resetting the attribute, as a resume would, changes no step."""
+    with _catching():
+        expected = _DryRun(cloner)
+        return _DryRun(cloner, forgets=attribute).matches(expected, exact=True)
+    return False
+
+
+@contextmanager
+def _catching() -> Iterator[list[str]]:
+    """Yield a list that gets the description of the error that ends the block, if any."""
+    errors: list[str] = []
+    try:
+        yield errors
     except Exception as error:
         reraise_if_out_of_memory(error)
-        is_same = False
-    message = "" if is_same else "the results differ"
-    return not first_error_across_ranks(message, params_of(cloner.optimizer))
-
-
-class DTensorGuard(TorchFunctionMode):
-    """Guards against the ways in which code for plain tensors is silently wrong on DTensors.
-
-    Reading a number would return only this rank's part of it, so the guard reads the full tensor.
-    Assigning to `data` would do nothing, and `data_ptr` would give a kernel a null pointer, so the
-    guard raises for those.
-    """
-
-    _READS = frozenset({"item", "tolist", "__bool__", "__float__", "__int__", "is_nonzero"})
-
-    _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
-
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__()
-        self._optimizer = optimizer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == self._SET_DATA and isinstance(args[0], DTensor):
-            old, new = (local_tensor(tensor).untyped_storage() for tensor in args)
-            if old is not new:  # `p.data -= update` keeps the storage
-                raise needs_gather_error(self._optimizer, "assigns to a tensor's data")
-        if func is Tensor.data_ptr and isinstance(args[0], DTensor):
-            raise needs_gather_error(self._optimizer, "takes a tensor's address")
-        if func is Tensor.__deepcopy__ and isinstance(args[0], DTensor):
-            # Older releases of torch ask for its address first, which a dry run forbids.
-            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
-        if getattr(func, "__name__", None) in self._READS and isinstance(args[0], DTensor):
-            return func(full_tensor(args[0]))
-        return func(*args, **(kwargs or {}))
+        errors.append(repr(error)[:_MAX_REASON_LENGTH])
 
 
 class _DryRun:
@@ -152,9 +163,12 @@ class _DryRun:
     Args:
         cloner: Makes the clone.
         distributed: Shard the clone's parameters like the real ones.
-        separately: Step one parameter at a time.
-        varied: Offer a closure in some steps, and leave out the last gradient in some.
-        tracer: Sees every op of the steps.
+        as_matrices: Make every parameter a matrix.
+        plan: Step on stand-ins, as this plan does.
+        offers_closure: Offer a closure in some steps.
+        omits_gradients: Leave out the last gradient in some steps.
+        forgets: An attribute that is reset before each step.
+        around_step: Returns the context in which each step of the clone runs.
     """
 
     def __init__(
@@ -162,20 +176,25 @@ class _DryRun:
         cloner: OptimizerCloner,
         *,
         distributed: bool = False,
-        separately: bool = False,
-        varied: bool = False,
-        tracer: OpTracer | None = None,
+        as_matrices: bool = False,
+        plan: StepPlan | None = None,
+        offers_closure: bool = False,
+        omits_gradients: bool = False,
+        forgets: str | None = None,
+        around_step: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         kinds: dict[Any, list[tuple[int, int, Any]]] = {}
-        for i, j, param in _trainable(cloner.optimizer):
+        for i, j, param in trainable(cloner.optimizer):
             kind = cloner.kind(i, j, cloner.optimizer.param_groups[i])
             key = kind, param.ndim, getattr(param, "placements", ())
             kinds.setdefault(key, []).append((i, j, param))
         chosen = [member for members in kinds.values() for member in members[:_PARAMS_PER_KIND]]
         chosen.sort(key=itemgetter(0, 1))
         self._real = [param for *_, param in chosen]
-        self._distributed, self._varied = distributed, varied
-        self.moves_before_closure = False
+        self._distributed, self._as_matrices = distributed, as_matrices
+        self._offers_closure, self._omits_gradients = offers_closure, omits_gradients
+        self._forgets, self._around_step = forgets, around_step
+        self._is_watched, self.moves_before_closure = offers_closure or omits_gradients, False
         self._generator = torch.Generator().manual_seed(0)
         with isolated(self._real[0]):
             torch.default_generator.manual_seed(0)
@@ -184,10 +203,14 @@ class _DryRun:
                 ProbeParam(i, j, self._distribute(start.clone(), param))
                 for (i, j, param), start in zip(chosen, self._starts, strict=True)
             ]
-            self._clone = cloner.make(probe_params)
-            own_step = partial(_private.step_without_hooks(self._clone), self._clone)
-            separate_step = partial(ParamSwapper(PerTensor(self._clone)).step, own_step)
-            self._train(separate_step if separately else None, tracer)
+            self._clone = clone = cloner.make(probe_params)
+            generators = Generators(clone, self._real[0].device)
+            before, run = generators.get(), None
+            if plan:
+                own_step = partial(_private.step_without_hooks(clone), clone)
+                run = partial(ParamSwapper(Adapter(clone), plan).step, own_step)
+            self._train(run)
+            self.has_drawn = generators.get() != before
 
     def matches(self, expected: "_DryRun", *, exact: bool) -> bool:
         """Return whether this rank's final weights match those of an unsharded run."""
@@ -206,45 +229,71 @@ class _DryRun:
                 return False
         return True
 
+    def shared_numbers(self) -> dict[str, str]:
+        """Return the optimizer-wide numbers: those in attributes, groups and the state itself."""
+        clone = self._clone
+        attributes = [*map(own_attributes, nested_optimizers(clone)), *clone.param_groups]
+        numbers = {}
+
+        def add(path: str, value: Any) -> None:
+            if isinstance(value, Mapping):
+                for key, item in value.items():
+                    if isinstance(key, str):  # any other key stands for a parameter
+                        add(f"{path}.{key}", item)
+            elif isinstance(value, Tensor) and value.numel() == 1:
+                numbers[path] = repr(value.item())
+            elif isinstance(value, Number):
+                numbers[path] = repr(value)
+
+        for index, each in enumerate([*attributes, getattr(clone, "state", {})]):
+            add(str(index), each)
+        return numbers
+
     def has_moved(self) -> bool:
         return not all(map(torch.equal, params_of(self._clone), self._starts))
 
     def has_savable_state(self) -> bool:
-        """Return whether each value is plain data, or a tensor placed as its shape implies."""
+        """Return whether each tensor of the state is placed as its shape implies."""
         for param in params_of(self._clone):
-            for value in flatten_tree(self._clone.state.get(param, {})).values():
-                if isinstance(value, Tensor):
+            state = getattr(self._clone, "state", {}).get(param, {})
+            for value in flatten_tree(state, like=state).values():
+                if isinstance(value, Tensor) and value.ndim > 0:
                     should_be_dtensor = value.shape == param.shape and isinstance(param, DTensor)
-                    if value.ndim > 0 and isinstance(value, DTensor) != should_be_dtensor:
+                    if isinstance(value, DTensor) != should_be_dtensor:
                         return False
-                elif not (value is None or isinstance(value, int | float | str | list | tuple)):
-                    return False
         return True
 
-    def _train(self, run: Callable[..., Any] | None, tracer: OpTracer | None) -> None:
-        params = params_of(self._clone)
+    def _train(self, run: Callable[..., Any] | None) -> None:
+        params, attributes = params_of(self._clone), vars(self._clone)
+        forgotten = {name: value for name, value in attributes.items() if name == self._forgets}
+        shared = {id(value): value for value in (*params, self._clone)}
+        initial = copy.deepcopy(forgotten, dict(shared))
         for step in range(PROBE_STEPS):
+            if self._forgets:
+                attributes.pop(self._forgets, None)
+                attributes.update(copy.deepcopy(initial, dict(shared)))
             gradients = [
                 self._distribute(self._draw(real, _gradient_scale(step, i)), real)
                 for i, real in enumerate(self._real)
             ]
 
-            if self._varied and step in _STEPS_MISSING_A_GRADIENT and len(params) > 1:
+            if self._omits_gradients and step in _STEPS_MISSING_A_GRADIENT and len(params) > 1:
                 gradients.pop()
 
-            weights = [param.clone() for param in params] if self._varied else []
+            weights = [param.clone() for param in params] if self._is_watched else []
 
             def set_gradients(gradients: Any = gradients, weights: Any = weights) -> None:
                 self.moves_before_closure |= not all(map(torch.equal, params, weights))
                 for param, gradient in zip_longest(params, gradients):
                     param.grad = None if gradient is None else gradient.clone()
 
-            offer_closure = self._varied and step in _STEPS_WITH_A_CLOSURE
-            with tracer or torch.no_grad():
+            offer_closure = self._offers_closure and step in _STEPS_WITH_A_CLOSURE
+            with self._around_step(self._clone):
                 step_clone(self._clone, set_gradients, run, offer_closure=offer_closure)
 
     def _draw(self, real: Tensor, scale: float) -> Tensor:
-        values = torch.randn(_small_shape(real), generator=self._generator, device="cpu") * scale
+        shape = _MATRIX if self._as_matrices else _small_shape(real)
+        values = torch.randn(shape, generator=self._generator, device="cpu") * scale
         return values.to(real.device, real.dtype)
 
     def _distribute(self, values: Tensor, real: Any) -> Tensor:
@@ -255,7 +304,8 @@ class _DryRun:
         return shard.distribute(shard.local_part(values))
 
 
-def _trainable(optimizer: Any) -> list[tuple[int, int, Any]]:
+def trainable(optimizer: Any) -> list[tuple[int, int, Any]]:
+    """Return each trainable parameter's group, index within that, and itself."""
     return [
         (i, j, param) for param, (i, j) in param_positions(optimizer).items() if param.requires_grad
     ]

@@ -4,6 +4,7 @@ It can be in the optimizer's attributes, under keys of `state` that are not para
 extra keys of the state dict.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch.optim import Optimizer
 
 from torch_optim_patch import _private
 from torch_optim_patch._adapters.base import Adapter
-from torch_optim_patch._errors import OptimizerStateError
-from torch_optim_patch._sharding.groups import params_of
+from torch_optim_patch._errors import OptimizerStateError, reraise_if_out_of_memory
+from torch_optim_patch._sharding.groups import own_attributes, params_of
 from torch_optim_patch._sharding.tree import flatten_tree
 
 _STANDARD = ("state", "param_groups")
@@ -37,6 +38,15 @@ def unpatched_state_dict(adapter: Adapter) -> dict[str, Any]:
     return result
 
 
+def warn_if_unsavable(adapter: Adapter) -> None:
+    """Warn now if `state_dict` fails, so that the first checkpoint is no surprise."""
+    try:
+        unpatched_state_dict(adapter)
+    except Exception as error:
+        reraise_if_out_of_memory(error)
+        warnings.warn(f"saving may fail: {error}", RuntimeWarning, stacklevel=4)
+
+
 def collect(optimizer: Any, state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Return the optimizer-wide state. `names` are the attributes that steps change."""
     found = {name: vars(optimizer)[name] for name in sorted(names) if name in vars(optimizer)}
@@ -47,8 +57,11 @@ def collect(optimizer: Any, state_dict: Mapping[str, Any], names: Iterable[str])
     }
 
 
-def unsaved_attributes(optimizer: Any, names: Iterable[str]) -> list[str]:
-    """Return the attributes among `names` that no state dict can hold."""
+def complex_attributes(optimizer: Any, names: Iterable[str]) -> list[str]:
+    """Return the attributes among `names` that are more than a number or a list of them.
+
+    An optimizer with a `state_dict` of its own is trusted to save those.
+    """
     if type(optimizer).state_dict is not Optimizer.state_dict:
         return []
     return [name for name in sorted(names) if not _is_savable(vars(optimizer).get(name))]
@@ -58,9 +71,8 @@ def tensor_attributes(optimizer: Any) -> list[str]:
     """Return the names of the attributes that hold tensors other than parameters."""
     return [
         name
-        for name, value in vars(optimizer).items()
-        if name not in (*_STANDARD, "defaults")
-        and any(
+        for name, value in own_attributes(optimizer).items()
+        if any(
             isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
             for leaf in flatten_tree({name: value}).values()
         )

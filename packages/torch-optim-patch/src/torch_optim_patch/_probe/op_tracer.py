@@ -1,5 +1,6 @@
 """Traces the ops of a clone's step, to find any that is not element-wise."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +20,12 @@ _FOREACH_REDUCTIONS = ("norm", "max", "powsum", "mm")
 _META_READS = {"_local_scalar_dense": 1.0, "equal": False, "is_nonzero": True}
 
 
+class CollectiveError(RuntimeError):
+    """A clone tried to communicate. It is stopped, since the other ranks may not follow."""
+
+
 class OpTracer(_private.OpHook):
-    """Records whether the ops within it are element-wise, and whether any is random.
+    """Records whether the ops within it are element-wise, random or collective.
 
     It also lets a step run on the meta device, by answering each read of a number with 1.
     """
@@ -30,8 +35,12 @@ class OpTracer(_private.OpHook):
         self.first_reduction: str | None = None
         """The first op whose result depends on several elements."""
         self.is_random = False
+        self.communicates = False
 
     def _trace(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if _private.is_collective(op):
+            self.communicates = True
+            raise CollectiveError(op.name())
         name = op.name().partition("::")[2].partition(".")[0].rstrip("_")
         inputs = flatten_tree({"": [args, kwargs]}).values()
         tensors = [value for value in inputs if isinstance(value, Tensor)]
@@ -41,6 +50,43 @@ class OpTracer(_private.OpHook):
         if name in _META_READS and tensors[0].is_meta:
             return _META_READS[name] if tensors[0].is_floating_point() else True
         return op(*args, **kwargs)
+
+
+class FirstCollective(_private.OpHook):
+    """Stops a step on DTensors at its first collective, and records who started that."""
+
+    def __init__(self) -> None:
+        super().__init__(self._trace)
+        self.is_deliberate = False
+        """Whether the optimizer's own code started it, on tensors that it had unwrapped."""
+
+    def _trace(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if _private.is_collective(op):
+            self.is_deliberate = not _has_dtensor(args, kwargs)
+            raise CollectiveError(op.name())
+        with _private.OpHook(_stop_at_collective):
+            return op(*args, **kwargs)
+
+
+def _stop_at_collective(op: Any, args: Any, kwargs: Any) -> Any:
+    if _private.is_collective(op):
+        raise CollectiveError(op.name())
+    return NotImplemented if _has_dtensor(args, kwargs) else op(*args, **kwargs)
+
+
+def _has_dtensor(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(value, DTensor) for value in flatten_tree({"": [args, kwargs]}).values())
+
+
+def with_repeated_draws(reseed: Callable[[int], None]) -> _private.OpHook:
+    """Return a context in which a random tensor depends on its shape, and not on earlier draws."""
+
+    def run(op: Any, args: Any, kwargs: Any) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            reseed(0)
+        return op(*args, **kwargs)
+
+    return _private.OpHook(run)
 
 
 def without_randomness() -> _private.OpHook:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_optim_patch._adapters import TorchElementwise
 from torch_optim_patch._adapters.base import Adapter
 from torch_optim_patch._errors import reraise_if_out_of_memory
-from torch_optim_patch._param_swap import state_placement
 from torch_optim_patch._probe import global_state
 from torch_optim_patch._probe.clone import (
     PROBE_STEPS,
@@ -21,12 +20,15 @@ from torch_optim_patch._probe.clone import (
     step_clone,
 )
 from torch_optim_patch._probe.op_tracer import OpTracer, without_null_pointers
-from torch_optim_patch._sharding.tree import flatten_tree
+from torch_optim_patch._sharding.tree import flatten_tree, skeleton
 from torch_optim_patch._state.fields import Elementwise, Field, Replicated, StatePlacement
 from torch_optim_patch._state.quantization import Quantized
 from torch_optim_patch._state.quantized_field import QuantizedField
+from torch_optim_patch._swap.owners import Owners
+from torch_optim_patch._swap.plan import StepPlan
+from torch_optim_patch._swap.swapper import state_placement
 
-# A stepped optimizer never saves this key, so a load fails with the key as its message.
+# The only key of a blank entry whose real keys could not be predicted.
 UNKNOWN_KEY = "unknown until the first step, so load with torch_optim_patch's LoadPlanner"
 
 
@@ -50,17 +52,21 @@ class Schema:
     """The schema of the optimizer-wide state."""
     attributes: set[str] = field(default_factory=set)
     """The attributes that steps change."""
-    unsaved_attributes: list[str] = field(default_factory=list)
-    """The changing attributes that no state dict can hold."""
+    complex_attributes: list[str] = field(default_factory=list)
+    """The changing attributes that hold tensors or containers."""
     first_reduction: str | None = None
     """The first op of the step that is not element-wise."""
 
+    @property
+    def is_unknown(self) -> bool:
+        return UNKNOWN_KEY in self.fields
+
     def observe(self, state: Mapping[Any, Any], param: Tensor | None) -> None:
         """Add the state as it is after one more step."""
-        flat = flatten_tree(state)
+        flat = flatten_tree(state, like=state)
         self.fields |= {key: field_of(key, value, param) for key, value in flat.items()}
         self.stages.append(frozenset(flat))
-        self.nesting |= _containers(state)
+        self.nesting |= skeleton(state, lambda _: None)
 
     def stage_for(self, keys: set[str]) -> frozenset[str]:
         """Return the earliest stage that has all of these keys."""
@@ -81,7 +87,8 @@ class Schemas:
     """Computes and caches the schema and the placement of each parameter's state."""
 
     def __init__(self, cloner: OptimizerCloner, adapter: Adapter) -> None:
-        self.cloner, self._adapter = cloner, adapter
+        self.cloner, self.adapter = cloner, adapter
+        self.plan, self.owners = StepPlan(), Owners()
         self._known: dict[Any, Schema] = {}
         self._placements: dict[Tensor, StatePlacement] = {}
 
@@ -91,24 +98,30 @@ class Schemas:
             param.device,
             param.shape,
         ):
-            placement = self._placements[param] = state_placement(param, self._adapter)
+            placement = self._placements[param] = state_placement(param, self.adapter, self.plan)
         return placement
 
-    def forget_parameters(self) -> None:
+    def is_elsewhere(self, param: Tensor) -> bool:
+        """Return whether another rank alone holds the parameter's state."""
+        return self.plan.state == "owned" and self.owners.is_elsewhere(param)
+
+    def follow(self, plan: StepPlan, owners: Owners) -> None:
+        """Place the state as a new plan does."""
+        self.plan, self.owners = plan, owners
         self._placements.clear()
 
     def of(self, group_index: int, index: int, options: Mapping[str, Any] | None = None) -> Schema:
         """Return the schema of a parameter. `options` replace those of its group."""
         group = self.cloner.optimizer.param_groups[group_index]
         param, options = group["params"][index], options or group
-        if (outline := self._adapter.outline(param, dict(options))) is not None:
-            schema = Schema(lazy_options=dict.fromkeys(self._adapter.lazy_options, Replicated()))
+        if (outline := self.adapter.outline(param, dict(options))) is not None:
+            schema = Schema(lazy_options=dict.fromkeys(self.adapter.lazy_options, Replicated()))
             schema.observe({}, param)
             schema.observe(outline, param)
             return schema
 
         self.cloner.record_new_groups()
-        shape = _SMALL_SHAPE if type(self._adapter) is TorchElementwise else param.shape
+        shape = _SMALL_SHAPE if type(self.adapter) is TorchElementwise else param.shape
         key = shape, self.cloner.kind(group_index, index, options)
         if key not in self._known:
             # A flag may say that a step has set something up, which a clone does not have.
@@ -116,14 +129,14 @@ class Schemas:
             self._known[key] = (
                 self._predict(group_index, index, options)
                 or self._predict(group_index, index, at_start)
-                or self._unknown_schema()
+                or Schema({UNKNOWN_KEY: Replicated()}, [frozenset()], global_schema=Schema())
             )
         return self._known[key]
 
     def _predict(self, group_index: int, index: int, options: Mapping[str, Any]) -> Schema | None:
         """Learn a schema from a clone, without a large tensor on the parameter's GPU."""
         param = self.cloner.optimizer.param_groups[group_index]["params"][index]
-        steps = PROBE_STEPS if type(self._adapter) is Adapter else _FEW_STEPS
+        steps = PROBE_STEPS if type(self.adapter) is Adapter else _FEW_STEPS
 
         def attempt(shape: tuple[int, ...], device: torch.device | str) -> Schema | None:
             try:
@@ -134,7 +147,7 @@ class Schemas:
                 reraise_if_out_of_memory(error)
                 return None
 
-        if type(self._adapter) is TorchElementwise:
+        if type(self.adapter) is TorchElementwise:
             return attempt(_SMALL_SHAPE, param.device)
         # The meta device needs no memory, but not every step can run there.
         if schema := attempt(param.shape, "meta"):
@@ -154,21 +167,10 @@ class Schemas:
                 schema.fields[key] = Replicated(example.new_empty(shape))
         return schema
 
-    def _unknown_schema(self) -> Schema:
-        """Return the schema for an optimizer whose clone cannot step."""
-        # Nothing shows which attributes a step changes, so any tensor among them may be state.
-        optimizer = self.cloner.optimizer
-        unsaved = global_state.unsaved_attributes(
-            optimizer, global_state.tensor_attributes(optimizer)
-        )
-        return Schema(
-            fields={UNKNOWN_KEY: Replicated()}, stages=[frozenset()], unsaved_attributes=unsaved
-        )
-
     def _learn(self, probe_param: ProbeParam, options: Mapping[str, Any], steps: int) -> Schema:
         """Step a clone with one parameter, and record its state after each step."""
         clone = self.cloner.make([probe_param], options)
-        adapter, (group,) = type(self._adapter)(clone), clone.param_groups
+        adapter, (group,) = type(self.adapter)(clone), clone.param_groups
         (param,), first_options = group["params"], set(group)
         global_schema, tracer, global_states = Schema(), OpTracer(), []
         schema, before = Schema(global_schema=global_schema), global_state.fingerprints(clone)
@@ -189,7 +191,7 @@ class Schemas:
         for values in global_states:
             changing = {k: v for k, v in values["attributes"].items() if k in schema.attributes}
             global_schema.observe(values | {"attributes": changing}, None)
-        schema.unsaved_attributes = global_state.unsaved_attributes(clone, schema.attributes)
+        schema.complex_attributes = global_state.complex_attributes(clone, schema.attributes)
         added = group.keys() - first_options
         schema.lazy_options = {key: field_of(key, group[key], None) for key in sorted(added)}
         schema.first_reduction = tracer.first_reduction
@@ -220,12 +222,3 @@ def _shrink(shape: torch.Size) -> tuple[int, ...]:
         while sizes[dim].bit_count() == 1 or sizes.count(sizes[dim]) > 1:
             sizes[dim] += max(sizes[dim] // 4, 1)
     return tuple(sizes)
-
-
-def _containers(tree: Any) -> Any:
-    """Copy the tree's containers, with None in place of each tensor."""
-    if isinstance(tree, Mapping):
-        return {key: _containers(value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):
-        return type(tree)(map(_containers, tree))
-    return None if isinstance(tree, Tensor | Quantized) else tree

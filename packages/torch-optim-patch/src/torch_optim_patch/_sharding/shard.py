@@ -1,6 +1,5 @@
 """This rank's shard of a parameter, and conversions between local, distributed and full tensors."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -12,8 +11,6 @@ import torch.distributed.tensor as distributed
 from torch_optim_patch import _private
 from torch_optim_patch._errors import OptimizerStateError
 from torch_optim_patch._sharding.layout import Box, Layout, Split, box_numel
-
-_MESSAGE_BYTES = 1024
 
 
 def local_tensor(tensor: Any) -> Any:
@@ -39,10 +36,10 @@ def redistribute(tensor: Any, placements: Any) -> Any:
 
 
 def _for_collective(tensor: Any) -> Any:
-    return tensor if tensor.is_meta else tensor.to(_collective_device(tensor))
+    return tensor if tensor.is_meta else tensor.to(collective_device(tensor))
 
 
-def _collective_device(tensor: Any) -> torch.device:
+def collective_device(tensor: Any) -> torch.device:
     """Return a device that the groups of the DTensor's mesh serve, which is its own if possible.
 
     Under CPU offload the shards are on the CPU, while the groups may have only NCCL.
@@ -59,27 +56,6 @@ def _collective_device(tensor: Any) -> torch.device:
     return groups[0].bound_device_id or torch.device(mesh.device_type)
 
 
-def all_gather_bytes(data: bytes, param: Any) -> list[bytes]:
-    """Gather `data`, which is equally long on every rank, from the DTensor's mesh. A collective."""
-    rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(_collective_device(param))
-    for group in param.device_mesh.get_all_groups():
-        parts = [torch.empty_like(rows) for _ in range(group.size())]
-        torch.distributed.all_gather(parts, rows, group)
-        rows = torch.cat(parts)
-    return [row.tobytes() for row in rows.view(-1, len(data)).cpu().numpy()]
-
-
-def first_error_across_ranks(message: str, params: Iterable[Any]) -> str:
-    """Return the first error message of the ranks that share the parameters, or "". A collective.
-
-    Every rank gets the same result, so that all of them raise or none does.
-    """
-    for param in {p.device_mesh: p for p in params if hasattr(p, "device_mesh")}.values():
-        rows = all_gather_bytes(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), param)
-        message = next(filter(None, (row.decode(errors="ignore").rstrip() for row in rows)), "")
-    return message
-
-
 def from_local(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Any:
     """Make a DTensor that shares the memory of `part`, also if that is not on the mesh's device."""
     is_offloaded = part.device.type != mesh.device_type  # torch would copy it to that device
@@ -91,6 +67,12 @@ def from_local(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int,
         stride=tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))),
     )
     return _private.with_local_tensor(joined, part.detach()) if is_offloaded else joined
+
+
+def replicated(full: torch.Tensor, mesh: Any) -> torch.Tensor:
+    """Make a DTensor that shares the memory of a tensor that every rank has."""
+    result: torch.Tensor = from_local(full, mesh, [distributed.Replicate()] * mesh.ndim, full.shape)
+    return result
 
 
 def distribute_like(shard: torch.Tensor, param: Any) -> torch.Tensor:

@@ -70,6 +70,10 @@ class Field(ABC):
         """Return the keys of the stored form."""
         return [name]
 
+    def fits(self, value: Any, placement: StatePlacement) -> bool:
+        """Return whether `value` is of this field's kind, so that a load returns it unchanged."""
+        return True
+
     def zeros(self, placement: StatePlacement) -> Any:
         """Return the value that the optimizer would hold for all zeros."""
         value = self.load("", self.blank("", placement), placement)
@@ -93,10 +97,17 @@ class Replicated(Field):
     def store(self, name: str, value: Any, placement: StatePlacement) -> Entry:
         return {name: value}
 
+    def fits(self, value: Any, placement: StatePlacement) -> bool:
+        has_dtypes = self.example is not None and isinstance(value, Tensor)
+        return not has_dtypes or value.dtype == getattr(self.example, "dtype", None)
+
     def load(self, name: str, entry: Entry, placement: StatePlacement) -> Any:
-        if self.example is None or not isinstance(entry[name], Tensor):
-            return entry[name]
-        return full_tensor(entry[name]).to(self._device(placement), self.example.dtype)
+        value = entry[name]
+        if not isinstance(value, Tensor):
+            return value
+        if self.example is None:
+            return value.to(placement.device) if value.ndim else value
+        return full_tensor(value).to(self._device(placement), self.example.dtype)
 
     def _device(self, placement: StatePlacement) -> torch.device:
         if self.example is None or self.example.is_meta:
@@ -124,6 +135,12 @@ class Elementwise(Field):
         if placement.length is None or isinstance(value, DTensor):
             return {name: value}
         return {name: placement.shard.distribute(placement.trim(value))}
+
+    def fits(self, value: Any, placement: StatePlacement) -> bool:
+        if placement.length is not None:  # the adapter vouches for local state
+            return True
+        wanted = placement.shard.layout.shape, self.dtype
+        return isinstance(value, Tensor) and (value.shape, value.dtype) == wanted
 
     def check(self, name: str, entry: Entry, placement: StatePlacement) -> None:
         check_shape(name, entry[name], placement.shard.layout.shape)
@@ -204,6 +221,13 @@ def is_blank(value: Any) -> bool:
         return False
     real = part.real if part.is_complex() else part
     return not part.any() and (not real.is_floating_point() or bool(real.signbit().all()))
+
+
+def can_be_blank(value: Any) -> bool:
+    """Return whether a blank of this kind can be told from real state, as floats' can."""
+    if not isinstance(value, Tensor):
+        return isinstance(value, float)
+    return value.is_floating_point() and value.numel() > 0 and not value.is_meta
 
 
 def check_shape(name: str, value: Any, shape: tuple[int, ...]) -> None:

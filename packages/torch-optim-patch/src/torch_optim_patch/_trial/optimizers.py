@@ -13,6 +13,7 @@ from torch_optim_patch._nemo import patch_flashoptim_uneven_shard_support
 from torch_optim_patch._patch import patch
 from torch_optim_patch._sharding.groups import params_of
 from torch_optim_patch._sharding.shard import local_tensor
+from torch_optim_patch._swap.plan import Gather
 
 
 def flashoptim_on_cpu(
@@ -32,7 +33,7 @@ class OptimizerSpec:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     patched: bool = True
-    gather: bool = False
+    gather: Gather = False
     device: str = "cpu"
 
     def __call__(self, params: Iterable[Any]) -> torch.optim.Optimizer:

@@ -1,0 +1,1 @@
+"""Chooses how to step an optimizer, and runs its steps that way."""
