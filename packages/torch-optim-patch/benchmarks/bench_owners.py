@@ -1,0 +1,117 @@
+"""What stepping by owners saves, beside the modes in which every rank repeats the step.
+
+`python bench_owners.py counts` needs no quiet machine. `python bench_owners.py times` does.
+"""
+
+import sys
+import time
+from statistics import median, quantiles
+
+import pytorch_optimizer
+import torch
+import torch.distributed as dist
+
+from torch_optim_patch import Adapter, patch, register_adapter
+from torch_optim_patch._trial.costs import StepCosts, state_bytes
+from torch_optim_patch._trial.ranks import run_ranks
+from torch_optim_patch._trial.training import Trial
+
+OPTIMIZERS = {"Muon": torch.optim.Muon, "SOAP": pytorch_optimizer.SOAP}
+
+
+class RepeatedMuon(torch.optim.Muon):
+    """Stepped as release 0.1.0 steps Muon: sharded state, and every update on every rank."""
+
+
+class PerTensor(Adapter):
+    stepping = "whole"
+    separately = True
+
+
+register_adapter(RepeatedMuon, PerTensor)
+
+
+def count(name, matrices, size, options):
+    """Return the largest of the ranks' costs for one step, and a sample of the weights."""
+    trial = Trial(
+        lambda params: patch(OPTIMIZERS[name](params), **options), [(size,) * 2] * matrices
+    )
+    model, optimizer = trial.build(seed=0)
+    trial.train(model, optimizer, range(2))
+    model(2).backward()
+    with StepCosts() as costs:
+        optimizer.step()
+    mine = torch.tensor([costs.flops, state_bytes(optimizer), costs.collectives, costs.peak_bytes])
+    dist.all_reduce(mine, dist.ReduceOp.MAX)
+    return mine.tolist(), trial.train(model, optimizer, range(0))
+
+
+def counts():
+    print("16 matrices of 64 by 64 on 4 ranks. The largest value of any rank, for one step.")
+    for name, modes in {"Muon": [False, "owner"], "SOAP": ["owner"]}.items():
+        (flops, state, collectives, _), expected = run_ranks(
+            4, count, name, 16, 64, {"gather": True}
+        )
+        print(f"{name}, gather=True: {flops / 1e6:.0f} MFLOP, {collectives} collectives")
+        for mode in modes:
+            costs, weights = run_ranks(4, count, name, 16, 64, {"gather": mode})
+            print(
+                f"{name}, gather={mode!r}: {costs[0] / flops:.1%} of its FLOPs, "
+                f"{costs[1] / state:.1%} of its state, {costs[2]} collectives, "
+                f"{'the same' if weights == expected else 'OTHER'} bits"
+            )
+    bucket = 2 * 64 * 64 * 4
+    for name in OPTIMIZERS:
+        options = {"gather": name == "SOAP" and "owner", "bucket_bytes": bucket}
+        peaks = [run_ranks(4, count, name, n, 64, options)[0][3] / bucket for n in (16, 64)]
+        print(
+            f"{name}: extra memory of {peaks[0]:.1f} buckets, and {peaks[1]:.1f} with 64 matrices"
+        )
+
+
+def step_times(makers, shapes, turns):
+    """Return each optimizer's step times. They take turns, in alternating order."""
+    runs = [Trial(make, shapes).build(seed=0) for make in makers]
+    times = [[] for _ in runs]
+    for turn in range(turns + 1):
+        for index in sorted(range(len(runs)), reverse=turn % 2 == 1):
+            model, optimizer = runs[index]
+            for param in model.parameters():
+                param.grad = param.detach().clone()
+            dist.barrier()
+            start = time.perf_counter()
+            optimizer.step()
+            dist.barrier()
+            times[index] += [time.perf_counter() - start] * (turn > 0)
+    return times
+
+
+def muon_times():
+    makers = [lambda p: patch(RepeatedMuon(p)), lambda p: patch(torch.optim.Muon(p))]
+    return step_times(makers, [(1024, 1024)] * 4, turns=5)
+
+
+def adamw_times(size):
+    makers = [lambda p: patch(torch.optim.AdamW(p)), torch.optim.AdamW]
+    return step_times(makers, [(size, size), (size,)] * 12, turns=61)
+
+
+def report(label, first, second):
+    ratios = [a / b for a, b in zip(first, second, strict=True)]
+    low, _, high = quantiles(ratios, n=4)
+    print(
+        f"{label}: {median(first) * 1e3:.1f} ms over {median(second) * 1e3:.1f} ms. The turns' "
+        f"ratio is {median(ratios):.3f}, with quartiles {low:.3f} and {high:.3f}, and extremes "
+        f"{min(ratios):.2f} and {max(ratios):.2f}"
+    )
+
+
+def times():
+    report("Muon, repeated over by owners", *run_ranks(2, muon_times))
+    for size in 1024, 64:
+        report(f"AdamW at {size}, patched over unpatched", *run_ranks(2, adamw_times, size))
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["counts", "times"]:
+        {"counts": counts, "times": times}[part]()
