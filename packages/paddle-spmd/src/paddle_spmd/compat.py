@@ -487,8 +487,11 @@ def _is_placeholder(rule: Rule, spec: Any) -> bool:
 def _answer(
     rule: Rule, backward: bool, sizes: tuple[int, ...], given: tuple[Any, ...], *attributes: Any
 ) -> tuple[list[Any], list[_AttrFields]]:
-    nested, count, mesh = _nested(rule, given), len(rule.tensors), _mesh(sizes)
-    tensors = [((), (), spec[2]) if _is_placeholder(rule, spec) else spec for spec in nested]
+    count, mesh = len(rule.tensors), _mesh(sizes)
+    tensors = _nested(rule, given)
+    placeholders = [index for index, spec in enumerate(tensors) if _is_placeholder(rule, spec)]
+    for index in placeholders:
+        tensors[index] = (), (), tensors[index][2]
     if backward and rule.name == "c_embedding" and len(tensors) == 3:
         gradient = _embedding_gradient(rule, mesh, tensors)
         return [*map(_attr_fields, gradient.inputs)], [*map(_attr_fields, gradient.outputs)]
@@ -510,10 +513,8 @@ def _answer(
 
     required: list[Any] = [*map(_attr_fields, strategy.inputs)]
     if not rule.lists:
-        for index, spec in enumerate(nested[:count]):
-            if _is_placeholder(
-                rule, spec
-            ):  # it is answered with the one dimension that it came with
+        for index in placeholders:
+            if index < count:  # it is answered with the one dimension that it came with
                 required[index] = [[]], required[index][1]
     elif not rule.takes_outputs:
         rest = iter(required)
