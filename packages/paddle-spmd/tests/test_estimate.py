@@ -45,7 +45,10 @@ def test_the_breakdowns_add_up():
 )
 def test_the_state_follows_the_zero_paper(zero, bytes_per_parameter):
     deep = replace(SMALL, layers=4000)  # so that the buffers for one layer do not count
-    found = [size / deep.parameters for size in run(deep, dp=4, zero=zero).memory[:3]]
+    found = [
+        size / deep.parameters
+        for size in run(deep, dp=4, zero=zero, fp32_gradients=False).memory[:3]
+    ]
     assert found == pytest.approx(bytes_per_parameter, rel=0.01)
 
 
@@ -187,3 +190,22 @@ def test_the_published_runs_are_predicted(bench):
 
 def test_the_constants_are_those_that_the_fit_gives(bench):
     assert bench["fit"](bench["read_runs"]()) == Efficiencies()
+
+
+@pytest.mark.parametrize(
+    ("layout", "clips"),
+    [
+        ({"tp": 2}, False),
+        ({"pp": 2}, False),
+        ({"dp": 2, "zero": 1}, False),
+        ({"dp": 2}, True),
+        ({"dp": 2, "tp": 2, "zero": 2}, True),
+    ],
+)
+def test_the_settings_avoid_the_trainers_crash_in_clipping(layout, clips):
+    default = run(SPARSE, **layout).trainer_arguments
+    assert default["amp_master_grad"]
+    assert "max_grad_norm" not in default
+    narrow = run(SPARSE, fp32_gradients=False, **layout)
+    assert ("max_grad_norm" not in narrow.trainer_arguments) == clips
+    assert any("clipping off" in line for line in narrow.assumptions) != clips

@@ -40,8 +40,10 @@ def test_no_layout_that_paddle_runs_beats_the_winner(config):
 
 
 def test_pins_hold_even_where_paddle_objects():
-    ranked = tune(SMALL, devices=8, pp=2, zero=2, fp32_gradients=True, **JOB)
-    assert {(x.layout.pp, x.layout.zero, x.layout.fp32_gradients) for x in ranked} == {(2, 2, True)}
+    ranked = tune(SMALL, devices=8, pp=2, zero=2, fp32_gradients=False, **JOB)
+    assert {(x.layout.pp, x.layout.zero, x.layout.fp32_gradients) for x in ranked} == {
+        (2, 2, False)
+    }
     (objection,) = tune(SMALL, devices=8, dp=2, pp=2, zero=2, **JOB)[0].warnings
     assert "refuses a pipeline with zero=2" in objection
 
@@ -52,9 +54,9 @@ def test_a_vocabulary_that_tp_cannot_divide_rules_it_out():
 
 
 def test_if_nothing_fits_the_devices_that_would_are_named():
-    with pytest.warns(UserWarning, match="No layout fits on 8 devices .* fit on 16 devices"):
+    with pytest.warns(UserWarning, match="No layout fits on 8 devices .* fit on 24 devices"):
         assert tune(LARGE, devices=8, **JOB) == []
-    assert tune(LARGE, devices=16, **JOB)
+    assert tune(LARGE, devices=24, **JOB)
 
 
 @cases(
@@ -112,8 +114,8 @@ def test_the_command_is_calibrated_by_a_measurement(command):
 def test_the_command_exits_with_1_if_nothing_fits(command, tmp_path):
     page = tmp_path / "page.html"
     result = CliRunner().invoke(app, command("--json", "--html", str(page), config=LLAMA_70B))
-    assert (result.exit_code, json.loads(result.stdout)["devices_that_fit"]) == (1, 16)
-    assert "It would fit on 16 devices" in page.read_text()
+    assert (result.exit_code, json.loads(result.stdout)["devices_that_fit"]) == (1, 24)
+    assert "It would fit on 24 devices" in page.read_text()
 
 
 @cases(

@@ -41,7 +41,7 @@ def tune(
     micro_batch: Annotated[int | None, _pin("The sequences in a forward pass.")] = None,
     sequence_parallel: Annotated[bool | None, _pin("Shard the activations over tp.")] = None,
     flash_attention: Annotated[bool | None, _pin("On unless turned off.")] = None,
-    fp32_gradients: Annotated[bool | None, _pin("Off unless turned on.")] = None,
+    fp32_gradients: Annotated[bool | None, _pin("On unless turned off.")] = None,
     memory: Annotated[str | None, _hardware("A device's usable memory, such as 94GB.")] = None,
     devices_per_node: Annotated[int | None, _hardware("How many devices share a node.")] = None,
     network: Annotated[

@@ -98,6 +98,11 @@ class Estimate:
             )
         if not self.layout.fp32_gradients:
             yield "Gradients are accumulated in 16 bits. fp32_gradients is more exact, and larger."
+        if not settings.can_clip(self.layout):
+            yield (
+                "The settings turn gradient clipping off, since PaddleFormers' trainer crashes if "
+                "it clips 16-bit gradients in this layout."
+            )
         yield "Loading data, saving checkpoints and waiting for stragglers take no time."
 
     @property

@@ -60,7 +60,7 @@ class Layout:
     recompute: str = "none"
     micro_batch: int = 1
     flash_attention: bool = True
-    fp32_gradients: bool = False
+    fp32_gradients: bool = True
 
     def __post_init__(self) -> None:
         for name in _DEGREES:

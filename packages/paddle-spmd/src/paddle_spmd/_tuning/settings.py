@@ -55,6 +55,16 @@ def _zero(layout: Layout) -> int:
     return layout.zero if layout.dp * layout.cp > 1 else 0
 
 
+def can_clip(layout: Layout) -> bool:
+    """Return whether PaddleFormers' trainer can clip the gradients.
+
+    Under fleet's optimizer, it looks for the clip in the wrapper that float32 gradients add.
+    """
+    zero = _zero(layout)
+    has_fleet_optimizer = layout.pp > 1 or zero == 1 or (not zero and layout.tp * layout.cp > 1)
+    return layout.fp32_gradients or not has_fleet_optimizer
+
+
 def trainer_arguments(layout: Layout, global_batch: int) -> dict[str, Any]:
     zero = _zero(layout)
     arguments: dict[str, Any] = {
@@ -85,6 +95,8 @@ def trainer_arguments(layout: Layout, global_batch: int) -> dict[str, Any]:
     elif layout.recompute == "selective":
         arguments["recompute_granularity"] = "selective"
         arguments["recompute_modules"] = ["norm"] if layout.flash_attention else ["core_attn"]
+    if not can_clip(layout):
+        arguments["max_grad_norm"] = 0.0
     return arguments | {
         "bf16": True,
         "fp16_opt_level": "O2",
