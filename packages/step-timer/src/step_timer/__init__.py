@@ -11,7 +11,7 @@ from step_timer._auto import auto
 from step_timer._blocking import StepTimer
 from step_timer._errors import LogError, MissingMarkError
 from step_timer._events.clocks import Clock
-from step_timer._recorder import Recorder
+from step_timer._recorder import Recorder, flush_all
 
 __all__ = ["Clock", "LogError", "MissingMarkError", "Recorder", "StepTimer", "auto", "report"]
 
@@ -28,7 +28,8 @@ def report(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
     Returns:
         The data that `step-timer report --json` prints. `findings` lists what cost the run time,
-        largest first, and `phases` accounts for all of its wall time. Missing ranks and damaged
+        largest first, each with its lines in `where`. `hotspots` lists the lines on which training
+        spent its time, and `phases` accounts for all of the wall time. Missing ranks and damaged
         lines are listed in `warnings`.
 
     Raises:
@@ -46,6 +47,8 @@ def report(folder: str | os.PathLike[str]) -> dict[str, Any]:
         print(report["steps"], report["rates"]["tokens"]["total"])  # 5 500.0
         ```
     """
-    from step_timer._analysis import job, logs, summary  # loads NumPy
+    from step_timer._analysis import job, summary  # loads NumPy
+    from step_timer._runs import selection
 
-    return summary.summarize(job.aggregate(logs.find(folder)))
+    flush_all()
+    return summary.summarize(job.aggregate(selection.find(folder)))

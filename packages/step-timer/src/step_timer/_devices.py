@@ -63,6 +63,14 @@ def allocated_bytes(clock: FrameworkClock) -> list[int]:
         return []
 
 
+def bytes_in_use(clock: FrameworkClock) -> int | None:
+    """Return the process's memory on a clock's device, if the framework can tell."""
+    try:
+        return int(clock.module.memory_allocated(clock.current_index()))
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
 def _current_clock() -> FrameworkClock | None:
     """Return the current device's clock, if the program may have used an accelerator."""
     for kind in "cuda", "xpu":

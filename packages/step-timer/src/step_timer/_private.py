@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
 from types import CodeType
 from typing import Any
 
@@ -21,6 +23,25 @@ HOOKS = {
 for _package in "lightning.pytorch", "pytorch_lightning":
     HOOKS["torch"].append((f"{_package}.loops.evaluation_loop", "_EvaluationLoop.run", EVALUATION))
 HOOKS["torch"].append(("transformers.trainer", "Trainer._save_checkpoint", CHECKPOINT))
+HOOKS["paddle"].append(("paddleformers.trainer.trainer", "Trainer._save_checkpoint", CHECKPOINT))
+
+FETCHER_FACTORIES = {
+    "torch": ("torch.utils.data.dataloader", "_DatasetKind.create_fetcher"),
+    "paddle": ("paddle.io.dataloader.worker", "_DatasetKind.create_fetcher"),
+}
+"""A loader's worker calls this once, as it starts."""
+
+TORCH_WAITS = [
+    ("torch.distributed._functional_collectives", "wait_tensor"),
+    ("torch.distributed.fsdp._fully_shard._fsdp_collectives", "_wait_all_gather"),
+    ("torch.nn.parallel.distributed", "DistributedDataParallel._sync_buffers"),
+]
+"""Functions that wait for a collective without calling `Work.wait`. A version may lack some."""
+
+PIPELINE_STAGE = "torch.distributed.pipelining.stage", "_PipelineStageBase.__init__"
+
+CHILD_REAPERS = {"subprocess": "_handle_exitstatus", "multiprocessing.popen_fork": "poll"}
+"""By module, the method of its `Popen` that sets `returncode`."""
 
 DYNAMO_CALLBACKS = "torch._dynamo.callback"
 
@@ -74,6 +95,42 @@ def on_hard_exit(action: Callable[[], None]) -> None:
 
     _exit.__module__, _exit.__qualname__ = "os", "_exit"  # so that it still pickles
     os._exit = _exit
+
+
+def on_child_failure(module: Any, method: str, action: Callable[[int, int], None]) -> None:
+    """Call `action` with the id and the status of each child that ends with any but 0."""
+    original = getattr(module.Popen, method)
+
+    @wraps(original)
+    def reap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        was_running = self.returncode is None
+        result = original(self, *args, **kwargs)
+        if was_running and self.returncode:
+            with suppress(Exception):
+                action(self.pid, self.returncode)
+        return result
+
+    setattr(module.Popen, method, reap)
+
+
+def started_collectives() -> int:
+    """Return how many collectives torch's default group has started, or 0 if that is unknown."""
+    dist: Any = sys.modules.get("torch.distributed")
+    try:
+        return int(dist.group.WORLD._get_sequence_number_for_group())
+    except Exception:
+        return 0
+
+
+def paddle_group_classes(paddle: Any) -> tuple[Any, Any]:
+    """Return the base class of every backend's process groups, and that of their tasks."""
+    return paddle.base.core.ProcessGroup, paddle.base.core.task
+
+
+def paddle_hybrid_groups() -> Any:
+    """Return the topology that `fleet.init` has made, if any."""
+    topology = sys.modules.get("paddle.distributed.fleet.base.topology")
+    return getattr(topology, "_HYBRID_PARALLEL_GROUP", None)
 
 
 def is_pickling_a_tensor(depth: int) -> bool:

@@ -391,7 +391,10 @@ class Recorder:
     def _close_at_exit(self) -> None:
         if self._buffer.out is None and self._callback is None:
             weakref.finalize(self, self._buffer.close).atexit = False
-            return
+        else:
+            self._register_for_exit()
+
+    def _register_for_exit(self) -> None:
         import atexit
 
         _open_recorders.add(self)
@@ -409,6 +412,13 @@ def close_all() -> None:
     for recorder in list(_open_recorders):
         if recorder._buffer.process == os.getpid():
             recorder.close()
+
+
+def flush_all() -> None:
+    """Make this process's latest automatically timed steps readable, as in a notebook."""
+    for recorder in list(_open_recorders):
+        if recorder._buffer.process == os.getpid() and hasattr(recorder, "flush"):
+            recorder.flush(is_urgent=True)
 
 
 def absolute(out: str | os.PathLike[str] | None) -> str | None:

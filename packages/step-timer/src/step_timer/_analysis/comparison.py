@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from step_timer._analysis import summary
 from step_timer._analysis.job import Job
 from step_timer._analysis.logs import Array
 from step_timer._errors import LogError
@@ -35,7 +36,10 @@ def compare(before: Job, after: Job, limit: float | None) -> dict[str, Any]:
             name: [1e3 * float(side[name].mean()) if name in side else None for side in (old, new)]
             for name in old | new
         },
-        "warnings": _mismatches(before, after),
+        "warnings": [
+            *(f"{job.run.folder}: {text}" for job in (before, after) for text in _doubts(job)),
+            *_mismatches(before, after),
+        ],
     }
 
 
@@ -49,10 +53,11 @@ def _steps(job: Job, *, on_device: bool) -> dict[str, Array]:
     steady = job.steady_on_device if on_device else job.steady
     columns = {name: column[steady] for name, column in job.training(on_device=on_device).items()}
     if len(steady) < _BLOCKS or not any(column.any() for column in columns.values()):
-        raise LogError(
-            f"{job.run.folder} has {len(steady)} steps after warm-up, and it takes {_BLOCKS} to "
-            "judge the noise. Run for longer."
+        problem = (
+            f"The latest run in {job.run.folder} has {len(steady)} steps after warm-up, and it "
+            f"takes {_BLOCKS} to judge the noise. Run for longer."
         )
+        raise LogError(" ".join([problem, *_doubts(job)]))
     if phase.COMPILE in columns:  # compiling in the second step is still the first compilation
         columns[phase.COMPILE] = np.where(steady > 1, columns[phase.COMPILE], 0.0)
     return columns
@@ -62,6 +67,16 @@ def _estimate(series: Any) -> tuple[float, float]:
     """Return the mean and its standard error, from blocks since adjacent steps are correlated."""
     means = [block.mean() for block in np.array_split(series, _BLOCKS)]
     return float(series.mean()), float(np.std(means, ddof=1)) / math.sqrt(_BLOCKS)
+
+
+def _doubts(job: Job) -> list[str]:
+    """Return the run's own warnings, and whatever else makes it no fair measure."""
+    doubts = summary.warnings(job)
+    if job.hang:
+        doubts.append(f"The run hangs. {job.hang.summary}")
+    if job.run.failed_attempts:
+        doubts.append("The run restarted, and only its last attempt is compared.")
+    return doubts
 
 
 def _mismatches(before: Job, after: Job) -> list[str]:

@@ -2,22 +2,32 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from step_timer._analysis import logs, stragglers, timeline, warmup
-from step_timer._analysis.logs import Array, Log, Run
+from step_timer._analysis import lines, logs, memory, stragglers, timeline, warmup
+from step_timer._analysis.balance import Balance
+from step_timer._analysis.lines import Charge
+from step_timer._analysis.logs import Array, Contents
 from step_timer._analysis.metrics import rate
+from step_timer._analysis.timeline import Timeline
 from step_timer._events import names as phase
+from step_timer._events.stack import Frame, Stack
+from step_timer._runs import hangs
+from step_timer._runs.log_ends import Log
+from step_timer._runs.selection import Run
 
 MAX_BINS = 240
 _MAX_UNMEASURED_SHARE = 0.5
+_SYNC_SAMPLE_EVENTS = 100_000
 
 PHASES_WITH_FINDINGS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
 """The phases that have findings of their own."""
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Rank:
     """What is kept of one rank after its log has been aggregated."""
 
@@ -25,6 +35,8 @@ class Rank:
     steps: int
     wall: float
     warmup_steps: int
+    training_began: float
+    """The end of start-up, in seconds since 1970."""
     host: dict[str, float]
     """The host's seconds by phase."""
     effective_seconds: dict[str, float]
@@ -34,9 +46,27 @@ class Rank:
     """Whether the rank used a device, but most of its intervals have no device time."""
     counts: dict[str, float]
     steady_rates: dict[str, float | None]
+    share_of_samples: float
+    """The share of its counts that is this rank's own, since other ranks see the same batches."""
+    is_in_pipeline: bool
     bins: dict[str, Array]
     """By phase, the mean effective seconds of a step in each bin of steps."""
+    step_ends: Array
+    """The time at each edge of the bins, in seconds since 1970."""
     profile: stragglers.Profile | None
+    collective_seconds: float | None
+    collective_bins: Array | None
+    work: Array | None
+    """The seconds of each step outside collectives and `PHASES_WITH_FINDINGS`."""
+    reductions_per_step: float
+    memory: dict[str, memory.Memory]
+    charges: list[Charge]
+    """The lines of the training time."""
+    first_step_charges: list[Charge]
+    outside_charges: list[Charge]
+    """The lines of start-up and shutdown."""
+    loop: Stack
+    collate: Frame | None
 
 
 class Job:
@@ -44,6 +74,7 @@ class Job:
 
     def __init__(self, run: Run) -> None:
         self.run, self.warnings = run, list(run.warnings)
+        self.hang = hangs.diagnose(run)
         self.ranks: list[Rank] = []
         self.length = length = max(log.steps for log in run.logs)
         self.common_steps = min(log.steps for log in run.logs)
@@ -60,6 +91,7 @@ class Job:
         """The least time of any rank in the remaining phases, which includes the least waiting."""
         self.work_by_phase: dict[str, Array] = defaultdict(lambda: np.zeros(length))
         self.batch_sizes = np.zeros(length)
+        self.balance = Balance(length)
 
     def mean(self, name: str, *, on_device: bool = False) -> Array:
         """Return a phase's seconds in each step, averaged over the ranks that measured them."""
@@ -71,37 +103,56 @@ class Job:
     def names(self) -> list[str]:
         return list(self._sums)
 
-    @property
+    @cached_property
     def steady(self) -> Array:
-        """The indices of the steps after warm-up."""
+        """The indices of the steps after warm-up. Read it only once all ranks have been added."""
         first = max(rank.warmup_steps for rank in self.ranks)
         return np.flatnonzero(self.reporting[first : self.length]) + first
 
     @property
     def steady_on_device(self) -> Array:
         """The indices of the steps after warm-up that have a device time."""
-        steady = self.steady
-        return np.asarray(steady[self._measuring[steady] > 0])
+        return np.asarray(self.steady[self._measuring[self.steady] > 0])
 
     @property
     def profiles(self) -> list[stragglers.Profile]:
         return [rank.profile for rank in self.ranks if rank.profile]
+
+    @property
+    def is_pipeline(self) -> bool:
+        return any(rank.is_in_pipeline for rank in self.ranks)
 
     def training(self, *, on_device: bool = False) -> dict[str, Array]:
         """Return the `mean` of every phase except start-up, warm-up and shutdown."""
         names = (name for name in self.names if name not in warmup.OUTSIDE_TRAINING)
         return {name: self.mean(name, on_device=on_device) for name in names}
 
+    def load(self, log: Log, warnings: list[str] | None = None) -> tuple[Timeline, Contents]:
+        """Decode one log. A finding calls this again for the details of the rank that it blames."""
+        contents = logs.read(log, [] if warnings is None else warnings)
+        line = timeline.decode(
+            contents.records,
+            contents.names,
+            has_facts=log.has_facts,
+            span=(log.started, log.ended) if log.has_facts and not log.is_closed else None,
+        )
+        line.set_aside_idle(contents.stacks)
+        if self.hang and log.stop and log in self.run.logs:
+            line.set_aside(phase.HANG, log.stop.since - log.epoch, log.stop.until - log.epoch)
+        if self.run.failed_attempts and log in self.run.logs:
+            line.set_aside(phase.EARLIER_ATTEMPTS, log.started, log.opened - log.epoch)
+        return line, contents
+
     def add(self, log: Log) -> None:
         """Read one rank's log, and add it to the series."""
-        line = timeline.decode(*logs.read(log, self.warnings))
+        line, contents = self.load(log, self.warnings)
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
         warmup_steps = warmup.split_off(host, line.steps)
         effective, unmeasured = host, 0.0
         if line.device is not None:
-            effective = line.by_step(line.effective_seconds())
-            unmeasured = float(np.isnan(line.device).mean())
+            effective = line.by_step(line.effective_seconds)
+            unmeasured = float(np.isnan(line.device[line.step_of > 0]).mean()) if steps > 1 else 0.0
             warmup.split_off(effective, line.steps)
             is_measured = line.measured_steps()[:steps]
             self._measuring[:steps] += is_measured
@@ -113,47 +164,70 @@ class Job:
         for name, column in host.items():
             self._sums[name][:steps] += np.where(is_kept, column[:steps], 0.0)
             self._sums[name][-1] += column[-1]
-        self._add_effective_seconds(effective, steps, is_kept)
-        for name in "padded_tokens", "tokens", "samples":  # the best measure of a batch's size
-            if name in line.counts:
-                self.batch_sizes[:steps] += np.nan_to_num(line.counts[name][:steps])
-                break
+        work = self._add_effective_seconds(effective, steps, is_kept)
+        # The first of these is the best measure of a batch's size.
+        size = next((n for n in ("padded_tokens", "tokens", "samples") if n in line.counts), None)
+        sizes = np.nan_to_num(line.counts[size][:steps]) if size else np.zeros(steps)
+        self.batch_sizes[:steps] += sizes
+        waits = _waits_by_step(line, steps) if log.has_facts and log.world_size else None
+        if waits is not None:
+            waits = np.minimum(waits, work)
+            self.balance.add(len(self.ranks), work - waits, waits, sizes, is_kept)
 
         is_steady = ~line.is_lost & (np.arange(line.steps) >= warmup_steps)
         seconds = warmup.step_seconds(host, line.steps)[is_steady]
         counts = {"steps": np.ones(line.steps), **line.counts}
         is_comparable = is_kept.all() and steps >= self.common_steps
+        is_training = line.is_in(warmup.OUTSIDE_STEPS, invert=True)
         rank = Rank(
             log=log,
             steps=steps,
             wall=float(line.host.sum()),
             warmup_steps=warmup_steps,
+            training_began=log.epoch + line.training_began(log.started),
             host=_totals(host),
             effective_seconds=_totals(effective),
-            has_device=line.device is not None and unmeasured < 1,
+            has_device=line.device is not None and not np.isnan(line.device).all(),
             misses_device=unmeasured > _MAX_UNMEASURED_SHARE,
             counts={n: float(np.nansum(c)) for n, c in counts.items() if not np.isnan(c).all()},
             steady_rates={name: rate(c[is_steady], seconds) for name, c in counts.items()},
+            share_of_samples=_share_of_samples(contents.notes),
+            is_in_pipeline=any(key.startswith("pipeline_stage_") for key in contents.notes),
             bins={name: self._binned(column[:steps]) for name, column in effective.items()},
+            step_ends=log.epoch + line.step_ends(self.edges, log.started),
             profile=stragglers.profile(line, log, self.common_steps) if is_comparable else None,
+            collective_seconds=None if waits is None else float(waits[is_steady[:steps]].sum()),
+            collective_bins=None if waits is None else self._binned(waits),
+            work=None if waits is None else (work - waits).astype(np.float32),
+            reductions_per_step=_reductions_per_step(line),
+            memory={name: memory.summarize(*readings) for name, readings in line.memory.items()},
+            charges=lines.charge(line, contents, is_training & (line.step_of < line.steps)),
+            first_step_charges=lines.charge(
+                line, contents, is_training & (line.step_of == 0), is_scaled=False
+            ),
+            outside_charges=lines.charge(line, contents, ~is_training, is_scaled=False),
+            loop=Stack.parse(contents.notes.get("loop")),
+            collate=next(
+                iter(Stack.parse([[contents.notes.get("collate")], "", "", ()]).frames), None
+            ),
         )
         self.ranks.append(rank)
 
-    def _add_effective_seconds(self, columns: dict[str, Array], steps: int, is_kept: Array) -> None:
+    def _add_effective_seconds(
+        self, columns: dict[str, Array], steps: int, is_kept: Array
+    ) -> Array:
+        """Return the rank's seconds in each step, outside of `PHASES_WITH_FINDINGS`."""
         for name in columns.keys() & PHASES_WITH_FINDINGS:
             worst = self.worst[name]
             np.maximum(worst[:steps], columns[name][:steps], out=worst[:steps])
             worst[-1] = max(worst[-1], columns[name][-1])
-        parts = {
-            name: column[:steps]
-            for name, column in columns.items()
-            if warmup.is_steady(name) and name not in PHASES_WITH_FINDINGS
-        }
-        work = sum(parts.values(), np.zeros(steps))
+        parts = {name: column[:steps] for name, column in columns.items() if is_work(name)}
+        work: Array = sum(parts.values(), np.zeros(steps))
         is_least = is_kept & (work < self.work[:steps])
         np.copyto(self.work[:steps], work, where=is_least)
         for name in parts.keys() | self.work_by_phase.keys():
             np.copyto(self.work_by_phase[name][:steps], parts.get(name, 0.0), where=is_least)
+        return work
 
     def _binned(self, column: Array) -> Array:
         edges = np.minimum(self.edges, len(column))
@@ -167,6 +241,40 @@ def aggregate(run: Run) -> Job:
     for log in run.logs:
         job.add(log)
     return job
+
+
+def is_work(name: str) -> bool:
+    return warmup.is_steady(name) and name not in PHASES_WITH_FINDINGS
+
+
+def _waits_by_step(line: Timeline, steps: int) -> Array | None:
+    if line.waits is None:
+        return None
+    is_counted = np.array([is_work(name) for name in line.names])[line.phases]
+    return np.bincount(line.step_of, line.waits * is_counted, steps + 1)[:steps]
+
+
+def _reductions_per_step(line: Timeline) -> float:
+    """Return how many backward passes of a usual step wait for a reduction, weighted by length."""
+    if phase.BACKWARD_WAIT not in line.names:
+        return 0.0
+    index = line.names.index(phase.BACKWARD_WAIT)
+    where = np.flatnonzero(line.phases[:_SYNC_SAMPLE_EVENTS] == index)
+    if not len(where):
+        return 0.0
+    steps, seconds = line.step_of[where], line.effective_seconds[where]
+    sums, squares = np.bincount(steps, seconds), np.bincount(steps, seconds * seconds)
+    return float(np.median(sums * sums / squares.clip(1e-18)))
+
+
+def _share_of_samples(notes: dict[str, Any]) -> float:
+    """Only a pipeline's first stage counts, and ranks that split one batch share its count."""
+    share = 1.0
+    for key in "tensor_parallel", "context_parallel":
+        if type(size := notes.get(key)) is int and 0 < size < 1 << 30:
+            share /= size
+    stages = [key for key in notes if key.startswith("pipeline_stage_")]
+    return share if not stages or "pipeline_stage_0" in stages else 0.0
 
 
 def _totals(columns: dict[str, Array]) -> dict[str, float]:

@@ -19,7 +19,8 @@ def recent_metrics(buffer: EventBuffer, last: int) -> dict[str, float]:
         if steps_before < wanted:
             break
     records = np.frombuffer(b"".join(reversed(lines)), RECORD)
-    recent = timeline.decode(records, buffer.kinds.names, is_complete=False)
+    has_facts = bool(buffer.settings.get("facts"))
+    recent = timeline.decode(records, buffer.kinds.names, has_facts=has_facts, is_complete=False)
     columns = recent.by_step(recent.host)
     # Records that start in mid-run may start in mid-step.
     first = 1 if recent.first_step else warmup.split_off(columns, recent.steps)

@@ -1,8 +1,9 @@
 """Tells the ranks that are slow from those that wait for them.
 
 Ranks in lockstep all have the same step time, and each has some phase that is longer than on the
-other ranks. They differ in when that phase starts. A waiting rank enters its long phase early, and
-leaves it with the rest. A slow rank enters on time, and leaves late.
+other ranks. Where the collectives were timed, their time is simply taken out. Otherwise the waits
+are inferred from when that phase starts. A waiting rank enters its long phase early, and leaves it
+with the rest. A slow rank enters on time, and leaves late.
 """
 
 from collections.abc import Iterator
@@ -12,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from step_timer._analysis import warmup
-from step_timer._analysis.logs import Array, Log
+from step_timer._analysis.logs import Array
 from step_timer._analysis.timeline import OTHER, Timeline
 from step_timer._events import names as phase
+from step_timer._runs.log_ends import Log
 
 _FIRST_STEP = 2
 """Earlier steps are left out of a profile."""
@@ -31,6 +33,8 @@ _EVEN_VARIANCE_SHARE = 0.3
 """A slot whose variance is below this share of the rare pauses' did not wait for them."""
 _MIN_WAIT_SHARE = 0.3
 """A wait counts only if it explains this share of a rank's excess in the slot."""
+_MEASURED_SHARE = 0.5
+"""The timed collectives are all the waits, unless they are under this share of the inferred ones."""
 _SKEW_SHARE_OF_RANGE, _SKEW_SECONDS = 0.2, 1e-3
 """A host's clock is off if its least lateness exceeds this share of the range, plus this time."""
 
@@ -50,6 +54,8 @@ class Profile:
     squares: dict[Slot, float]
     """The sum of the squared intervals, for the noise."""
     counts: dict[Slot, float]
+    waits: dict[Slot, float]
+    """The part of the seconds that is in timed collectives. The squares leave it out."""
     order: dict[str, float]
     """Each phase's mean position in a step."""
 
@@ -69,14 +75,15 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
         return None
     firsts = np.searchsorted(line.step_of, np.arange(_FIRST_STEP, common_steps + 1))
     window, width = slice(firsts[0], firsts[-1]), len(line.names)
-    effective = line.effective_seconds()
-    rest, taken = line.without_pauses(effective)
-    phases, lengths = line.phases[window], rest[window]
+    effective, taken = line.effective_seconds, line.without_pauses(line.effective_seconds)[1]
+    phases, lengths = line.phases[window], line.effective_work[window]
+    waits = None if line.waits is None else line.waits[window]
     previous_phases = line.phases[window.start - 1 : window.stop - 1]
     slots = np.where(phases == OTHER, previous_phases + width, phases)
     if line.device is not None:
         wholes = np.flatnonzero(~line.continuations()[window])
         slots, lengths = slots[wholes], np.add.reduceat(lengths, wholes)
+        waits = None if waits is None else np.add.reduceat(waits, wholes)
     keys = [(name, follows) for follows in (False, True) for name in line.names]
     counts = np.bincount(slots, minlength=len(keys))
 
@@ -84,7 +91,8 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
         return {keys[index]: float(column[index]) for index in np.flatnonzero(counts)}
 
     seconds = by_slot(np.bincount(slots, lengths, len(keys)))
-    squares = by_slot(np.bincount(slots, lengths * lengths, len(keys)))
+    work = lengths if waits is None else lengths - waits
+    squares = by_slot(np.bincount(slots, work * work, len(keys)))
     for name, (intervals, amounts) in taken.items():
         inside = amounts[(intervals >= window.start) & (intervals < window.stop)]
         seconds[name, False] = seconds.get((name, False), 0) + float(inside.sum())
@@ -96,6 +104,7 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
         seconds=seconds,
         squares=squares,
         counts=by_slot(counts),
+        waits={} if waits is None else by_slot(np.bincount(slots, waits, len(keys))),
         order=_phase_order(line, firsts[:_ORDER_SAMPLE_STEPS]),
     )
 
@@ -125,7 +134,7 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
         return
     order = {name: place for p in reversed(profiles) for name, place in p.order.items()}
     # `other` after `other` follows the step's own event, so it is the start of the next step.
-    order |= dict.fromkeys([phase.OTHER, phase.GC, phase.COMPILE], -1)
+    order |= dict.fromkeys([phase.OTHER, phase.GC, phase.COMPILE, phase.IDLE], -1)
     slots = sorted({s for p in profiles for s in p.seconds}, key=lambda s: (order[s[0]], s))
 
     def stack(tables: list[dict[Slot, float]]) -> Array:
@@ -134,14 +143,17 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
     seconds = stack([p.seconds for p in profiles])
     squares = stack([p.squares for p in profiles])
     counts = stack([p.counts for p in profiles])
+    measured = stack([p.waits for p in profiles])
     steps = profiles[0].steps
     # All the time of a slot that does not occur in every step counts as noise.
-    explained = np.where(counts >= steps, seconds**2 / counts.clip(1), 0)
+    explained = np.where(counts >= steps, (seconds - measured) ** 2 / counts.clip(1), 0)
     variances = (squares - explained).clip(0)
     starts = np.array([p.start for p in profiles])
     leaves = (starts - starts.min())[:, None] * steps + np.cumsum(seconds, axis=1)
     leaves -= _clock_skews(profiles, leaves, slots, steps)[:, None]
-    busy = seconds - _waits(slots, leaves - seconds, seconds, variances)
+    inferred = _waits(slots, leaves - seconds, seconds, variances)
+    is_measured = measured.sum() > _MEASURED_SHARE * inferred.sum()
+    busy = seconds - (measured if is_measured else inferred)
     usual = np.sort(busy, axis=0)[(len(profiles) - 1) // 2]
     excess = busy - usual
     noise = np.sqrt(variances + np.median(variances, axis=0))
@@ -155,6 +167,11 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
             if warmup.is_steady(name) and name not in (phase.GC, phase.BACKWARD_WAIT):
                 found.seconds[name] = found.seconds.get(name, 0) + float(excess[row, column])
                 found.usual[name] = found.usual.get(name, 0) + float(usual[column])
+        if found.seconds and is_measured:  # a pipeline's stages differ by phase, but may be even
+            totals = busy[:, [warmup.is_steady(name) or after for name, after in slots]].sum(axis=1)
+            lead = totals[row] - np.sort(totals)[(len(profiles) - 1) // 2]
+            scale = float(np.clip(lead / sum(found.seconds.values()), 0, 1))
+            found.seconds.update({name: scale * value for name, value in found.seconds.items()})
         if found.seconds:
             yield found
 

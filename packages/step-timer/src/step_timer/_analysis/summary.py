@@ -1,27 +1,32 @@
 """Builds the report that `--json` prints."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from step_timer._analysis import findings, warmup
-from step_timer._analysis.job import Job
-from step_timer._analysis.logs import Array, Log
+from step_timer._analysis import findings, lines, warmup
+from step_timer._analysis.job import Job, Rank
+from step_timer._analysis.logs import Array
 from step_timer._analysis.metrics import PERCENTILES
 from step_timer._events import log_format
 from step_timer._events import names as phase
+from step_timer._events.buffer import OVERFLOW_NAME
 from step_timer._events.flops import Flops
+from step_timer._runs import hangs
+from step_timer._runs.log_ends import Log
+from step_timer._wording import listed, place
 
 VERSION = 1
-_MAX_LISTED_RANKS = 8
+_MAX_HOTSPOTS = 20
 
 
 def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
     ranks, first = job.ranks, job.ranks[0].log
     wall, steady = fmean(rank.wall for rank in ranks), job.steady
-    missing = sorted(set(range(first.world_size or 0)) - {rank.log.rank or 0 for rank in ranks})
+    training = fmean(map(_training_seconds, ranks))
     rates = {name: _rates(job, name, wall) for name in ("steps", *log_format.COUNTS)}
     usage = _usage(job, (flops or Flops()).with_defaults(first.flops))
     steps = warmup.step_seconds(job.training(), job.length)
@@ -31,21 +36,99 @@ def summarize(job: Job, flops: Flops | None = None) -> dict[str, Any]:
         "steps": min(rank.steps for rank in ranks),
         "warmup_steps": max(rank.warmup_steps for rank in ranks),
         "wall_s": wall,
+        "training_s": training,
+        "command": job.run.command,
+        "exit_status": job.run.exit_status,
+        "restarts": len(job.run.failed_attempts),
         "ranks": len(ranks),
         "world_size": first.world_size,
-        "missing_ranks": missing,
+        "missing_ranks": _missing(job),
         "finished": all(rank.log.is_closed for rank in ranks),
-        "findings": findings.find(job, wall),
-        "phases": dict(_phases(job, wall)),
+        "findings": findings.find(job, wall, training),
+        **_lines(job),
+        "phases": dict(_phases(job, wall, training)),
         "step_ms": _distribution(steps[steady]),
         "device_step_ms": _distribution(device_steps[job.steady_on_device]),
         "rates": rates,
         **usage,
-        "warnings": [*job.warnings, *_warnings(job, missing, usage["mfu"])],
+        "communication": _communication(job, training),
+        "memory": {kind: _memory(job, kind) for kind in log_format.MEMORY},
+        "per_rank": list(map(_rank_row, ranks)),
+        "warnings": [*warnings(job), *_mfu_warnings(usage["mfu"])],
     }
 
 
-def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]]:
+def _training_seconds(rank: Rank) -> float:
+    seconds = (s for name, s in rank.host.items() if name not in warmup.OUTSIDE_TRAINING)
+    return sum(seconds) if rank.steps else 0.0
+
+
+def _missing(job: Job) -> list[int]:
+    size = job.ranks[0].log.world_size
+    return sorted(set(range(size or 0)) - {rank.log.rank or 0 for rank in job.ranks})
+
+
+def _lines(job: Job) -> dict[str, Any]:
+    """Return the top lines and modules, as means over the ranks. With no steps, all time counts."""
+    seconds: lines.Seconds = defaultdict(float)
+    modules = Counter[str]()
+    for rank in job.ranks:
+        for each in rank.charges if job.length else rank.outside_charges + rank.first_step_charges:
+            seconds[each.frame] += each.seconds / len(job.ranks)
+            if each.stack.module and not each.is_waiting_for_ranks:
+                modules[each.stack.module] += each.seconds / len(job.ranks)  # type: ignore[assignment]
+    return {
+        "hotspots": lines.listed(seconds, _MAX_HOTSPOTS),
+        "modules": [{"name": n, "seconds": s} for n, s in modules.most_common(lines.MAX_LISTED)],
+    }
+
+
+def _communication(job: Job, training: float) -> dict[str, float | None] | None:
+    """Return the mean rank's time in collectives. A pipeline's is not split, nor is one rank's."""
+    timed = [rank.collective_seconds for rank in job.ranks if rank.collective_seconds is not None]
+    if not timed:
+        return None
+    seconds, steps = fmean(timed), job.balance.complete(job.steady)
+    is_split = len(steps) and not job.is_pipeline
+    transfer = min(float(job.balance.transfer(steps).sum()), seconds) if is_split else None
+    return {
+        "seconds": seconds,
+        "training_share": min(seconds / training, 1.0) if training else None,
+        "transfer_seconds": transfer,
+        "waiting_seconds": None if transfer is None else seconds - transfer,
+    }
+
+
+def _memory(job: Job, kind: str) -> dict[str, float | None] | None:
+    found = [rank.memory[kind] for rank in job.ranks if kind in rank.memory]
+    if not found:
+        return None
+    return {
+        "peak_bytes": max(memory.peak for memory in found),
+        "growth_bytes_per_step": max(memory.growth or 0 for memory in found) or None,
+    }
+
+
+def _rank_row(rank: Rank) -> dict[str, Any]:
+    log = rank.log
+    return {
+        "rank": log.rank,
+        "host": log.host,
+        "pid": log.pid,
+        "steps": rank.steps,
+        "tokens": rank.counts.get("tokens"),
+        "training_s": _training_seconds(rank),
+        "communication_s": rank.collective_seconds,
+        **{
+            f"peak_{k}_bytes": rank.memory[k].peak if k in rank.memory else None
+            for k in log_format.MEMORY
+        },
+        "exit_status": log.exit_status,
+        "ending": hangs.ending(log),
+    }
+
+
+def _phases(job: Job, wall: float, training: float) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Yield each phase's mean over the ranks. A standard phase that was not measured is None."""
     occurring = [name for rank in job.ranks for name in rank.host]
     measured = {name for rank in job.ranks for name in rank.log.measured}
@@ -59,13 +142,15 @@ def _phases(job: Job, wall: float) -> Iterator[tuple[str, dict[str, Any] | None]
             continue
         seconds = fmean(rank.host.get(name, 0.0) for rank in job.ranks)
         is_in_steps = warmup.is_steady(name) and name in job.names
-        has_device = devices and name not in (phase.STARTUP, phase.UNRECORDED)
+        is_training = name not in warmup.OUTSIDE_TRAINING
+        has_device = devices and (name not in warmup.OUTSIDE_STEPS or name == phase.SHUTDOWN)
         device_steps = job.mean(name, on_device=True)[steady_on_device]
         yield (
             name,
             {
                 "seconds": seconds,
                 "share": seconds / wall if wall else None,
+                "training_share": seconds / training if training and is_training else None,
                 "device_seconds": fmean(d.get(name, 0.0) for d in devices) if has_device else None,
                 "step_ms": _distribution(job.mean(name)[steady]) if is_in_steps else None,
                 "device_step_ms": _distribution(device_steps) if is_in_steps else None,
@@ -82,9 +167,13 @@ def _distribution(seconds: Array) -> dict[str, float] | None:
 
 
 def _rates(job: Job, name: str, wall: float) -> dict[str, float | None] | None:
-    """Steps are averaged over the ranks, and the other counts are summed."""
-    totals = [rank.counts[name] for rank in job.ranks if name in rank.counts]
-    steady = [value for rank in job.ranks if (value := rank.steady_rates.get(name)) is not None]
+    """Steps are averaged over the ranks. The other counts are summed, with each batch once."""
+    shares = [1 if name == "steps" else rank.share_of_samples for rank in job.ranks]
+    pairs = [(share, rank) for share, rank in zip(shares, job.ranks, strict=True) if share]
+    totals = [share * rank.counts[name] for share, rank in pairs if name in rank.counts]
+    steady = [
+        share * value for share, rank in pairs if (value := rank.steady_rates.get(name)) is not None
+    ]
     if not totals:
         return None
     combine = fmean if name == "steps" else sum
@@ -101,9 +190,23 @@ def _usage(job: Job, flops: Flops) -> dict[str, float | None]:
     return {"flops_per_s": speed, "mfu": speed / flops.peak if speed and flops.peak else None}
 
 
-def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
-    if missing:
-        yield f"There is no log of rank {_listed(missing)}, so the figures are the other ranks'."
+def warnings(job: Job) -> list[str]:
+    return [*job.warnings, *_warnings(job)]
+
+
+def _warnings(job: Job) -> Iterator[str]:
+    if status := job.run.exit_status:
+        yield f"The command failed: {hangs.describe_status(status)}."
+    if failed := [rank.log for rank in job.ranks if rank.log.error]:
+        first = min(failed, key=lambda log: log.end_time)
+        at = f" at {place(first.last_stack.frames[0])}" if first.last_stack.frames else ""
+        yield f"{first.label.capitalize()} raised an exception{at}: {first.error}"
+    if any(phase.UNRECORDED in rank.host for rank in job.ranks):
+        yield "Lines are missing from a log. Their time is the phase `unrecorded`."
+    if any(OVERFLOW_NAME in rank.host for rank in job.ranks):
+        yield f"A log holds {log_format.MAX_NAMES - 1} names. The others are `{OVERFLOW_NAME}`."
+    if missing := _missing(job):
+        yield f"There is no log of rank {listed(missing)}, so the figures are the other ranks'."
     if unfinished := [rank.log for rank in job.ranks if not rank.log.is_closed]:
         yield (
             f"The log of {_who(unfinished)} has no end: it is still running, was killed, or could "
@@ -120,6 +223,9 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
     if least.steps != most.steps:
         ends = (f"{rank.log.label} at {rank.steps:,}" for rank in (least, most))
         yield f"The logs stop at different steps: {', '.join(ends)}."
+
+
+def _mfu_warnings(mfu: float | None) -> Iterator[str]:
     if mfu and mfu > 1:
         yield (
             f"An MFU of {mfu:.0%} is impossible. Give the FLOPs of one rank, and the peak of one "
@@ -129,10 +235,4 @@ def _warnings(job: Job, missing: list[int], mfu: float | None) -> Iterator[str]:
 
 def _who(logs: list[Log]) -> str:
     numbers = [log.rank for log in logs if log.rank is not None]
-    return f"rank {_listed(numbers)}" if numbers else "the process"
-
-
-def _listed(numbers: list[int]) -> str:
-    shown = ", ".join(map(str, numbers[:_MAX_LISTED_RANKS]))
-    hidden = len(numbers) - _MAX_LISTED_RANKS
-    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+    return f"rank {listed(numbers)}" if numbers else "the process"

@@ -1,12 +1,18 @@
 """Decodes one rank's records into intervals that cover its wall time, and sums them by step."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from step_timer._analysis.logs import MAX_SECONDS, Array
-from step_timer._events import log_format
+from step_timer._analysis import batches, classify
+from step_timer._analysis.logs import RECORD, Array
+from step_timer._events import facts, log_format
 from step_timer._events import names as phase
+from step_timer._events import stack as flags
+from step_timer._events.stack import Stack
+from step_timer._runs.log_ends import MAX_SECONDS
 
 _ABSORBED_BY = {
     phase.COMPILE: (phase.EVALUATION, phase.CHECKPOINT),
@@ -14,7 +20,7 @@ _ABSORBED_BY = {
 }
 """For each kind of pause, the phases that keep its time when it occurs inside them."""
 
-_FIXED = (phase.OTHER, phase.GC, phase.COMPILE, phase.UNRECORDED, phase.SHUTDOWN)
+_FIXED = (phase.OTHER, phase.GC, phase.COMPILE, phase.UNRECORDED, phase.SHUTDOWN, phase.IDLE)
 """Every timeline's names start with these."""
 OTHER = _FIXED.index(phase.OTHER)
 _UNRECORDED = _FIXED.index(phase.UNRECORDED)
@@ -46,9 +52,88 @@ class Timeline:
     counts: dict[str, Array]
     is_lost: Array
     """For each step, whether some of its events were in a missing line."""
+    is_gap: Array
+    """For each interval, whether it is between timed calls."""
+    collectives: tuple[Array, Array, Array]
+    """The intervals that have timed collectives, and their seconds on the host and the device."""
+    samples: tuple[Array, Array, Array]
+    """Each sample's interval, its stack's number, and its seconds."""
+    memory: dict[str, tuple[Array, Array]]
+    """For the host and the device, the step of each reading, and its bytes."""
 
+    def set_aside(self, name: str, since: float, until: float) -> None:
+        """Move a span of time to a phase of its own. Call it before reading any other figure."""
+        starts = np.maximum(self.ends - self.host, since)
+        lengths = np.minimum(self.ends, until) - starts
+        where = np.flatnonzero(lengths > 0)
+        self.pauses[name] = starts[where], lengths[where], where
+
+    def set_aside_idle(self, stacks: Mapping[int, Stack]) -> None:
+        intervals, numbers, seconds = self.samples
+        is_idle = np.isin(numbers, [n for n, stack in stacks.items() if flags.IDLE in stack.flags])
+        if is_idle.any():
+            where, inverse = np.unique(intervals[is_idle], return_inverse=True)
+            lengths = np.minimum(np.bincount(inverse, seconds[is_idle]), self.host[where])
+            self.pauses[phase.IDLE] = self.ends[where] - self.host[where], lengths, where
+
+    def is_in(self, names: Collection[str], *, invert: bool = False) -> Array:
+        """Return for each interval whether its phase is one of these."""
+        return np.asarray(np.array([(name in names) != invert for name in self.names])[self.phases])
+
+    def training_began(self, started: float) -> float:
+        first_step = slice(np.searchsorted(self.step_of, 1))
+        startup = self.ends[first_step][self.is_in([phase.STARTUP])[first_step]]
+        return float(startup[-1]) if len(startup) else started
+
+    def step_ends(self, steps: Array, started: float) -> Array:
+        """Return the time by which each number of steps had been made, or NaN if it never was."""
+        times = np.append(started, self.ends)[np.searchsorted(self.step_of, steps)]
+        times[steps == 0] = self.training_began(started)
+        return np.where(steps <= self.steps, times, np.nan)
+
+    @cached_property
+    def strata(self) -> Array:
+        """For each interval, a number that it shares with the intervals that run the same code."""
+        return np.asarray(4 * self.phases + 2 * self.is_gap + (self.step_of == 0))
+
+    @cached_property
+    def host_work(self) -> Array:
+        """Each interval's seconds on the host, without its pauses."""
+        return self.without_pauses(self.host)[0]
+
+    @cached_property
+    def effective_work(self) -> Array:
+        if self.device is None:
+            return self.host_work
+        return self.without_pauses(self.effective_seconds)[0]
+
+    @cached_property
+    def host_waits(self) -> Array | None:
+        """Each interval's seconds in collectives on the host, or None if none was timed."""
+        return self._waits(self.collectives[1], self.host_work)
+
+    @cached_property
+    def waits(self) -> Array | None:
+        """The same, on the device where there is one."""
+        if self.device is None:
+            return self.host_waits
+        where, host, device = self.collectives
+        # Where the interval has a device time and the collective has none, it ran on a side stream.
+        fallback = np.where(np.isnan(self.device[where]), host, 0)
+        return self._waits(np.where(np.isnan(device), fallback, device), self.effective_work)
+
+    def _waits(self, seconds: Array, lengths: Array) -> Array | None:
+        is_wait = self.is_in([phase.BACKWARD_WAIT])
+        if not (len(seconds) or is_wait.any()):
+            return None
+        if not len(seconds):
+            return np.asarray(lengths * is_wait)
+        timed = np.bincount(self.collectives[0], seconds, len(lengths))
+        return np.where(is_wait, lengths, np.minimum(timed, lengths))
+
+    @cached_property
     def effective_seconds(self) -> Array:
-        """Return the device's time where known: a host that runs ahead of it loses nothing."""
+        """The device's time where known: a host that runs ahead of it loses nothing."""
         if self.device is None:
             return self.host
         is_known = ~np.isnan(self.device)
@@ -106,73 +191,58 @@ class Timeline:
         return columns
 
 
-def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Timeline:
-    """Decode a log, or with `is_complete` False its recent lines, which start at any step."""
-    kinds, values = np.ascontiguousarray(records["kind"]), np.ascontiguousarray(records["value"])
-    lines = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
-    places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
-    events, ends = kinds[places], values[places]
-    firsts = np.searchsorted(places, lines)  # each line's first event
-    before, line_steps = values[lines + 1], values[lines].astype(np.int64)
-    first_step = 0 if is_complete or not len(lines) else int(line_steps[0])
-    line_steps -= first_step
+def decode(
+    records: Array,
+    names: list[str],
+    *,
+    has_facts: bool = False,
+    is_complete: bool = True,
+    span: tuple[float, float] | None = None,
+) -> Timeline:
+    """Decode a log, or with `is_complete` False its recent lines, which start at any step.
 
-    is_step = events == log_format.STEP
-    step_of = np.cumsum(is_step) - is_step
-    max_lost = len(records) * _MAX_LOST_STEPS_PER_RECORD
-    skipped = np.maximum.accumulate(np.clip(line_steps - step_of[firsts], 0, max_lost))
-    if skipped.any():
-        step_of += np.repeat(skipped, np.diff(firsts, append=len(events)))
-    steps = 0
-    if len(events):
-        steps = int(step_of[-1]) + 1 if is_step[-1] else int(step_of[-1])
-
-    all_names, phases = _phases(events, names)
-    host = np.diff(ends, prepend=0.0)
+    `span` is the time for which a process whose log has no end is known to have lived.
+    """
+    lines = _Lines(records if span is None else _extended(records, *span), is_complete)
+    events, ends, step_of, steps = lines.events, lines.ends, lines.step_of, lines.steps
+    if has_facts:
+        all_names, phases, is_gap, counts = _from_facts(lines)
+    else:
+        all_names, phases = _phases(events, names)
+        is_gap = np.zeros(len(events), bool)
+        counts = lines.columns(log_format.COUNTS, step_of[lines.firsts], steps)
+    device = lines.columns({"": log_format.DEVICE}, lines.firsts, len(events)).get("")
+    host, firsts, before = np.diff(ends, prepend=0.0), lines.firsts, lines.before
     gaps = before[1:] - ends[firsts[1:] - 1]
     host[firsts] = ends[firsts] - before
 
-    def column(kind: int, starts: Array, size: int) -> Array | None:
-        """Gather values that a line has either for all of its events or steps, or for none."""
-        found = np.flatnonzero(kinds == kind)
-        if not len(found):
-            return None
-        line_firsts = np.searchsorted(found, lines)
-        index = np.arange(len(found)) + np.repeat(
-            starts - line_firsts, np.diff(line_firsts, append=len(found))
-        )
-        result, numbers = np.full(size + 1, np.nan), values[found]
-        result[np.minimum(index, size)] = np.where(
-            (numbers >= 0) & (numbers < _MAX_COUNT), numbers, np.nan
-        )
-        return result[:size]
-
-    device = column(log_format.DEVICE, firsts, len(events))
-    columns = {
-        name: column(kind, step_of[firsts], steps) for name, kind in log_format.COUNTS.items()
-    }
-    counts = {name: found for name, found in columns.items() if found is not None}
-
     is_lost = np.zeros(steps + 1, bool)
-    if len(lines) and (skipped[0] or (gaps > 0).any()):
+    if len(firsts) and (lines.skipped[0] or (gaps > 0).any()):
         at = firsts[1:][gaps > 0]
-        is_lost[:steps] = np.bincount(step_of[is_step], minlength=steps) == 0
-        is_lost[step_of[at]] = is_lost[skipped[0]] = True
+        is_lost[:steps] = np.bincount(step_of[lines.is_step], minlength=steps) == 0
+        is_lost[step_of[at]] = is_lost[min(lines.skipped[0], steps)] = True
         ends, host = np.insert(ends, at, before[1:][gaps > 0]), np.insert(host, at, gaps[gaps > 0])
         phases, step_of = np.insert(phases, at, _UNRECORDED), np.insert(step_of, at, step_of[at])
+        is_gap = np.insert(is_gap, at, False)
         device = None if device is None else np.insert(device, at, np.nan)
     if is_complete and steps:
         tail = phases[np.searchsorted(step_of, steps) :]
         tail[tail == OTHER] = _SHUTDOWN
 
+    def interval_after(times: Array) -> Array:
+        return np.minimum(np.searchsorted(ends, times, "right"), len(ends) - 1)
+
     pauses = {}
-    for name, (starts, stops) in _pauses(kinds, values).items():
+    for name, (starts, stops) in _pauses(lines).items():
         where = np.minimum(np.searchsorted(ends, (starts + stops) / 2), len(ends) - 1)
         counted = ~np.isin(all_names, _ABSORBED_BY[name])[phases[where]]
         pauses[name] = starts[counted], (stops - starts)[counted], where[counted]
+    wait_times, on_host, on_device = lines.tuples(log_format.WAITS, 3)
+    sample_times, packed = lines.tuples(log_format.SAMPLES, 2)
+    readings = {name: lines.tuples(kind, 2) for name, kind in log_format.MEMORY.items()}
     return Timeline(
         names=all_names,
-        first_step=first_step,
+        first_step=lines.first_step,
         steps=steps,
         ends=ends,
         host=host,
@@ -182,7 +252,105 @@ def decode(records: Array, names: list[str], *, is_complete: bool = True) -> Tim
         pauses=pauses,
         counts=counts,
         is_lost=is_lost[:steps],
+        is_gap=is_gap,
+        collectives=(interval_after(wait_times), on_host, on_device),
+        samples=(
+            interval_after(sample_times),
+            packed.astype(np.int64),
+            packed % 1 / log_format.SAMPLE_SCALE,
+        ),
+        memory={name: (at, sizes) for name, (at, sizes) in readings.items() if len(at)},
     )
+
+
+def _extended(records: Array, started: float, ended: float) -> Array:
+    """Add a line with one event, which ends the interval that the process was last seen in."""
+    kinds, values = records["kind"], records["value"]
+    events, lines = (
+        np.flatnonzero(kinds < log_format.STEPS_BEFORE),
+        kinds == log_format.STEPS_BEFORE,
+    )
+    last, steps = started, 0.0
+    if len(events):
+        start = np.flatnonzero(lines)[-1]
+        last, steps = values[events[-1]], values[start] + (kinds[start:] == log_format.STEP).sum()
+    line = [(log_format.STEPS_BEFORE, steps), (log_format.TIME_BEFORE, last)]
+    extra = np.array([*line, (facts.TICK, max(ended, last))], RECORD)
+    return np.frombuffer(records.tobytes() + extra.tobytes(), RECORD)
+
+
+class _Lines:
+    """The records of a log's lines, with each event's step."""
+
+    def __init__(self, records: Array, is_complete: bool) -> None:
+        self.kinds = kinds = np.ascontiguousarray(records["kind"])
+        self.values = values = np.ascontiguousarray(records["value"])
+        self.starts = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
+        places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
+        self.events, self.ends = kinds[places], values[places]
+        self.firsts = np.searchsorted(places, self.starts)
+        """Each line's first event."""
+        self.before, line_steps = values[self.starts + 1], values[self.starts].astype(np.int64)
+        offset = 0 if is_complete or not len(line_steps) else int(line_steps[0])
+        self.is_step = self.events == log_format.STEP
+        self.step_of = np.cumsum(self.is_step) - self.is_step
+        lost = line_steps - offset - self.step_of[self.firsts]
+        max_lost = len(records) * _MAX_LOST_STEPS_PER_RECORD
+        self.skipped = np.maximum.accumulate(np.clip(lost, 0, max_lost))
+        if self.skipped.any():
+            self.step_of += np.repeat(self.skipped, np.diff(self.firsts, append=len(places)))
+        discarded = int(self.tuples(log_format.DISCARDED_STEPS, 1)[0].max(initial=0))
+        self.first_step = max(offset - discarded, 0)
+        if (discarded := discarded - offset) > 0:
+            demoted = self.is_step & (self.step_of < discarded)
+            self.events[demoted], self.is_step[demoted] = facts.TICK, False
+            self.step_of = (self.step_of - discarded).clip(0)
+        self.steps = int(self.step_of[-1]) + int(self.is_step[-1]) if len(places) else 0
+
+    def columns(self, kinds: Mapping[str, int], starts: Array, size: int) -> dict[str, Array]:
+        """Gather values that a line has for all of some items, or for none.
+
+        `starts` holds each line's first item, of `size` items in all.
+        """
+        columns = {}
+        for name, kind in kinds.items():
+            if not len(found := np.flatnonzero(self.kinds == kind)):
+                continue
+            numbers = self.values[found]
+            numbers[~((numbers >= 0) & (numbers < _MAX_COUNT))] = np.nan
+            if len(found) == size and not self.skipped.any():
+                columns[name] = numbers
+                continue
+            firsts = np.searchsorted(found, self.starts)
+            shifts = np.repeat(starts - firsts, np.diff(firsts, append=len(found)))
+            column = np.full(size + 1, np.nan)
+            column[np.minimum(np.arange(len(shifts)) + shifts, size)] = numbers[: len(shifts)]
+            columns[name] = column[:size]
+        return columns
+
+    def tuples(self, kind: int, width: int) -> Array:
+        """Return the columns of a kind's tuples, without those that hold an impossible number."""
+        values = self.values[self.kinds == kind] if len(self.events) else self.values[:0]
+        rows = values[: len(values) // width * width].reshape(-1, width)
+        is_valid = (np.abs(rows[:, 0]) < MAX_SECONDS) & (np.abs(rows[:, :2]) < _MAX_COUNT).all(
+            axis=1
+        )
+        return np.asarray(rows[is_valid].T)
+
+
+def _from_facts(lines: _Lines) -> tuple[list[str], Array, Array, dict[str, Array]]:
+    """Return the names, each event's index into them, whether it ends a gap, and the counts."""
+    roles = batches.roles_of(lines.events, has_started=lines.first_step > 0)
+    counted = np.flatnonzero(batches.IS_COUNTED[lines.events])
+    starts = np.searchsorted(counted, lines.firsts)
+    columns = lines.columns(log_format.COUNTS, starts, len(counted))
+    batches.settle_inference(roles, lines.step_of, counted, columns.get("samples"))
+    is_kept = roles[counted] & classify.COUNTS > 0
+    kinds, step_of = lines.events[counted], lines.step_of[counted]
+    counts = batches.counts_by_step(columns, kinds, is_kept, step_of, lines.steps)
+    names = list(dict.fromkeys([*_FIXED, *classify.NAMES.values()]))
+    table = np.array([names.index(name) for name in classify.NAMES.values()])
+    return names, table[roles & classify.PHASE_BITS], roles & classify.GAP > 0, counts
 
 
 def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
@@ -198,14 +366,13 @@ def _phases(events: Array, names: list[str]) -> tuple[list[str], Array]:
     return all_names, phases
 
 
-def _pauses(kinds: Array, values: Array) -> dict[str, tuple[Array, Array]]:
+def _pauses(lines: _Lines) -> dict[str, tuple[Array, Array]]:
     """Return the pauses' starts and stops. A pause inside another counts as part of the outer."""
     found: dict[str, tuple[Array, Array]] = {}
     outer_starts = outer_stops = np.empty(0)
     for name in phase.COMPILE, phase.GC:
-        times = values[kinds == log_format.PAUSES[name]]
-        starts, stops = times[: len(times) // 2 * 2].reshape(-1, 2).T
-        is_valid = (starts > -MAX_SECONDS) & (starts <= stops) & (stops < MAX_SECONDS)
+        starts, stops = lines.tuples(log_format.PAUSES[name], 2)
+        is_valid = (starts <= stops) & (stops < MAX_SECONDS)
         order = np.argsort(starts[is_valid])
         starts, stops = starts[is_valid][order], stops[is_valid][order]
         reach = np.maximum.accumulate(np.append(-np.inf, stops))[:-1]

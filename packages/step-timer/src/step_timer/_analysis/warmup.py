@@ -5,9 +5,12 @@ import numpy as np
 from step_timer._analysis.logs import Array
 from step_timer._events import names as phase
 
-OUTSIDE_STEPS = (phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED)
+OUTSIDE_STEPS = (
+    *(phase.STARTUP, phase.SHUTDOWN, phase.UNRECORDED),
+    *(phase.IDLE, phase.HANG, phase.EARLIER_ATTEMPTS),
+)
 OUTSIDE_TRAINING = (*OUTSIDE_STEPS, phase.WARMUP)
-OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.CHECKPOINT)
+OCCASIONAL = (phase.COMPILE, phase.EVALUATION, phase.GENERATION, phase.CHECKPOINT)
 """These are not part of a steady step. Garbage collection is, since the work causes it."""
 
 _MAX_WARMUP_STEPS = 20

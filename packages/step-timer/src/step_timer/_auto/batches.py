@@ -1,6 +1,6 @@
 """Counts the samples and tokens of a batch, without synchronizing the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from step_timer._events.clocks import is_on_device
@@ -11,7 +11,7 @@ Counts = tuple[Any, int | None, int | None]
 _MAX_NESTING = 4
 
 
-def count(batch: Any, tensor: type) -> Counts | None:
+def count(batch: Any, tensor: type, has_mask: bool = True) -> Counts | None:
     """Count a batch. Token ids are `input_ids`, or a first tensor that is an integer matrix."""
     mask: Any = None
     depth = 0
@@ -27,16 +27,17 @@ def count(batch: Any, tensor: type) -> Counts | None:
             break  # a subclass, but not a fake tensor of `torch.export`
         else:
             return None
-    return _count(batch, mask if type(mask) is tensor else None)
+    return _count(batch, mask if has_mask and type(mask) is tensor else None)
 
 
-def count_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensor: type) -> Counts | None:
+def count_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], tensor: type, has_mask: bool = True
+) -> Counts | None:
     """Count a model's arguments. The first of `args` is the model itself."""
     if len(args) > 1 and "attention_mask" in kwargs:
         kwargs = {"input_ids": args[1], **kwargs}
-    if "input_ids" in kwargs or len(args) == 1:
-        return count(kwargs, tensor)
-    return count(args[1:], tensor)
+    is_named = "input_ids" in kwargs or len(args) == 1
+    return count(kwargs if is_named else args[1], tensor, has_mask)
 
 
 def _first_tensor(batch: Mapping[Any, Any], tensor: type) -> Any:
@@ -49,6 +50,8 @@ def _count(first: Any, mask: Any) -> Counts | None:
         rows = shape[0]
     except (RuntimeError, IndexError):  # a nested tensor, or a scalar
         return None
+    if type(rows) is not int:  # a symbolic size
+        return None
     if len(shape) != 2 or not _IS_ID_DTYPE[first.dtype]:
         return None, None, rows
     padded = rows * shape[1]
@@ -58,17 +61,6 @@ def _count(first: Any, mask: Any) -> Counts | None:
         return None, padded, rows
     real = mask.count_nonzero()
     return real if is_on_device(real) else int(real), padded, rows
-
-
-def total(batches: list[Counts]) -> Counts:
-    """Add up the counts. All the tokens of a batch with no mask are real."""
-    real = [padded if tokens is None else tokens for tokens, padded, _ in batches]
-    return _sum_known(real), _sum_known(b[1] for b in batches), _sum_known(b[2] for b in batches)
-
-
-def _sum_known(counts: Iterable[Any]) -> Any:
-    known = [value for value in counts if value is not None]
-    return sum(known) if known else None
 
 
 class _IsIdDtype(dict[Any, bool]):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from step_timer._events.stack import GRAPH, PARAMETER
+
 
 @dataclass(slots=True)
 class Framework:
@@ -15,9 +17,19 @@ class Framework:
     is_tracing: Callable[[], bool]
     """Whether a compiler is tracing the caller's code instead of running it."""
     has_grad: Callable[[], bool]
-    find_model: Callable[[], None] = lambda: None
+    find_model: Callable[[bool], None] = lambda _: None
+    """It takes whether a forward pass has just gone unseen."""
     after_gradients: Callable[[Any, Callable[[], None]], Any] | None = None
-    """It is set under DDP, takes a loss and an action, and returns a hook's handle or None."""
+    """Under data parallelism, it takes a loss and an action, and returns a hook's handle or None."""
+
+    def role_of(self, value: Any) -> str | None:
+        """Tell whether a value is a parameter, or another tensor of the autograd graph."""
+        if not issubclass(type(value), self.tensor):
+            return None
+        is_paddle = hasattr(self.tensor, "stop_gradient")
+        if value.stop_gradient if is_paddle else not value.requires_grad:
+            return None
+        return PARAMETER if value.is_leaf else GRAPH
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave out this process's hooks when cloudpickle copies a class that has probes."""

@@ -4,22 +4,23 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
 
 from step_timer import _private
-from step_timer._auto import probes, roots
+from step_timer._auto import probes, ranks, roots
 from step_timer._auto.framework import Framework
 from step_timer._auto.import_hooks import when_imported
 from step_timer._auto.tracker import End, Tracker
 from step_timer._events import names as phase
 
-_LOADER, _SCALER = "loader", "scaler"
+_LOADER, _SCALER, _TRAINING_STEP = "loader", "scaler", "training_step"
 
 _BEGINS: dict[str, probes.Begin] = {
     _LOADER: Tracker.begin_iterator,
     _SCALER: Tracker.begin_scaler,
+    _TRAINING_STEP: Tracker.begin_training_step,
+    phase.GENERATION: Tracker.begin_generation,
     phase.FETCH: Tracker.begin_fetch,
     phase.CHECKPOINT: Tracker.begin_checkpoint,
     phase.EVALUATION: Tracker.begin_evaluation,
@@ -37,6 +38,9 @@ _HOOKS = {
         ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", phase.CHECKPOINT),
         ("transformers.trainer", "Trainer.evaluate", phase.EVALUATION),
         ("transformers.trainer", "Trainer.predict", phase.EVALUATION),
+        ("transformers.generation.utils", "GenerationMixin.generate", phase.GENERATION),
+        ("lightning.pytorch.strategies.strategy", "Strategy.training_step", _TRAINING_STEP),
+        ("pytorch_lightning.strategies.strategy", "Strategy.training_step", _TRAINING_STEP),
         ("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint", phase.CHECKPOINT),
         ("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint", phase.CHECKPOINT),
     ],
@@ -47,17 +51,20 @@ _HOOKS = {
         ("paddle", "save", phase.CHECKPOINT),
         ("paddle.distributed", "save_state_dict", phase.CHECKPOINT),
         ("safetensors.paddle", "save_file", phase.CHECKPOINT),
+        ("paddleformers.trainer.trainer", "Trainer.save_model", phase.CHECKPOINT),
+        ("paddleformers.trainer.trainer", "Trainer.evaluate", phase.EVALUATION),
+        ("paddleformers.trainer.trainer", "Trainer.predict", phase.EVALUATION),
     ],
 }
 
 
 def install() -> None:
     """Instrument each framework now, or when the program imports it."""
-    when_imported("torch", _install_torch)
-    when_imported("paddle", _install_paddle)
+    for name, action in ("torch", _install_torch), ("paddle", _install_paddle):
+        when_imported(name, partial(action, is_late=name in sys.modules))
 
 
-def _install_torch(torch: Any) -> None:
+def _install_torch(torch: Any, is_late: bool) -> None:
     _hide_from_dynamo(torch)
     framework = Framework(
         tensor=torch.Tensor,
@@ -66,17 +73,26 @@ def _install_torch(torch: Any) -> None:
         is_tracing=torch.compiler.is_dynamo_compiling,
         has_grad=torch.is_grad_enabled,
     )
-    root_modules = roots.Roots(framework, modes={"train": None})
+    root_modules = roots.Roots(framework, {"train": None}, is_late)
 
-    def find_model() -> None:
-        root_modules.search()
-        if torch.nn.parallel.DistributedDataParallel in root_modules.wrapped:
-            framework.after_gradients = partial(_private.after_gradients, torch)
+    def find_model(is_call_unseen: bool) -> None:
+        if models := root_modules.search(is_call_unseen):
+            probes.Process.tracker.reader.module_names = roots.names_in(models)
+            if any(_contains_ddp(torch, model) for model in models):
+                framework.after_gradients = partial(_private.after_gradients, torch)
 
     framework.find_model = find_model
-    _replace(torch.autograd, "backward", Tracker.begin_backward, framework)
-    _install_common("torch", framework, ["step"])
+    probes.replace(torch.autograd, "backward", Tracker.begin_backward, framework)
+    probes.replace_method(framework.optimizer, "__init__", Tracker.begin_new_optimizer, framework)
+    _install_common("torch", framework, {"step": Tracker.begin_optimizer})
     when_imported(_private.DYNAMO_CALLBACKS, _time_compilation)
+    ranks.install_torch(framework)
+
+
+def _contains_ddp(torch: Any, model: Any) -> bool:
+    """`torch.compile` may have wrapped it in another module."""
+    outer = [model, *model.children()]
+    return any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in outer)
 
 
 def _time_compilation(module: Any) -> None:
@@ -88,7 +104,7 @@ def _time_compilation(module: Any) -> None:
     )
 
 
-def _install_paddle(paddle: Any) -> None:
+def _install_paddle(paddle: Any, is_late: bool) -> None:
     framework = Framework(
         tensor=paddle.Tensor,
         module=paddle.nn.Layer,
@@ -96,36 +112,45 @@ def _install_paddle(paddle: Any) -> None:
         is_tracing=_private.paddle_is_tracing(paddle),
         has_grad=paddle.is_grad_enabled,
     )
-    framework.find_model = roots.Roots(framework, modes={"train": True, "eval": False}).search
-    _replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
-    _replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
-    _install_common("paddle", framework, ["step", "minimize"])
+    root_layers = roots.Roots(framework, {"train": True, "eval": False}, is_late)
+    hook_groups = ranks.install_paddle(paddle, framework)
+
+    def find_model(is_call_unseen: bool) -> None:
+        if models := root_layers.search(is_call_unseen):
+            tracker = probes.Process.tracker
+            tracker.reader.module_names = roots.names_in(models)
+            hook_groups()
+            ranks.note_paddle_topology(tracker, models)
+            for model in models:
+                if isinstance(model, paddle.DataParallel) and not framework.after_gradients:
+                    framework.after_gradients = ranks.PaddleGradients(model)
+
+    framework.find_model = find_model
+    probes.replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
+    probes.replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
+    updates: dict[str, probes.Begin] = dict.fromkeys(["step", "minimize"], Tracker.begin_optimizer)
+    # Some of Paddle's optimizers never call their base's constructor.
+    _install_common("paddle", framework, updates | {"__init__": Tracker.begin_new_optimizer})
 
 
-def _install_common(name: str, framework: Framework, updates: list[str]) -> None:
+def _install_common(name: str, framework: Framework, methods: dict[str, probes.Begin]) -> None:
     # The compiler's own functions run while it traces, so their probes must not stand aside then.
     in_compiler = replace(framework, is_tracing=lambda: False)
     for module, path, kind in _HOOKS[name] + _private.HOOKS[name]:
         context = in_compiler if kind == phase.COMPILE else framework
-        when_imported(module, partial(_replace, path=path, begin=_BEGINS[kind], framework=context))
-    _wrap_optimizers(framework, updates)
+        probes.replace_when_imported(module, path, _BEGINS[kind], context)
+    begin_fetcher = partial(_begin_fetcher, "torch.utils.data" if name == "torch" else "paddle.io")
+    probes.replace_when_imported(*_private.FETCHER_FACTORIES[name], begin_fetcher, framework)
+    _wrap_optimizers(framework, methods)
+    probes.Process.tracker.claim_children()
 
 
-def _replace(module: Any, path: str, begin: probes.Begin, framework: Framework) -> None:
-    """Replace the function at a dotted path in a module with a probe."""
-    original = attrgetter(path)(module)
-    timed = probes.wrap(original, begin, framework)
-    owner, _, name = path.rpartition(".")
-    if owner:
-        setattr(attrgetter(owner)(module), name, timed)
-        return
-    for other in list(sys.modules.values()):  # other modules may have imported it by name
-        if type(other) is type(sys) and vars(other).get(name) is original:
-            setattr(other, name, timed)
-    setattr(module, name, timed)
+def _begin_fetcher(data_module: str, tracker: Tracker, *_: object) -> None:
+    if sys.modules[data_module].get_worker_info() is not None:
+        tracker.start_as_worker()
 
 
-def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
+def _wrap_optimizers(framework: Framework, methods: dict[str, probes.Begin]) -> None:
     """Wrap each present or future class that defines an update, since few call their base's."""
     base: Any = framework.optimizer
     earlier = vars(base).get("__init_subclass__")
@@ -133,9 +158,9 @@ def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
     def wrap(cls: type) -> None:
         if cls.__module__.startswith("accelerate."):
             return  # its `step` runs for every micro-batch, and only at times calls the real one
-        for name in updates:
+        for name, begin in methods.items():
             if isinstance(method := vars(cls).get(name), FunctionType):
-                setattr(cls, name, probes.wrap(method, Tracker.begin_optimizer, framework))
+                setattr(cls, name, probes.wrap(method, begin, framework))
 
     def on_subclass(cls: Any, /, **options: Any) -> None:
         if earlier:

@@ -1,23 +1,29 @@
 """Finds the model, and times its calls at a cost that does not grow with its submodules.
 
-A hook on every module would cost hundreds of microseconds a step. So after the first forward pass,
-only the classes of the outermost modules are wrapped.
+A hook on every module would cost hundreds of microseconds a step. So the modules are noted as they
+are constructed, and only the classes of the outermost ones are wrapped.
 """
 
-import gc
-import weakref
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
+from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from step_timer._auto import probes
 from step_timer._auto.framework import Framework
-from step_timer._auto.tracker import End, Tracker
+from step_timer._auto.tracker import Arguments, End, Tracker
+from step_timer._sampling.stacks import variables
 
-_MAX_SEARCHES = 6
+_MAX_SEARCHES, _MAX_DEPTH = 12, 5
 _MANY_INSTANCES = 16
 """A class with more instances than this is unwrapped while its outermost instance runs."""
+_MAX_ITEMS = 1000
+"""At most this many items of a container are looked at, since it may be a data set."""
 
 
 class Roots:
@@ -27,45 +33,68 @@ class Roots:
     sets, or to None if the mode is its argument.
     """
 
-    def __init__(self, framework: Framework, modes: dict[str, bool | None]) -> None:
-        self._framework, self._modes = framework, modes
-        self._searches = 0
-        self._frozen: list[weakref.ref[Any]] = []
+    def __init__(self, framework: Framework, modes: dict[str, bool | None], is_late: bool) -> None:
+        """With `is_late`, the program may have constructed modules already."""
+        self._framework, self._modes, self._is_late = framework, modes, is_late
+        self._known: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._searches = self._depth = 0
+        self._has_news = is_late
         self.wrapped: set[type] = set()
-        gc.freeze = probes.wrap(gc.freeze, self._before_freezing, framework)
+        for name in "__init__", "__setstate__":
+            probes.replace_method(framework.module, name, self._begin_construction, framework)
 
-    def search(self) -> None:
-        """Wrap the outermost modules' classes. Call it after a forward pass that went unseen.
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle reaches this object through a probe, whose copy has no use for it."""
+        return object, ()
 
-        If they are wrapped already, then the program calls their children, so go one level deeper.
+    def _begin_construction(self, _: Tracker, __: Framework, args: Arguments, ___: object) -> None:
+        if self._searches < _MAX_SEARCHES or self._depth < _MAX_DEPTH:
+            self._known[id(args[0])], self._has_news = args[0], True
+
+    def search(self, is_call_unseen: bool) -> list[Any]:
+        """Wrap the outermost modules' classes, and return those modules if there was a search.
+
+        If a forward pass went unseen although they were wrapped, then the program calls their
+        children, so go one level deeper.
         """
-        if self._searches == _MAX_SEARCHES:
-            return
-        self._searches += 1
-        modules = self._modules()
+        if is_call_unseen and self._depth < _MAX_DEPTH:
+            self._depth += 1
+        elif self._has_news and self._searches < _MAX_SEARCHES:
+            self._searches += 1
+            is_call_unseen = False
+        else:
+            return []
+        if self._is_late:
+            self._adopt_reachable(sys._getframe())
+        self._has_news, modules = self._is_late and self._searches < 3, list(self._known.values())
         children = {id(module): list(_children(module)) for module in modules}
         inner = {id(child) for group in children.values() for child in group}
-        level = [m for m in modules if id(m) not in inner and _has_parameters(m)]
+        level = roots = [m for m in modules if id(m) not in inner and _has_parameters(m)]
         population = Counter(map(type, modules))
-        for _ in range(self._searches):
+        for _ in range(self._depth + 1 if is_call_unseen else 1):
             if fresh := set(map(type, level)) - self.wrapped:
                 for cls in fresh:
                     self._wrap(cls, is_common=population[cls] > _MANY_INSTANCES)
                 self.wrapped |= fresh
-                return
+                break
             level = [c for m in level for c in children.get(id(m), ()) if _has_parameters(c)]
+        return roots
 
-    def _modules(self) -> list[Any]:
-        base = self._framework.module
-        # A list made before this call would be among the objects, and keep them all alive.
-        found = gc.get_objects()
-        found += (reference() for reference in self._frozen)
-        return list({id(x): x for x in found if issubclass(type(x), base)}.values())
-
-    def _before_freezing(self, *_: object) -> None:
-        """Remember the modules, since `gc.get_objects` omits what `gc.freeze` has frozen."""
-        if self._searches < _MAX_SEARCHES:
-            self._frozen = list(map(weakref.ref, self._modules()))
+    def _adopt_reachable(self, frame: FrameType | None) -> None:
+        """Find older modules in the running functions' variables, or two references from those."""
+        values: list[Any] = []
+        while frame := frame and frame.f_back:
+            if not str(frame.f_globals.get("__name__")).startswith("step_timer."):
+                values += [*variables(frame).values(), *frame.f_globals.values()]
+        base, seen = self._framework.module, set()
+        for _ in range(3):
+            values = [v for v in values if id(v) not in seen and not seen.add(id(v))]  # type: ignore[func-returns-value]
+            pending = [value for value in values if issubclass(type(value), base)]
+            while pending:
+                if id(module := pending.pop()) not in self._known:
+                    self._known[id(module)] = module
+                    pending += _children(module)
+            values = list(islice((i for v in values for i in _contents(v)), 100 * _MAX_ITEMS))
 
     def _wrap(self, cls: Any, *, is_common: bool) -> None:
         own = vars(cls).get("__call__")
@@ -100,6 +129,30 @@ def _begin_mode(mode: bool | None, tracker: Tracker, _: object, args: Any, kwarg
     """Report a call of `train` or `eval`. torch's `train` takes the mode as an argument."""
     given = args[1] if len(args) > 1 else kwargs.get("mode", True)
     tracker.switch_mode(args[0], bool(given) if mode is None else mode)
+
+
+def names_in(models: list[Any]) -> dict[int, str]:
+    """Return the name of each submodule, by its id."""
+    names = {}
+    for model in models:
+        with suppress(Exception):
+            named = getattr(model, "named_sublayers", None) or model.named_modules
+            names |= {id(module): name for name, module in named()}
+    return names
+
+
+def _contents(value: Any) -> list[Any]:
+    """Return a container's first items or an instance's attributes, and run none of its code."""
+    if type(value) in (list, tuple):
+        return list(value[:_MAX_ITEMS])
+    if type(value) is not dict:
+        if issubclass(type(value), (type, type(sys))):
+            return []
+        try:
+            value = object.__getattribute__(value, "__dict__")
+        except Exception:
+            return []
+    return list(islice(value.values(), _MAX_ITEMS)) if type(value) is dict else []
 
 
 def _children(module: Any) -> Iterator[Any]:

@@ -5,9 +5,7 @@ loads neither NumPy nor a framework.
 """
 
 import math
-import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -21,6 +19,7 @@ from step_timer._cli import launch, shell
 from step_timer._cli.workloads import Framework
 from step_timer._errors import LogError
 from step_timer._events.flops import Flops
+from step_timer._events.settings import HANG_SECONDS
 
 app = shell.make_app("step-timer", "Tell where training time goes, in PyTorch or Paddle.")
 
@@ -52,26 +51,24 @@ def run_program(
     flops_per_step: FlopsPerStep = None,
     flops_per_token: FlopsPerToken = None,
     peak_flops: PeakFlops = None,
+    hang_after: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="Say that the job hangs after this long without progress."
+        ),
+    ] = HANG_SECONDS,
 ) -> None:
     """Time an unedited program, then report on standard error. Exits as the program does."""
+    from step_timer._cli import supervise
+
     command = launch.command_for(words or [], is_module)
     flops = _flops(flops_per_step, flops_per_token, peak_flops)
-    folder, launched = _path(out).absolute(), time.time()
-    status = launch.run(command, _auto.environment(str(folder), flops, launched))
-    if os.environ.get("RANK", "0") == "0":  # a launcher may have started `run` once for each rank
-        with suppress(KeyboardInterrupt):
-            _report_after_run(folder, launched)
-    launch.exit_as(status)
-
-
-def _report_after_run(folder: Path, launched: float) -> None:
-    """No failure here may replace the program's exit status."""
     try:
-        from step_timer._cli import reports
-
-        reports.print_after_run(folder, launched)
-    except Exception as error:
-        shell.echo(f"step-timer: no report: {shell.escape(error)}", err=True)
+        _auto.check_hang_after(hang_after)
+    except ValueError as error:
+        shell.refuse(str(error).replace("hang_after", "--hang-after"))
+    typed = ["-m", *(words or [])] if is_module else words or []
+    launch.exit_as(supervise.run(command, typed, _path(out).absolute(), flops, hang_after))
 
 
 @app.command("report", epilog="Example: step-timer report logs --html report.html")

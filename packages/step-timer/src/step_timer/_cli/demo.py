@@ -8,10 +8,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from step_timer._analysis import job, logs, summary
+from step_timer._analysis import job, summary
 from step_timer._cli import reports, workloads
 from step_timer._events.names import BACKWARD, FETCH, FORWARD, OPTIMIZER
 from step_timer._recorder import Recorder
+from step_timer._runs import selection
 
 PHASES = FETCH, FORWARD, BACKWARD, OPTIMIZER
 WARMUP_STEPS = 3
@@ -44,7 +45,7 @@ def run(
     with TemporaryDirectory() as folder:
         with Recorder(folder) as recorder:
             losses += [train(recorder) for _ in range(steps)]
-        report = summary.summarize(job.aggregate(logs.find(folder)))
+        report = summary.summarize(job.aggregate(selection.find(folder)))
 
     phases_ms = {name: 1e3 * report["phases"][name]["seconds"] / steps for name in PHASES}
     step_ms = sum(phases_ms.values())

@@ -8,18 +8,23 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from step_timer._analysis import comparison, job, logs, summary
+from step_timer._analysis import comparison, job, summary
 from step_timer._cli import shell
 from step_timer._errors import LogError
 from step_timer._events.flops import Flops
+from step_timer._runs import selection
 from step_timer._views import files, page, text, trace
+
+_TOP_LINES = 5
+_MIN_SECONDS_WITHOUT_STEPS = 5
+"""After a shorter program with no step and no finding, `run` prints no report."""
 
 
 def make(
     folder: Path, flops: Flops, *, html: Path | None, trace_file: Path | None, steps: range | None
 ) -> text.Report:
     """Return the report, after writing the page and the trace if they were asked for."""
-    aggregated = job.aggregate(logs.find(folder))
+    aggregated = job.aggregate(selection.find(folder))
     report = summary.summarize(aggregated, flops)
     if html:
         _write(html, [page.render(aggregated, report)])
@@ -29,7 +34,7 @@ def make(
             report["warnings"].append(
                 f"The trace has the first {limit:,} steps. Choose others with --trace-steps."
             )
-        _write(trace_file, trace.events(aggregated.run, steps or range(limit)))
+        _write(trace_file, trace.events(aggregated, steps or range(limit)))
     return report
 
 
@@ -48,22 +53,24 @@ def render(report: text.Report) -> Iterator[RenderableType]:
     if not report["findings"]:
         yield Text("No findings.\n", "bold")
     yield shell.table(text.headline(report), *text.table(report))
-    yield from map(Text, text.rates(report))
+    if report["hotspots"]:
+        yield shell.table("Top lines", *text.hotspots(report, _TOP_LINES))
+    yield from map(Text, text.facts(report))
     for warning in report["warnings"]:
         yield Text(f"warning: {text.printable(warning)}", "yellow")
 
 
-def print_after_run(folder: Path, launched: float) -> None:
-    """Print the report on standard error. Raise `LogError` if no log is newer than the launch."""
-    run = logs.find(folder)
-    if all(log.opened < launched for log in run.logs):
-        raise LogError("the program made no optimizer step, or could not write its log.")
-    report = summary.summarize(job.aggregate(run))
+def print_after_run(folder: Path, job_name: str) -> None:
+    """Print the job's own report on standard error, or raise `LogError` if there is nothing to say."""
+    report = summary.summarize(job.aggregate(selection.find(folder, job_name)))
+    is_brief = report["wall_s"] < _MIN_SECONDS_WITHOUT_STEPS
+    if is_brief and not (any(row["steps"] for row in report["per_rank"]) or report["findings"]):
+        raise LogError(" ".join(["the program made no training step.", *report["warnings"]]))
     shell.console(stderr=True).print(Group("", *render(report)))
 
 
 def compare(before: Path, after: Path, limit: float | None) -> dict[str, Any]:
-    old, new = job.aggregate(logs.find(before)), job.aggregate(logs.find(after))
+    old, new = (job.aggregate(selection.find(folder)) for folder in (before, after))
     return comparison.compare(old, new, limit)
 
 
@@ -90,4 +97,4 @@ def render_comparison(result: dict[str, Any]) -> Iterator[RenderableType]:
             for name, (old, new) in rows
         ),
     )
-    yield from (f"warning: {warning}" for warning in result["warnings"])
+    yield from (f"warning: {text.printable(warning)}" for warning in result["warnings"])

@@ -12,9 +12,10 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from step_timer._analysis import job, logs, summary
+from step_timer._analysis import job, summary
 from step_timer._cli import reports, shell
 from step_timer._errors import LogError
+from step_timer._runs import selection
 from step_timer._views.text import Report
 
 _IDLE_TO_BUSY_RATIO = 4
@@ -31,13 +32,13 @@ def follow(folder: Path, interval: float) -> Iterator[Update]:
     while True:
         started = time.monotonic()
         try:
-            run = logs.find(folder)
-            state = [(log.path, log.ended, log.is_closed) for log in run.logs]
+            run = selection.find(folder)
+            state = run.is_over, [(log.path, log.ended, log.is_closed) for log in run.logs]
             if state != previous:
                 previous = state
                 report = summary.summarize(job.aggregate(run))
                 yield report
-                if report["finished"]:
+                if run.is_over:
                     return
         except LogError as error:
             if previous != str(error):

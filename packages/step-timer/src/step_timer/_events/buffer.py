@@ -5,10 +5,13 @@ import os
 from array import array
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from math import inf, isnan, nan
 from time import perf_counter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from step_timer._errors import print_warning
@@ -28,7 +31,7 @@ _RECENT_BYTES = 1 << 20
 _MAX_PAUSES = 10_000
 _MAX_NAME_LENGTH = 200
 _MAX_CACHED_LABELS = 4 * log_format.MAX_NAMES
-_OVERFLOW = "(further names)"
+OVERFLOW_NAME = "(further names)"
 
 
 class InSection(NamedTuple):
@@ -53,7 +56,7 @@ class _Kinds(dict[object, int]):
     def __missing__(self, label: object) -> int:
         name = str(label.name if isinstance(label, InSection) else label)[:_MAX_NAME_LENGTH]
         is_too_many = name not in self.names and len(self.names) >= log_format.MAX_NAMES - 1
-        name = _OVERFLOW if is_too_many else name
+        name = OVERFLOW_NAME if is_too_many else name
         if name not in self.names:
             self.names.append(name)
         kind = log_format.FIRST_NAME + self.names.index(name)
@@ -72,6 +75,18 @@ class EventBuffer:
 
     is_model_timed: bool | None = True
     """Whether `device` is the model's only one. With None, it is once it is seen at work."""
+    counted = bytes([log_format.STEP])
+    """The kinds of event that have counts."""
+    discarded_steps = 0
+    collected_seconds = 0.0
+    """All the time in garbage collections so far."""
+    dropped_pauses = 0
+    waits: "deque[list[float]] | None" = None
+    """The values of `log_format.WAITS`, for each interval that has any."""
+    ending: Mapping[str, Any] = MappingProxyType({})
+    """What the log's last note says of how the process ended."""
+    lines_in_process = 0
+    """The lines that all buffers have written, which show that the process is making progress."""
 
     def __init__(
         self, out: str | None, clock: Clock | None, started: float, settings: Mapping[str, Any]
@@ -79,7 +94,7 @@ class EventBuffer:
         self.labels: list[object] = []
         self.times: list[float] = []
         self.counts: list[Any] = []
-        """A flat list with the values of `log_format.COUNTS` for each step."""
+        """A flat list with the values of `log_format.COUNTS` for each counted event."""
         self.pauses: dict[str, deque[tuple[float, float]]] = {
             name: deque(maxlen=_MAX_PAUSES) for name in log_format.PAUSES
         }
@@ -115,6 +130,9 @@ class EventBuffer:
     def end_pause(self, name: str, start: float, end: float, event: Any) -> None:
         """Keep a pause. `event` is the device's `pause_event` from its start, if there was one."""
         if is_kept := name != GC or end - start > _MIN_GC_SECONDS:
+            if name == GC:
+                self.collected_seconds += end - start
+            self.dropped_pauses += len(self.pauses[name]) == _MAX_PAUSES
             self.pauses[name].append((start, end))
         if self.device and event is not None:
             self.device.end_pause(start, event, is_kept=is_kept)
@@ -143,7 +161,8 @@ class EventBuffer:
 
     def _settle_counts(self, was_reached: list[bool]) -> None:
         """Replace each staged count by its value, or by None if the device has not got to it."""
-        ends = [index for index, label in enumerate(self.labels) if label is STEP]
+        markers = [label for label, kind in self.kinds.items() if kind in self.counted]
+        ends = [index for index, label in enumerate(self.labels) if label in markers]
         for index, count in enumerate(self.counts):
             if isinstance(count, Staged):
                 end = ends[index // len(log_format.COUNTS)] if was_reached else 0
@@ -157,9 +176,9 @@ class EventBuffer:
             self._settle_counts([])
             device.close()
 
-    def write(self, limit: int | None = None, *, is_last: bool = False) -> None:
-        """Write up to `limit` events whose device time is known, or with `is_last` all events."""
-        size = len(self.times) if limit is None else limit
+    def write(self, *, is_last: bool = False) -> None:
+        """Write the events whose device time is known, or with `is_last` all events."""
+        size = len(self.times)
         if self.device and self.device.is_inherited:
             self._drop_device()
         if device := self.device:
@@ -169,11 +188,43 @@ class EventBuffer:
             size = min(size, len(device.seconds))
         if not size:
             return
-        labels = self.labels if size == len(self.labels) else self.labels[:size]
-        kinds = bytearray(map(self.kinds.__getitem__, labels))
+        records, steps, counts, pauses = self._encode(size, device)
+        self._append_line(records)
+        self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
+        self.written_events += size
+        del self.labels[:size], self.times[:size], self.counts[:counts]
+        for queue, count in pauses:
+            for _ in range(min(count, len(queue))):
+                queue.popleft()
+
+    def preview(self) -> bytearray | None:
+        """Encode the unwritten events on the host's clock. It changes nothing, and asks no device.
+
+        Another thread may call it, provided that `write` is not running.
+        """
+        size = len(self.times)
+        return self._encode(size, None)[0] if size else None
+
+    def _encode(
+        self, size: int, device: DeviceTimes | None
+    ) -> tuple[bytearray, int, int, list[tuple[deque[Any], int]]]:
+        """Return the first events' records, and how many steps, counts and pauses those hold."""
+        kinds, times = bytearray(map(self.kinds.__getitem__, self.labels[:size])), self.times[:size]
         steps = kinds.count(log_format.STEP)
-        times, pauses = self.times[:size], self._pause_columns(self.times[size - 1])
-        columns = self._count_columns(kinds, steps) | pauses
+        counted = size - len(kinds.translate(None, self.counted))
+        columns = self._count_columns(kinds, counted, device)
+        pauses, taken = {}, []
+        for name, queue in self.pauses.items():
+            spans = [span for span in queue.copy() if span[1] <= times[-1]]
+            pauses[log_format.PAUSES[name]] = array("d", chain.from_iterable(spans))
+            taken.append((queue, len(spans)))
+        columns |= pauses
+        if self.waits:
+            waits = [wait for wait in self.waits.copy() if wait[0] <= times[-1]]
+            columns[log_format.WAITS] = array("d", chain.from_iterable(waits))
+            taken.append((self.waits, len(waits)))  # type: ignore[arg-type]
+        if self.discarded_steps:
+            columns[log_format.DISCARDED_STEPS] = array("d", [self.discarded_steps])
         if device:
             seconds = self._trusted(device.seconds[:size], times)
             del device.seconds[:size], device.was_reached[:size]
@@ -186,10 +237,7 @@ class EventBuffer:
         for kind, column in columns.items():
             kinds += bytes([kind]) * len(column)
             values += column
-        self._append_line(log_format.pack(kinds, values))
-        self.written_steps, self.written_time = self.written_steps + steps, self.times[size - 1]
-        self.written_events += size
-        del self.labels[:size], self.times[:size], self.counts[: len(log_format.COUNTS) * steps]
+        return log_format.pack(kinds, values), steps, len(log_format.COUNTS) * counted, taken
 
     def _trusted(self, seconds: list[float], times: list[float]) -> list[float]:
         """Return the device's seconds, or NaN for each unless they are known to be the model's."""
@@ -224,38 +272,26 @@ class EventBuffer:
                 idle = max(min(idle, total), 0.0)
                 before = max(min(before - spent, total - idle), 0.0)
                 spent += before + idle
-                kind = log_format.PENDING if kinds[index] == log_format.STEP else kinds[index]
+                is_named = kinds[index] != log_format.STEP and not self.settings.get("facts")
+                kind = kinds[index] if is_named else log_format.PENDING
                 kinds[index:index] = kind, kind
                 times[index:index] = start, end
                 seconds[index : index + 1] = before, idle, total - idle - before
             reach = max(reach, end)
 
-    def _count_columns(self, kinds: bytearray, steps: int) -> "dict[int, array[float]]":
+    def _count_columns(
+        self, kinds: bytearray, counted: int, device: DeviceTimes | None
+    ) -> "dict[int, array[float]]":
         columns, width = {}, len(log_format.COUNTS)
         for index, kind in enumerate(log_format.COUNTS.values()):
-            column = self.counts[index : width * steps : width]
-            if column and column[0] is None and column.count(None) == steps:
+            column = self.counts[index : width * counted : width]
+            if not column or (column[0] is None and column.count(None) == counted):
                 continue
             try:
                 columns[kind] = array("d", column)
             except TypeError:  # some counts are missing, or are staged tensors
-                ends = [i for i, event in enumerate(kinds) if event == log_format.STEP]
-                columns[kind] = array("d", map(self._read_count, column, ends))
-        return columns
-
-    def _read_count(self, count: Any, event: int) -> float:
-        if isinstance(count, Staged):
-            assert self.device
-            self.device.release(count.tensor)
-            return float(count.tensor) if self.device.was_reached[event] else nan
-        return nan if count is None else float(count)
-
-    def _pause_columns(self, until: float) -> "dict[int, array[float]]":
-        columns = {}
-        for name, pauses in self.pauses.items():
-            columns[log_format.PAUSES[name]] = column = array("d")
-            while pauses and pauses[0][1] <= until:
-                column.extend(pauses.popleft())
+                ends = [i for i, event in enumerate(kinds) if event in self.counted]
+                columns[kind] = array("d", map(partial(_read_count, device), column, ends))
         return columns
 
     def _append_line(self, records: bytearray) -> None:
@@ -263,17 +299,36 @@ class EventBuffer:
         self._recent_bytes += len(records)
         while self._recent_bytes - len(self.recent[0]) > _RECENT_BYTES:
             self._recent_bytes -= len(self.recent.popleft())
+        EventBuffer.lines_in_process += 1
+        self.to_log(lambda log: log.append(records, self.kinds.names))
+        if dropped := self.dropped_pauses:
+            self.dropped_pauses = 0
+            self.to_log(lambda log: log.note({"dropped": {"pauses": dropped}}))
+
+    def to_log(self, write: Callable[[LogWriter], object]) -> None:
+        """Call `write` with the log, which opens at first use. A failure ends only the log."""
         if self.process != os.getpid():  # a forked child leaves its parent's log alone
             self._log, self.process = None, os.getpid()
-        if self.out is not None:
+        if (out := self.out) is not None:
             try:
-                self._log = self._log or LogWriter(self.out, self.written_time, self.settings)
-                self._log.append(self.kinds.names, records)
+                self._log = log = self._log or LogWriter(out, self.written_time, self.settings)
+                write(log)
             except (OSError, ValueError) as error:
-                print_warning(
-                    f"cannot write to {self.out} ({error}). Training goes on, with no log."
-                )
+                if self.out is not None:
+                    print_warning(
+                        f"cannot write to {out} ({error}). Training goes on, with no log."
+                    )
                 self._close_log(is_complete=False)
+
+    def move_log(self, out: str | None) -> None:
+        """Remove the log, and start another in a different folder, with the recent events."""
+        if log := self._log:
+            self._close_log(is_complete=False)
+            with suppress(OSError):
+                os.remove(log.path)  # noqa: PTH107
+        self.out = out
+        for records in self.recent:
+            self.to_log(partial(LogWriter.append, records=records))
 
     def close(self, *, is_complete: bool = True) -> None:
         with suppress(ValueError):
@@ -285,4 +340,13 @@ class EventBuffer:
         log, self._log, self.out = self._log, None, None
         if log:
             with suppress(OSError):
-                log.close(is_complete=is_complete)
+                log.close(is_complete=is_complete, ending=self.ending)
+
+
+def _read_count(device: DeviceTimes | None, count: Any, event: int) -> float:
+    if not isinstance(count, Staged):
+        return nan if count is None else float(count)
+    if device is None:
+        return nan
+    device.release(count.tensor)
+    return float(count.tensor) if device.was_reached[event] else nan

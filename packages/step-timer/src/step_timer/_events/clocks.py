@@ -155,6 +155,10 @@ class FrameworkClock:
     def current_index(self) -> int:
         return int(self.module.current_device()) if self.index is None else self.index
 
+    def stream(self) -> Any:
+        """Return the stream on which `record` would queue an event now."""
+        return self.module.current_stream(self.index)
+
     def event(self) -> Any:
         return self.module.Event(enable_timing=True)
 
@@ -214,6 +218,9 @@ class PaddleClock(FrameworkClock):
         place = str(getattr(tensor, "place", ""))  # such as "Place(gpu:1)"
         kind, _, index = place.removeprefix("Place(").removesuffix(")").partition(":")
         return self.on(int(index)) if kind == self.kind else None
+
+    def stream(self) -> Any:
+        return None  # Paddle's collectives keep their streams to themselves
 
     def event(self) -> Any:
         """An event is always recorded on the device that was current when it was created."""

@@ -7,7 +7,7 @@ made them releases them, which needs no hook at the fork.
 
 from collections import deque
 from functools import cache
-from math import nan
+from math import isnan, nan
 from os import getpid
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -38,7 +38,15 @@ class _Pause(NamedTuple):
     event: Any
 
 
-_BETWEEN_MARKS = {_Pause, CopyFromElsewhere}
+class _Wait(NamedTuple):
+    """The events at the two ends of a collective, and the list whose last item sums such times."""
+
+    totals: list[float]
+    first: Any
+    event: Any
+
+
+_BETWEEN_MARKS = {_Pause, _Wait, CopyFromElsewhere}
 """The queue also holds these, which have an `event` but end no interval."""
 
 
@@ -78,7 +86,7 @@ class DeviceTimes:
         clock, free, queue, event = self._clock, self._free, self._in_flight, None
         if self._process == getpid() and clock.is_usable():
             while len(free) <= _SPARE_EVENTS:
-                free.append(self._own(clock.event()))
+                free.append(self._new_event())
             clock.record(event := free.pop())
         queue.append(event)
         if len(queue) > MAX_IN_FLIGHT:
@@ -113,6 +121,21 @@ class DeviceTimes:
             self._in_flight.append(_Pause(start, first, last))
         else:
             self._free.append(first)
+
+    def wait_event(self) -> Any:
+        """Record an event at the start or the end of a collective, or return None."""
+        if not self._is_usable():
+            return None
+        event = self._free.pop() if len(self._free) > _SPARE_EVENTS else self._new_event()
+        self._clock.record(event)
+        return event
+
+    def end_wait(self, totals: list[float], first: Any) -> None:
+        if (last := self.wait_event()) is not None:
+            self._in_flight.append(_Wait(totals, first, last))
+
+    def _new_event(self) -> Any:
+        return self._own(self._clock.event())
 
     def poll(self) -> None:
         self._thread = get_ident()
@@ -151,6 +174,12 @@ class DeviceTimes:
                 if is_known and self._clock.is_ready(first):
                     seconds = self._clock.seconds
                     self.pauses[start] = seconds(previous, first), seconds(first, last)
+                self._free += first, last
+            elif type(event) is _Wait:
+                totals, first, last = event
+                if is_ready and self._clock.is_ready(first):
+                    earlier = 0.0 if isnan(totals[-1]) else totals[-1]
+                    totals[-1] = earlier + self._clock.seconds(first, last)
                 self._free += first, last
             return
         self.seconds.append(self._clock.seconds(previous, event) if is_known else nan)

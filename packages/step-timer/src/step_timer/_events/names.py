@@ -4,6 +4,15 @@ STARTUP, WARMUP, COMPILE, SHUTDOWN = "startup", "warmup", "compile", "shutdown"
 FETCH, FORWARD, BACKWARD, OPTIMIZER = "fetch", "forward", "backward", "optimizer"
 EVALUATION, CHECKPOINT, GC, OTHER = "evaluation", "checkpoint", "gc", "other"
 
+GENERATION = "generation"
+"""Calls of the model without gradients that produce training data, such as rollouts."""
+IDLE = "idle"
+"""The time at an interactive prompt, or between a notebook's cells."""
+HANG = "hang"
+"""A stop from which the job did not recover."""
+EARLIER_ATTEMPTS = "earlier_attempts"
+"""The time from the launch to the last restart."""
+
 BACKWARD_WAIT = "backward.wait"
 """The end of a backward pass, where DDP waits for the other ranks. It is reported as backward."""
 

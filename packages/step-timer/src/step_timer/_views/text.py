@@ -1,14 +1,16 @@
 """The text that the terminal report and the HTML page share."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+from step_timer._runs.hangs import describe_status
+from step_timer._wording import printable as printable
+from step_timer._wording import size
+
 Report = dict[str, Any]
 
-
-def printable(text: str) -> str:
-    """Escape control characters, since names come from users' programs and logs."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+_NOTABLE_MODULE_SHARE = 0.1
 
 
 def headline(report: Report) -> str:
@@ -17,10 +19,17 @@ def headline(report: Report) -> str:
     return f"{steps}{ranks} in {report['wall_s']:,.1f} s"
 
 
+def status(report: Report) -> str | None:
+    return None if report["exit_status"] is None else describe_status(report["exit_status"])
+
+
 def cost(finding: dict[str, Any]) -> str:
     where = "" if finding["rank"] is None else f", rank {finding['rank']}"
-    lost = f"{finding['seconds']:,.1f} s lost, {finding['share']:.0%} of the run"
-    return f"{finding['kind']}{where}: {lost}"
+    share, whole = finding["training_share"], "training"
+    if share is None:
+        share, whole = min(finding["share"], 1), "the run"
+    lost = f"{finding['seconds']:,.1f} s lost, {share:.0%} of {whole}"
+    return f"{finding['kind']}{where}: {lost if finding['seconds'] else 'no time lost yet'}"
 
 
 def has_device(report: Report) -> bool:
@@ -39,18 +48,84 @@ def seconds(report: Report) -> dict[str, float]:
 def table(report: Report) -> tuple[list[str], list[list[str]]]:
     """Return the headers and rows of the phases. A header that starts with `>` is of numbers."""
     shown, on_device = seconds(report), has_device(report)
-    total, steps = sum(shown.values()), "device_step_ms" if on_device else "step_ms"
+    steps = "device_step_ms" if on_device else "step_ms"
+    inside = [name for name in shown if report["phases"][name]["training_share"] is not None]
+    total, training = sum(shown.values()), sum(shown[name] for name in inside)
     rows = []
     for name, value in shown.items():
         row = report["phases"][name]
         if total and (value or row["seconds"]):
-            figures = _number(value), f"{value / total:.0%}", *_percentiles(row[steps])
+            of_training = f"{value / training:.0%}" if training and name in inside else ""
+            figures = _number(value), f"{value / total:.0%}", of_training, *_percentiles(row[steps])
             rows.append([printable(name), *figures, _number(row["seconds"])])
-    rows.append(["whole step", "", "", *_percentiles(report[steps]), ""])
-    common = ">share", ">p50 ms", ">p90 ms", ">p99 ms"
+    rows.append(["whole step", "", "", "", *_percentiles(report[steps]), ""])
+    common = ">of run", ">of training", ">p50 ms", ">p90 ms", ">p99 ms"
     if on_device:
         return ["phase", ">device s", *common, ">host s"], rows
     return ["phase", ">seconds", *common], [row[:-1] for row in rows]
+
+
+def line_of(entry: dict[str, Any]) -> str:
+    """Return `file:line`, with a path that is relative if the file is under this folder."""
+    try:
+        path = entry["file"].removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    except OSError:
+        path = entry["file"]
+    return printable(f"{path}:{entry['line']}")
+
+
+def hotspots(report: Report, limit: int) -> tuple[list[str], list[list[str]]]:
+    training = report["training_s"]
+    total, whole = (training, ">of training") if training else (report["wall_s"], ">of run")
+    rows = []
+    for entry in report["hotspots"][:limit]:
+        share = f"{min(entry['seconds'] / total, 1):.0%}" if total else ""
+        rows.append(
+            [_number(entry["seconds"]), share, line_of(entry), printable(entry["function"])]
+        )
+    return [">seconds", whole, "line", "function"], rows
+
+
+def ranks(report: Report) -> tuple[list[str], list[list[str]]]:
+    """Return the table of ranks, without the columns that no rank has a figure for."""
+    columns = {
+        "rank": ("rank", str),
+        "host": ("host", printable),
+        ">steps": ("steps", "{:,}".format),
+        ">tokens": ("tokens", "{:,.0f}".format),
+        ">training s": ("training_s", _number),
+        ">in collectives s": ("communication_s", _number),
+        ">host memory": ("peak_host_bytes", size),
+        ">device memory": ("peak_device_bytes", size),
+        "ending": ("ending", printable),
+    }
+    found = report["per_rank"]
+    kept = {h: c for h, c in columns.items() if any(row[c[0]] is not None for row in found)}
+    rows = [["" if row[k] is None else show(row[k]) for k, show in kept.values()] for row in found]
+    return list(kept), rows
+
+
+def communication(report: Report) -> str | None:
+    if not (found := report["communication"]) or found["training_share"] is None:
+        return None
+    sentence = (
+        f"{found['seconds']:,.1f} s in collectives, {found['training_share']:.0%} of training"
+    )
+    if found["transfer_seconds"] is None:
+        return sentence
+    moving, waiting = found["transfer_seconds"], found["waiting_seconds"]
+    return f"{sentence}: {moving:,.1f} s moving data, {waiting:,.1f} s waiting for slower ranks"
+
+
+def facts(report: Report) -> Iterator[str]:
+    """Yield the lines below the tables."""
+    modules, training = report["modules"], report["training_s"]
+    if len(modules) > 1 and modules[0]["seconds"] > _NOTABLE_MODULE_SHARE * training:
+        name, spent = printable(modules[0]["name"]), modules[0]["seconds"]
+        yield f"{spent:,.1f} s in the forward pass of {name}, the slowest module"
+    if sentence := communication(report):
+        yield sentence
+    yield from rates(report)
 
 
 def rates(report: Report) -> Iterator[str]:

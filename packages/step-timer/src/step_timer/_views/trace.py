@@ -5,19 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from step_timer._analysis import logs, timeline
-from step_timer._analysis.logs import Array, Run
+from step_timer._analysis import timeline
+from step_timer._analysis.job import Job
+from step_timer._analysis.logs import Array
 
 DEFAULT_RANK_STEPS = 50_000
 """This many steps, over all ranks, make half a million events, which a browser still opens."""
 
 
-def events(run: Run, steps: range) -> Iterator[str]:
+def events(job: Job, steps: range) -> Iterator[str]:
     """Yield the trace's JSON in pieces, with one process for each rank."""
+    run = job.run
     origin = min(log.epoch + log.started for log in run.logs)
     yield '{"displayTimeUnit":"ms","traceEvents":[\n'
     for index, log in enumerate(run.logs):
-        line, process = timeline.decode(*logs.read(log, [])), (log.rank or 0) + 1
+        line, process = job.load(log)[0], (log.rank or 0) + 1
         label = {"name": f"{log.label} on {log.host}"}
         if index:
             yield ","
