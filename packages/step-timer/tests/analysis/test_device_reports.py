@@ -152,9 +152,9 @@ def test_the_table_and_the_page_show_device_time(tmp_path):
     output = invoke("report", train(tmp_path), "--html", page)
     rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line.strip()}
     assert rows["phase"][:2] + rows["phase"][-2:] == ["device", "s", "host", "s"]
-    assert rows["backward"] == ["20.00", "67%", "200.0", "200.0", "200.0", "0.10"]
-    assert rows["other"] == ["0.00", "0%", "0.00", "0.00", "0.00", "29.80"]
-    assert "<td>backward</td><td>20.00</td><td>67%</td>" in page.read_text()
+    assert rows["backward"] == ["20.00", "67%", "67%", "200.0", "200.0", "200.0", "0.10"]
+    assert rows["other"] == ["0.00", "0%", "0%", "0.00", "0.00", "0.00", "29.80"]
+    assert ">backward</td><td>20.00</td><td>67%</td>" in page.read_text()
     data = json.loads(re.search(r'application/json">(.*?)</script>', page.read_text())[1])
     means = {phase["name"]: phase["mean"][50] for phase in data["phases"]}
     assert (means["backward"], means.get("other", 0), data["first"]) == (200_000, 0, "backward")

@@ -81,7 +81,7 @@ def test_a_job_of_another_size_is_another_run_even_at_the_same_time(tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "a.steps").write_text('{"format": "step-timer log", "version": 2}\n')
+    (tmp_path / "a.steps").write_text('{"format": "step-timer log", "version": 3}\n')
     with pytest.raises(LogError, match="upgrade step-timer"):
         report(tmp_path)
 

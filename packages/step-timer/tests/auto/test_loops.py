@@ -10,10 +10,7 @@ from queue import Queue
 
 import pytest
 
-from step_timer._analysis import logs
-from step_timer._analysis.timeline import decode
-
-from ..support.clock import FULL_COLLECTION_SECONDS, sleep
+from ..support.clock import FULL_COLLECTION_SECONDS, TICK, sleep
 from ..support.programs import script, seconds, timed
 
 # A script of examples/faults, its finding's kind, its steps, and the seconds that it plants.
@@ -206,7 +203,6 @@ def evaluating(style):
         ("no sign", 12, 0.09),
         ("train() after the fetch", 12, 0.09),
         ("unseen calls", 12, 0.09),
-        ("generating", 12, 0.12),
         ("trained in eval mode", 24, 0),
     ],
 )
@@ -217,9 +213,16 @@ def test_evaluation_takes_its_own_batches_and_no_others(run, style, batches, eva
     assert spent == pytest.approx(evaluation_seconds, rel=0.05)
 
 
+def test_generating_from_the_training_batches_is_no_evaluation(run):
+    report, size = run(evaluating, "generating")
+    spent = seconds(report)
+    assert (report["rates"]["samples"]["total"], spent["evaluation"]) == (12 * size, 0)
+    assert spent["generation"] == pytest.approx(0.12, rel=0.05)
+
+
 def test_a_teacher_between_two_loaders_is_training(run):
     report, size = run(evaluating, "teacher")
-    assert report["rates"]["samples"]["total"] >= 22 * size  # but for an epoch's first batch
+    assert report["rates"]["samples"]["total"] == 24 * size
 
 
 def long_evaluation():
@@ -234,10 +237,9 @@ def long_evaluation():
 
 
 @pytest.mark.slow
-def test_evaluation_with_no_sign_may_be_longer_than_what_is_held(run, tmp_path):
-    run(long_evaluation)
-    logged = decode(*logs.read(logs.find(tmp_path).logs[0], []))
-    assert (logged.phases == logged.names.index("evaluation")).sum() >= 4 * 1500
+def test_evaluation_with_no_sign_may_be_of_any_length(run):
+    report, _ = run(long_evaluation)
+    assert seconds(report)["evaluation"] >= 4 * 1500 * TICK
 
 
 def masked_in_the_call(has_loader):

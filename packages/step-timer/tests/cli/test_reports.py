@@ -28,7 +28,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     page, parser = (tmp_path / "page.html").read_text(), HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
     parser.feed(page)
-    assert [tags[name] for name in ("script", "canvas", "img", "src", "href")] == [2, 2, 0, 0, 0]
+    assert [tags[name] for name in ("script", "canvas", "img", "src", "href")] == [2, 4, 0, 0, 0]
     data = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
     assert {p["name"]: p["ranks"][1][50] for p in data["phases"]}[name] == 10_000
 

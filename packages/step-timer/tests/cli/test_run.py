@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -81,14 +82,16 @@ def test_a_mistyped_home_folder_is_refused_before_the_program_starts(tmp_path):
 @pytest.mark.parametrize(("typed", "meant"), [("~/logs", "home/logs"), ("./~logs", "~logs")])
 def test_the_folder_for_the_logs(tmp_path, monkeypatch, typed, meant):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    assert f"cannot read {tmp_path / meant}:" in invoke("run", "--out", typed, "true")
+    invoke("run", "--out", typed, "true")
+    assert [path.suffix for path in (tmp_path / meant).iterdir()] == [".job"]
 
 
 def test_names_in_the_report_are_text(tmp_path, monkeypatch):
-    def train(*_):
-        record(tmp_path, [PHASES | {"a\x1b[2J": 0.001}] * 5, epoch=4e9)
+    def train(_, environment, __):
+        with patch.dict(os.environ, environment):
+            record(tmp_path, [PHASES | {"a\x1b[2J": 0.001}] * 5, epoch=4e9)
         (tmp_path / "b\x1b[2J\n.steps").touch()
-        return 0
+        return launch.Outcome(pid=1, status=0, was_signalled=False)
 
     monkeypatch.setattr(launch, "run", train)
     output = invoke("run", "--out", tmp_path, "true")

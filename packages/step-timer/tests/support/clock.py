@@ -1,7 +1,7 @@
 """A simulated clock for real training programs, so that no result depends on the machine's speed.
 
 Time passes only when the program sleeps, collects garbage or waits for another rank, and by one
-tick whenever the timer records an event.
+tick whenever the timer records an event. The sampler has no thread: each sleep is sampled once.
 """
 
 import gc
@@ -11,16 +11,20 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 from step_timer import _auto, _recorder
-from step_timer._auto import tracker
+from step_timer._auto import sampled, tracker
 from step_timer._auto.import_hooks import when_imported
+from step_timer._auto.probes import Process
 from step_timer._events import buffer, log_writer
+from step_timer._sampling import sampler, ticker
 
 TICK = 5e-5
+SAMPLE_SECONDS = 0.04
 FULL_COLLECTION_SECONDS = 0.1
 
 _START = 1000.0
 _time = SimpleNamespace(now=_START)
 _background_sleeps = defaultdict(deque)
+_time_is_sampled = []
 
 
 def read():
@@ -42,9 +46,22 @@ def sleep(seconds):
     """Pass time on the main thread. Another thread's sleep waits for `_charge_paddles_loader`."""
     thread = threading.current_thread()
     if thread is threading.main_thread():
-        _time.now += seconds
+        _pass(seconds, sys._getframe(1))
     else:
         _background_sleeps[thread].append(seconds)
+
+
+def _pass(seconds, frame):
+    watcher = Process.tracker and Process.tracker._sampler
+    if not (_time_is_sampled and isinstance(watcher, sampler.Sampler)):
+        _time.now += seconds
+        return
+    while frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    parts = max(round(seconds / SAMPLE_SECONDS), 1)
+    for _ in range(parts):
+        _time.now += seconds / parts
+        watcher.sample({threading.get_ident(): frame}, seconds / parts)
 
 
 def install(launched=1.7e9, *, has_ranks=False):
@@ -57,7 +74,10 @@ def install(launched=1.7e9, *, has_ranks=False):
     )
     _auto.time = log_writer.time = time
     _recorder.perf_counter = tracker.perf_counter = tick
-    buffer.perf_counter = read
+    buffer.perf_counter = sampled.perf_counter = read
+    sampler.perf_counter = sampler.monotonic = read
+    ticker.Ticker.start = lambda _: None
+    _time_is_sampled.append(True)
     gc.disable()  # automatic collections come at random, and slow a framework's import
     gc.collect = _collect
     when_imported("toy", lambda toy: setattr(toy, "time", time))
@@ -72,7 +92,7 @@ def _collect(generation=2, real_collect=gc.collect):
 
     def take_time(stage, _):
         if stage == "start" and generation == 2:
-            sleep(FULL_COLLECTION_SECONDS)
+            _time.now += FULL_COLLECTION_SECONDS
 
     gc.callbacks.append(take_time)  # after the timer's callback, which has read the start by then
     try:

@@ -3,7 +3,6 @@
 An instance belongs to a process of its own, which starts with no context on any GPU.
 """
 
-import gc
 import io
 import time
 from contextlib import contextmanager, redirect_stderr
@@ -27,7 +26,6 @@ def run(gpus_class, program, out, *args, **options):
 
 
 def _main(gpus_class, program, out, args, options):
-    gc.freeze()  # so that the search for the model does not walk the frameworks' objects
     gpus = gpus_class()
     if gpus.runtime:
         clock.share_with(gpus.runtime)

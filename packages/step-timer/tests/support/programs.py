@@ -1,6 +1,5 @@
 """Runs training programs under `auto` and the simulated clock, each in a process of its own."""
 
-import gc
 import io
 import multiprocessing
 import os
@@ -62,7 +61,6 @@ def timed(out, program, *args, framework="torch", has_ranks=False, **environment
 
 
 def _main(out, program, args, has_ranks, environment):
-    gc.freeze()  # so that the search for the model does not walk the frameworks' objects
     os.environ.update(environment)
     sys.path.insert(0, str(FAULTS))
     clock.install(has_ranks=has_ranks)

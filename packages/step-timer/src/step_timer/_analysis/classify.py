@@ -268,7 +268,7 @@ class _Step:
                 self._paint(run[0], run[-1], ambiguous)
 
     def _paint_eval_mode(self, calls: list[_Call], ambiguous: Role) -> None:
-        """Find the time from `eval()` to `train()`, whose calls of the model may have gone unseen."""
+        """Find the time from `eval()` to `train()`, in which the model's calls may be unseen."""
         opened: dict[int, int] = {}
         for index, call in enumerate(calls):
             if call.kind is _Kind.EVAL_MODE and (call.slot in self._trained or not self._trained):

@@ -19,7 +19,7 @@ from step_timer._runs import hangs
 from step_timer._runs.log_ends import Log
 from step_timer._runs.selection import Run
 
-MAX_BINS = 240
+MAX_BINS, _MOMENTS = 240, 480
 _MAX_UNMEASURED_SHARE = 0.5
 _SYNC_SAMPLE_EVENTS = 100_000
 
@@ -53,6 +53,8 @@ class Rank:
     """By phase, the mean effective seconds of a step in each bin of steps."""
     step_ends: Array
     """The time at each edge of the bins, in seconds since 1970."""
+    phases_at: list[str | None]
+    """The phase at each of the job's `moments`."""
     profile: stragglers.Profile | None
     collective_seconds: float | None
     collective_bins: Array | None
@@ -79,6 +81,10 @@ class Job:
         self.length = length = max(log.steps for log in run.logs)
         self.common_steps = min(log.steps for log in run.logs)
         self.edges = np.unique(np.linspace(0, length, min(length, MAX_BINS) + 1).astype(int))
+        self.launched = min(log.epoch + log.started for log in run.logs)
+        self.duration = max(log.end_time for log in run.logs) - self.launched
+        self.moments = self.launched + (np.arange(_MOMENTS) + 0.5) * (self.duration / _MOMENTS)
+        """Evenly spaced times, in seconds since 1970, for a chart of the whole run."""
         self.reporting = np.zeros(length + 1)
         """For each step, the number of ranks that recorded it."""
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(length + 1))
@@ -195,6 +201,7 @@ class Job:
             is_in_pipeline=any(key.startswith("pipeline_stage_") for key in contents.notes),
             bins={name: self._binned(column[:steps]) for name, column in effective.items()},
             step_ends=log.epoch + line.step_ends(self.edges, log.started),
+            phases_at=line.phases_at(self.moments - log.epoch),
             profile=stragglers.profile(line, log, self.common_steps) if is_comparable else None,
             collective_seconds=None if waits is None else float(waits[is_steady[:steps]].sum()),
             collective_bins=None if waits is None else self._binned(waits),

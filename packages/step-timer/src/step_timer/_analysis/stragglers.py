@@ -34,7 +34,7 @@ _EVEN_VARIANCE_SHARE = 0.3
 _MIN_WAIT_SHARE = 0.3
 """A wait counts only if it explains this share of a rank's excess in the slot."""
 _MEASURED_SHARE = 0.5
-"""The timed collectives are all the waits, unless they are under this share of the inferred ones."""
+"""The timed collectives are all the waits, unless under this share of the inferred ones."""
 _SKEW_SHARE_OF_RANGE, _SKEW_SECONDS = 0.2, 1e-3
 """A host's clock is off if its least lateness exceeds this share of the range, plus this time."""
 
@@ -93,7 +93,8 @@ def profile(line: Timeline, log: Log, common_steps: int) -> Profile | None:
     seconds = by_slot(np.bincount(slots, lengths, len(keys)))
     work = lengths if waits is None else lengths - waits
     squares = by_slot(np.bincount(slots, work * work, len(keys)))
-    for name, (intervals, amounts) in taken.items():
+    for name in taken.keys() - set(warmup.OUTSIDE_STEPS):
+        intervals, amounts = taken[name]
         inside = amounts[(intervals >= window.start) & (intervals < window.stop)]
         seconds[name, False] = seconds.get((name, False), 0) + float(inside.sum())
         squares[name, False] = squares.get((name, False), 0) + float(inside @ inside)
@@ -134,7 +135,7 @@ def find(profiles: list[Profile]) -> Iterator[Straggler]:
         return
     order = {name: place for p in reversed(profiles) for name, place in p.order.items()}
     # `other` after `other` follows the step's own event, so it is the start of the next step.
-    order |= dict.fromkeys([phase.OTHER, phase.GC, phase.COMPILE, phase.IDLE], -1)
+    order |= dict.fromkeys([phase.OTHER, phase.GC, phase.COMPILE], -1)
     slots = sorted({s for p in profiles for s in p.seconds}, key=lambda s: (order[s[0]], s))
 
     def stack(tables: list[dict[Slot, float]]) -> Array:

@@ -91,6 +91,19 @@ class Timeline:
         times[steps == 0] = self.training_began(started)
         return np.where(steps <= self.steps, times, np.nan)
 
+    def phases_at(self, times: Array) -> list[str | None]:
+        """Return the phase at each of these times, or None outside the log."""
+        if not len(self.ends):
+            return [None] * len(times)
+        where = np.minimum(np.searchsorted(self.ends, times), len(self.ends) - 1)
+        found = np.array(self.names, object)[self.phases[where]]
+        for name, (starts, lengths, _) in self.pauses.items():
+            if len(starts):
+                latest = (np.searchsorted(starts, times, "right") - 1).clip(0)
+                found[(times >= starts[latest]) & (times < (starts + lengths)[latest])] = name
+        found[(times < self.ends[0] - self.host[0]) | (times > self.ends[-1])] = None
+        return list(found)
+
     @cached_property
     def strata(self) -> Array:
         """For each interval, a number that it shares with the intervals that run the same code."""

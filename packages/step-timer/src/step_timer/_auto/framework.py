@@ -20,7 +20,7 @@ class Framework:
     find_model: Callable[[bool], None] = lambda _: None
     """It takes whether a forward pass has just gone unseen."""
     after_gradients: Callable[[Any, Callable[[], None]], Any] | None = None
-    """Under data parallelism, it takes a loss and an action, and returns a hook's handle or None."""
+    """Under data parallelism, it takes a loss and an action, and returns a handle or None."""
 
     def role_of(self, value: Any) -> str | None:
         """Tell whether a value is a parameter, or another tensor of the autograd graph."""

@@ -22,6 +22,8 @@ from step_timer._sampling.stacks import variables
 _MAX_SEARCHES, _MAX_DEPTH = 12, 5
 _MANY_INSTANCES = 16
 """A class with more instances than this is unwrapped while its outermost instance runs."""
+_WRAPPED = {"module", "_orig_mod", "_layers", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+"""The names under which wrappers, such as DDP, keep the user's module."""
 _MAX_ITEMS = 1000
 """At most this many items of a container are looked at, since it may be a data set."""
 
@@ -137,7 +139,8 @@ def names_in(models: list[Any]) -> dict[int, str]:
     for model in models:
         with suppress(Exception):
             named = getattr(model, "named_sublayers", None) or model.named_modules
-            names |= {id(module): name for name, module in named()}
+            for name, module in named():
+                names[id(module)] = ".".join(p for p in name.split(".") if p not in _WRAPPED)
     return names
 
 

@@ -136,6 +136,7 @@ class SampledRecorder(Recorder):
     def note_loop(self, frame: FrameType, framework: Framework) -> None:
         """Note the user's lines that lead to the first backward pass, which are the loop's."""
         self.note("loop", Stack(self.reader.read(frame).frames))
+        self.note("counters", self.reader.step_counters(frame))
         self.reader.role_of = framework.role_of
 
     def is_on_timed_stream(self) -> bool:

@@ -48,10 +48,11 @@ def _write(path: Path, parts: Iterable[str]) -> None:
 def render(report: text.Report) -> Iterator[RenderableType]:
     for number, finding in enumerate(report["findings"], 1):
         yield Text(f"{number}. {text.cost(finding)}", "bold")
-        lines = map(text.printable, (finding["summary"], finding["advice"]))
+        lines = [text.printable(finding["summary"]), text.printable(finding["advice"])]
+        lines[1:1] = (f"  {line}" for line in text.where(finding, is_brief=True))
         yield Padding(Text("\n".join(lines)), (0, 0, 1, 3), expand=False)
     if not report["findings"]:
-        yield Text("No findings.\n", "bold")
+        yield Text(f"{text.no_findings(report)}.\n", "bold")
     yield shell.table(text.headline(report), *text.table(report))
     if report["hotspots"]:
         yield shell.table("Top lines", *text.hotspots(report, _TOP_LINES))
@@ -61,7 +62,7 @@ def render(report: text.Report) -> Iterator[RenderableType]:
 
 
 def print_after_run(folder: Path, job_name: str) -> None:
-    """Print the job's own report on standard error, or raise `LogError` if there is nothing to say."""
+    """Print the job's own report on standard error, or raise `LogError` if it is empty."""
     report = summary.summarize(job.aggregate(selection.find(folder, job_name)))
     is_brief = report["wall_s"] < _MIN_SECONDS_WITHOUT_STEPS
     if is_brief and not (any(row["steps"] for row in report["per_rank"]) or report["findings"]):

@@ -138,7 +138,7 @@ class Sampler:
         self._samples += last_event, number + min(seconds * log_format.SAMPLE_SCALE, 0.5)
 
     def _read_memory(self, steps: int) -> None:
-        """Read the memory that is this process's own, and not a file's such as a mapped data set."""
+        """Read the process's own memory, without that of files, such as a mapped data set."""
         with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
             _, resident, shared, *_ = file.read(256).split()
             self._memory += steps, (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")

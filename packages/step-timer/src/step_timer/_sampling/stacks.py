@@ -52,6 +52,7 @@ _MODULE_CALLS = {
     ("torch.nn.modules.module.", "_wrapped_call_impl"),
     ("paddle.nn.layer.layers.", "__call__"),
 }
+_STEP_COUNTERS = ("global_step", "step", "iteration", "iter_num", "update")
 _METRICS = "torchmetrics."
 """Its metrics are modules, but no part of the model."""
 
@@ -142,6 +143,15 @@ class StackReader:
         found.discard(flags.IDLE)
         del own[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
         return Stack(tuple(own), call.name if call else "", module or "", tuple(sorted(found)))
+
+    def step_counters(self, frame: FrameType) -> dict[str, int]:
+        """Return the user's variables that count steps, which show where a restart resumed."""
+        found: dict[str, int] = {}
+        for at, code in self._walk(frame):
+            if code.is_users:
+                known = variables(at)
+                found = {n: known[n] for n in _STEP_COUNTERS if type(known.get(n)) is int} | found
+        return found
 
     def producer(self, waiting: FrameType, others: list[FrameType]) -> Stack | None:
         """Return the stack of a thread that is working on what `waiting` is blocked for."""

@@ -10,7 +10,8 @@ from step_timer._wording import size
 
 Report = dict[str, Any]
 
-_NOTABLE_MODULE_SHARE = 0.1
+_NOTABLE_MODULE_SHARE = _NOTABLE_LINE_SHARE = 0.1
+_MAX_LINES = 3
 
 
 def headline(report: Report) -> str:
@@ -74,6 +75,22 @@ def line_of(entry: dict[str, Any]) -> str:
     return printable(f"{path}:{entry['line']}")
 
 
+def where(finding: dict[str, Any], *, is_brief: bool = False) -> list[str]:
+    """Return a finding's main lines. With `is_brief`, omit one that its summary names."""
+    floor = _NOTABLE_LINE_SHARE * finding["seconds"]
+    main = [entry for entry in finding["where"][:_MAX_LINES] if entry["seconds"] >= floor]
+    if is_brief and len(main) == 1 and line_of(main[0]) in finding["summary"]:
+        return []
+    return [f"{e['seconds']:,.1f} s  {line_of(e)} in {printable(e['function'])}" for e in main]
+
+
+def no_findings(report: Report) -> str:
+    """A run that failed, or that has not trained, must not pass for a healthy one."""
+    if report["exit_status"]:
+        return f"No findings, but the command failed ({status(report)})"
+    return "No findings" if report["steps"] else "No findings, and no training step"
+
+
 def hotspots(report: Report, limit: int) -> tuple[list[str], list[list[str]]]:
     training = report["training_s"]
     total, whole = (training, ">of training") if training else (report["wall_s"], ">of run")
@@ -117,14 +134,17 @@ def communication(report: Report) -> str | None:
     return f"{sentence}: {moving:,.1f} s moving data, {waiting:,.1f} s waiting for slower ranks"
 
 
+def slowest_module(report: Report) -> str | None:
+    modules = report["modules"]
+    if not modules or modules[0]["seconds"] <= _NOTABLE_MODULE_SHARE * report["training_s"]:
+        return None
+    name, spent = printable(modules[0]["name"]), modules[0]["seconds"]
+    return f"{spent:,.1f} s in the slowest module, {name}"
+
+
 def facts(report: Report) -> Iterator[str]:
     """Yield the lines below the tables."""
-    modules, training = report["modules"], report["training_s"]
-    if len(modules) > 1 and modules[0]["seconds"] > _NOTABLE_MODULE_SHARE * training:
-        name, spent = printable(modules[0]["name"]), modules[0]["seconds"]
-        yield f"{spent:,.1f} s in the forward pass of {name}, the slowest module"
-    if sentence := communication(report):
-        yield sentence
+    yield from filter(None, [slowest_module(report), communication(report)])
     yield from rates(report)
 
 

@@ -51,8 +51,8 @@ UNEVEN_BATCHES = (
     "Give every rank about as many tokens in a step: group the samples by length, or pack them."
 )
 IMBALANCE = (
-    "Look for work that depends on the data, such as routing to experts, and for ranks that compete "
-    "for the same CPU cores."
+    "Look for work that depends on the data, such as routing to experts, and for ranks that "
+    "compete for the same CPU cores."
 )
 COMMUNICATION = (
     "Communicate less for each sample: use larger batches or accumulate gradients, or reduce in "
@@ -66,8 +66,8 @@ PADDING = (
 )
 MEMORY = {
     "host": (
-        "Look for a list or a cache that each step adds to. Two snapshots from tracemalloc show the "
-        "line, for Python objects and NumPy arrays."
+        "Look for a list or a cache that each step adds to. Two snapshots from tracemalloc show "
+        "the line, for Python objects and NumPy arrays."
     ),
     "device": (
         "Look for tensors that are kept from step to step, such as losses with their graphs. Keep "

@@ -161,7 +161,8 @@ def unexplained(search: Search) -> Iterator[Finding]:
             kind="other",
             seconds=seconds,
             phase=phase.OTHER,
-            summary=f"{duration(each)} of each step passes in no known phase.{pointer(where, seconds)}",
+            summary=f"{duration(each)} of each step passes in no known phase."
+            + pointer(where, seconds),
             advice=advice.UNEXPLAINED_IN_LIBRARY if where else advice.UNEXPLAINED,
             where=where,
         )

@@ -1,12 +1,17 @@
 """Findings about the job as a whole: a hang, restarts, padding and growing memory."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from step_timer._analysis.findings import advice
 from step_timer._analysis.findings.base import Finding, Search
+from step_timer._analysis.logs import Contents
+from step_timer._analysis.timeline import Timeline
 from step_timer._events import names as phase
 from step_timer._runs import hangs
 from step_timer._runs.log_ends import Log
@@ -39,25 +44,26 @@ def hang(search: Search) -> Iterator[Finding]:
 
 
 def restart(search: Search) -> Iterator[Finding]:
-    """A failure loses the time from the last checkpoint until training has started again."""
+    """A failure loses the time from the last step that was kept until training starts again."""
     job, attempts = search.job, search.job.run.failed_attempts
     if not attempts:
         return
-    progress = [_progress(search, attempt) for attempt in attempts]
-    resumed = [began for began, _, _ in progress[1:]] + [job.ranks[0].training_began]
-    steps_lost, seconds = 0, 0.0
-    for attempt, (began, saved, saved_steps), again in zip(
-        attempts, progress, resumed, strict=True
-    ):
-        steps_lost += max(max(log.steps for log in attempt) - saved_steps, 0)
-        seconds += max(again - (saved or began), 0)
+    # The lowest rank is the one that saves, if only one does.
+    logs = [min(attempt, key=lambda log: log.rank or 0) for attempt in (*attempts, job.run.logs)]
+    steps_lost, seconds, is_known = 0, 0.0, True
+    loaded = (_Attempt(log, *job.load(log)) for log in logs)
+    for (failed, again), attempt in zip(pairwise(loaded), attempts, strict=True):
+        kept = failed.kept(again)
+        steps, time = kept or (0, failed.began)
+        steps_lost += max(min(log.steps for log in attempt) - steps, 0)
+        seconds += max(again.began - time, 0)
+        is_known &= kept is not None
     first = _first_to_fail(attempts[-1])
     frames = first.last_stack.frames[:1] if first.error else ()
     at = f" at {place(frames[0])}" if frames else ""
     times = "once" if len(attempts) == 1 else f"{len(attempts)} times"
-    has_checkpoints = all(saved for _, saved, _ in progress)
-    lost = f"{steps_lost:,} steps after the last checkpoint were lost."
-    if not has_checkpoints:
+    lost = f"{steps_lost:,} steps had to be made again."
+    if not is_known:
         lost = f"No checkpoint was seen before a failure, so up to {steps_lost:,} steps were lost."
     yield Finding(
         kind="restart",
@@ -82,16 +88,29 @@ def _first_to_fail(attempt: list[Log]) -> Log:
     return min(on_their_own or failed, key=lambda log: log.end_time)
 
 
-def _progress(search: Search, attempt: list[Log]) -> tuple[float, float | None, int]:
-    """Return when an attempt began to train, and the time and step of its last checkpoint."""
-    log = min(attempt, key=lambda log: log.rank or 0)  # the rank that saves, if only one does
-    line = search.job.load(log)[0]
-    began = log.epoch + line.training_began(log.started)
-    # The last interval is still open, so a checkpoint in it is unfinished.
-    saves = np.flatnonzero(line.is_in([phase.CHECKPOINT])[:-1])
-    if not len(saves):
-        return began, None, 0
-    return began, log.epoch + float(line.ends[saves[-1]]), int(line.step_of[saves[-1]])
+class _Attempt(NamedTuple):
+    log: Log
+    line: Timeline
+    contents: Contents
+
+    @property
+    def began(self) -> float:
+        return self.log.epoch + self.line.training_began(self.log.started)
+
+    def kept(self, following: "_Attempt") -> tuple[int, float] | None:
+        """Return the step and the time from which the next attempt went on, if they are known."""
+        line = self.line
+        # The last interval was still open, so a checkpoint in it is unfinished.
+        if len(saves := np.flatnonzero(line.is_in([phase.CHECKPOINT])[:-1])):
+            return int(line.step_of[saves[-1]]), self.log.epoch + float(line.ends[saves[-1]])
+        # The program saves in a way of its own. Its step counter shows where it resumed.
+        before, after = (attempt.contents.notes.get("counters") for attempt in (self, following))
+        for name in before if isinstance(before, dict) and isinstance(after, dict) else ():
+            with suppress(KeyError, TypeError):
+                if 0 < (steps := after[name] - before[name]) <= line.steps:  # type: ignore[index]
+                    ends = line.step_ends(np.array([steps]), self.log.started)
+                    return int(steps), self.log.epoch + float(ends[0])
+        return None
 
 
 def padding(search: Search) -> Iterator[Finding]:
