@@ -13,7 +13,8 @@ from step_timer import LogError, report
 from ..support.simulation import PHASES, lockstep, record, simulated
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
-"""A release wrote these logs. Never write them again."""
+VERSION_2 = VERSION_1.with_name("version-2")
+"""Releases wrote these logs. Never write them again."""
 
 
 def test_version_1_still_opens():
@@ -24,6 +25,40 @@ def test_version_1_still_opens():
     expected = {"fetch": 1.2, "forward": 2.05, "gc": 0.05, "compile": 0.3, "checkpoint": 2}
     assert {name: seconds[name] for name in expected} == pytest.approx(expected)
     assert result["phases"]["forward"]["device_seconds"] == pytest.approx(2.05)
+
+
+def test_version_2_still_opens():
+    result = report(VERSION_2)
+    assert (result["steps"], result["ranks"], result["warnings"]) == (30, 2, [])
+    assert (result["command"], result["exit_status"]) == ("torchrun train.py", 0)
+    assert result["rates"]["tokens"]["total"] == 2 * 30 * 80
+    (finding,) = result["findings"]
+    assert (finding["kind"], finding["rank"], round(finding["seconds"])) == ("straggler", 1, 3)
+    assert (finding["where"][0]["file"], finding["where"][0]["line"]) == ("/code/train.py", 20)
+
+
+@pytest.mark.slow
+def test_no_flipped_bit_goes_unnoticed(tmp_path):
+    (log,) = record(tmp_path, [{"forward": 0.3}] * 8, {"samples": 8}).iterdir()
+    good, expected = log.read_bytes(), report(tmp_path)
+    for offset, byte in enumerate(good):
+        log.write_bytes(good[:offset] + bytes([byte ^ 1 << offset % 8]) + good[offset + 1 :])
+        with suppress(LogError):
+            result = report(tmp_path)
+            assert result["warnings"] or result == expected, offset
+
+
+def test_a_cap_that_drops_names_says_so(tmp_path):
+    record(tmp_path, [{f"name {number}": 0.01 for number in range(70)}] * 3)
+    assert "holds 61 names" in report(tmp_path)["warnings"][0]
+
+
+def test_a_cap_that_drops_pauses_says_so(tmp_path):
+    with simulated(tmp_path) as (recorder, time):
+        for _ in range(10_005):
+            recorder._buffer.end_pause("compile", time.now, time.now, None)
+        recorder.step()
+    assert "so 5 stay in their phases" in report(tmp_path)["warnings"][0]
 
 
 def test_a_live_log_can_be_read(tmp_path):
@@ -87,13 +122,14 @@ def test_a_later_version_asks_for_an_upgrade(tmp_path):
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
-@given(st.data())
+@pytest.mark.parametrize("logs", [VERSION_1, VERSION_2], ids=["1", "2"])
+@settings(max_examples=200)
+@given(data=st.data())
 @pytest.mark.filterwarnings("error")
-def test_any_damage_gives_a_report_or_a_clear_error(tmp_path_factory, data):
-    out = tmp_path_factory.getbasetemp() / "damaged"
+def test_any_damage_gives_a_report_or_a_clear_error(tmp_path_factory, logs, data):
+    out = tmp_path_factory.getbasetemp() / f"damaged-{logs.name}"
     out.mkdir(exist_ok=True)
-    for path in VERSION_1.iterdir():
+    for path in logs.iterdir():
         text = path.read_bytes()
         start = data.draw(st.randoms(use_true_random=False)).randrange(len(text))
         filler = data.draw(st.text("Ag/9{\n", max_size=3)).encode()

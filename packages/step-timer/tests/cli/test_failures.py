@@ -37,6 +37,7 @@ BAD_INPUT = {
     "compare logs logs --fail-above 0.05": "such as 5%",
     "compare ~logs logs": "Write ~/logs",
     "compare logs ~logs": "Write ~/logs",
+    "run --hang-after 0 true": "--hang-after is a positive",
     "run": "name a program",
     "run no_such.py": "neither a script nor a command",
     "run ~code/train.py": "Write ~/code/train.py",

@@ -7,6 +7,7 @@ import pytest
 
 from step_timer import report
 
+from ..support import scripted
 from ..support.commands import invoke
 from ..support.simulation import PHASES, lockstep, noisy, record
 
@@ -61,3 +62,28 @@ def test_compare_allows_for_noise(tmp_path, factor, spread, verdict):
     assert result["verdict"] == verdict
     assert result["interval"][0] < factor - 1 < result["interval"][1]
     assert "whole step" in invoke(*line, status=status)
+
+
+def test_compare_shows_each_runs_warnings(tmp_path):
+    for name in "a", "b":
+        lockstep(tmp_path / name, 2, lambda *_: PHASES)
+    max((tmp_path / "b").iterdir()).unlink()
+    assert "b: There is no log of rank 1" in invoke("compare", tmp_path / "a", tmp_path / "b")
+
+
+def test_the_page_has_the_lines_the_ranks_and_the_wall_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripted, "FILE", "/code/<b>\x1b.py")
+    scripted.in_lockstep(tmp_path, 2, lambda rank, _: {"extra": 0.1 * rank})
+    output = invoke("report", tmp_path, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert r"/code/<b>\x1b.py:20" in output
+    assert r"6.0 s  /code/&lt;b&gt;\x1b.py:20 in train" in page
+    for words in (
+        "<code>python train.py</code>",
+        "in collectives s</th>",
+        "waiting for slower ranks",
+    ):
+        assert words in page
+    data = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
+    assert (data["first"], data["times"][-1]) == ("in collectives", pytest.approx(9.72, abs=0.01))
+    assert data["run"]["names"][data["run"]["rows"][1][200]] == "training"

@@ -12,6 +12,7 @@ from step_timer._cli import launch, reports
 
 from ..support.commands import STEP_TIMER, command, invoke
 from ..support.simulation import PHASES, record
+from ..support.stuck import running
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,75 @@ def test_a_signal_reaches_the_program_and_ends_run_too():
         process.terminate()
         assert process.stdout.read() == b""
     assert process.returncode == -signal.SIGTERM
+
+
+COUNTS_SIGNALS = """
+import signal
+numbers = {signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+print(flush=True)
+while True:
+    print(signal.Signals(signal.sigwait(numbers)).name, flush=True)
+"""
+
+
+def test_a_signal_to_the_group_reaches_the_program_once(tmp_path):
+    with running(tmp_path, COUNTS_SIGNALS) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGSTOP)  # so that the program has taken it before `run` sees it
+        os.killpg(job.pid, signal.SIGTERM)
+        assert job.stdout.readline() == "SIGTERM\n"
+        job.send_signal(signal.SIGCONT)
+        for _ in range(2):  # a second SIGTERM would come before the second of these
+            job.send_signal(signal.SIGUSR1)
+            assert job.stdout.readline() == "SIGUSR1\n"
+
+
+TRAINS = """
+import sys, step_timer
+recorder = step_timer.Recorder("step-timer-logs")
+for _ in range(int(sys.argv[1])):
+    recorder.step()
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_each_of_two_jobs_in_one_folder_reports_on_itself(tmp_path):
+    with running(tmp_path, TRAINS, "150") as first:
+        first.stdout.readline()
+        with running(tmp_path, TRAINS, "77") as second:
+            assert "77 steps in" in second.communicate()[1]
+        assert "150 steps in" in first.communicate()[1]
+
+
+@pytest.mark.parametrize("program", [[sys.executable, "-c", "raise MemoryError"], ["false"]])
+def test_compare_refuses_a_run_that_crashed_in_a_used_folder(tmp_path, program):
+    for name in "main", "branch":
+        record(tmp_path / name, [PHASES] * 40)
+    invoke("run", "--out", "branch", *program, status=1)
+    assert "latest run" in invoke("compare", "main", "branch", "--fail-above=5%", status=2)
+
+
+def test_how_each_process_ended_is_recorded(tmp_path):
+    (tmp_path / "launch.py").write_text("""
+import os, subprocess, sys
+for rank, ending in enumerate(["pass", "exit(3)", "1 / 0", "import os; os.kill(os.getpid(), 9)"]):
+    settings = os.environ | {"RANK": str(rank), "WORLD_SIZE": "4"}
+    subprocess.run([sys.executable, "-c", ending], env=settings)
+sys.exit(5)
+""")
+    invoke("run", "launch.py", "--lr", "1 e-3", status=5)
+    result = invoke("report", "step-timer-logs", "--json")
+    assert (result["command"], result["exit_status"]) == ("launch.py --lr '1 e-3'", 5)
+    assert [row["ending"] for row in result["per_rank"]] == [
+        "exited",
+        "exit status 3",
+        "ZeroDivisionError: division by zero",
+        "killed by SIGKILL",
+    ]
+    assert "No findings, but the command failed" in invoke("report", "step-timer-logs")
 
 
 def test_a_killed_program_kills_run():

@@ -5,6 +5,7 @@ tick whenever the timer records an event. The sampler has no thread: each sleep 
 """
 
 import gc
+import multiprocessing
 import sys
 import threading
 from collections import defaultdict, deque
@@ -126,6 +127,31 @@ def _meet_after_backward(torch):
         sleep(latest.item() - read())
 
     torch.autograd.backward = backward
+
+
+def meet_in_collectives(torch, world_size):
+    """End each of torch's collectives at the same time on all ranks. Call it before they fork."""
+    context = multiprocessing.get_context("fork")
+    arrivals, barrier = context.Array("d", world_size), context.Barrier(world_size)
+
+    def meet():
+        arrivals[torch.distributed.get_rank()] = read()
+        barrier.wait()
+        latest = max(arrivals)
+        barrier.wait()
+        _pass(latest - read(), sys._getframe())
+
+    def meeting(original):
+        def wait(*args, **kwargs):
+            meet()
+            return original(*args, **kwargs)
+
+        return wait
+
+    # Each is wrapped inside the timer's probe, as if the wait were torch's own.
+    for probe in torch.distributed.Work.wait, torch.distributed._functional_collectives.wait_tensor:
+        cell = probe.__closure__[probe.__code__.co_freevars.index("original")]
+        cell.cell_contents = meeting(cell.cell_contents)
 
 
 def _meet_in_all_reduce(paddle):

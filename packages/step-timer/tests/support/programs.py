@@ -60,9 +60,13 @@ def timed(out, program, *args, framework="torch", has_ranks=False, **environment
     return step_timer.report(out), output
 
 
-def _main(out, program, args, has_ranks, environment):
+def prepare(**environment):
     os.environ.update(environment)
     sys.path.insert(0, str(FAULTS))
+
+
+def _main(out, program, args, has_ranks, environment):
+    prepare(**environment)
     clock.install(has_ranks=has_ranks)
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as errors:
         step_timer.auto(out)
@@ -74,6 +78,15 @@ def _main(out, program, args, has_ranks, environment):
 
 def script(name):
     runpy.run_path(str(FAULTS / f"{name}.py"), run_name="__main__")
+
+
+def line_of(source, marker):
+    """Return the number of the line that ends with this comment, in a function or a file."""
+    lines, first = (
+        inspect.getsourcelines(source) if callable(source) else (source.read_text().split("\n"), 1)
+    )
+    (number,) = (n for n, line in enumerate(lines, first) if line.rstrip().endswith(f"# {marker}"))
+    return number
 
 
 def seconds(report):

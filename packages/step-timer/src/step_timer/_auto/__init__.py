@@ -152,6 +152,7 @@ def _start_ticks(pid: int) -> int | None:
 
 def _process_age() -> float:
     """Return the seconds since this process started, or 0.0 where Linux's /proc is missing."""
-    if (ticks := _start_ticks(os.getpid())) is None:
-        return 0.0
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    with suppress(AttributeError):
+        if (ticks := _start_ticks(os.getpid())) is not None:
+            return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return 0.0

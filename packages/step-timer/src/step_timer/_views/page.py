@@ -59,10 +59,8 @@ def _table(headers: list[str], rows: list[list[str]]) -> str:
     styles = ["" if header.startswith(">") else ' class="text"' for header in headers]
 
     def row(tag: str, cells: Iterable[str]) -> str:
-        pairs = zip(styles, cells, strict=True)
-        return (
-            f"<tr>{''.join(f'<{tag}{style}>{_text(cell)}</{tag}>' for style, cell in pairs)}</tr>"
-        )
+        pairs = zip(styles, map(_text, cells), strict=True)
+        return "<tr>" + "".join(f"<{tag}{style}>{cell}</{tag}>" for style, cell in pairs) + "</tr>"
 
     head = row("th", (header.lstrip(">") for header in headers))
     return f'<div class="scroll"><table>{head}{"".join(row("td", r) for r in rows)}</table></div>'
@@ -80,7 +78,8 @@ def _findings(report: text.Report) -> Iterator[str]:
         style = ' class="hang"' if finding["kind"] == "hang" else ""
         summary, advice = (_each("p", [finding[key]]) for key in ("summary", "advice"))
         lines = _each("code", text.where(finding))
-        yield f"<article{style}><h3>{_text(text.cost(finding))}</h3>{summary}{lines}{advice}</article>"
+        title = _each("h3", [text.cost(finding)])
+        yield f"<article{style}>{title}{summary}{lines}{advice}</article>"
     if not report["findings"]:
         is_healthy = report["steps"] and report["finished"] and not report["exit_status"]
         style = "quiet" if is_healthy else "unsure"
