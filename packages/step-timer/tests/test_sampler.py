@@ -64,11 +64,11 @@ def test_reading_a_frames_variables_keeps_none_alive():
     def function():
         value = threading.Event()
         reference = weakref.ref(value)
-        assert "value" in variables(sys._getframe())
+        was_read = "value" in variables(sys._getframe())
         del value
-        return reference()
+        return was_read, reference()
 
-    assert function() is None
+    assert function() == (True, None)
 
 
 @pytest.mark.parametrize("how", ["queue", "future"])

@@ -108,7 +108,9 @@ def test_a_collective_that_only_the_device_waits_for(tmp_path):
             for _ in range(60):
                 with script.forward():
                     device.launch(0.05 + 0.1 * rank)
+                    script.time.now += 1e-4
                     end = timer.begin_wait()
+                    script.time.now += 1e-4
                     device.launch(0.002 + 0.1 * (1 - rank))
                     end and end(None)
                 with script.backward():

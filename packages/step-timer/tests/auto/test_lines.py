@@ -58,6 +58,13 @@ def own_code(style):
             helper()
         if style == "inline":
             sleep(0.02)  # inline
+        if style == "also in evaluation":
+            helper()
+            if step % 25 == 24:
+                with toy.framework.no_grad():
+                    for batch in toy.loader(25):
+                        helper()
+                        model(batch)
         if style == "once" and step == 30:
             prepare()
 
@@ -69,6 +76,11 @@ def own_code(style):
 def test_the_users_code_is_a_hotspot_wherever_it_falls(run, style):
     line = line_of(own_code, "inline" if style == "inline" else "helper")
     assert only_finding(run(own_code, style)) == ("hotspot", line, 1.0)
+
+
+def test_a_line_that_evaluation_shares_keeps_its_own_seconds(run):
+    found = [(f["kind"], f["seconds"]) for f in run(own_code, "also in evaluation")["findings"]]
+    assert found == [("evaluation", approx(3, rel=0.05)), ("hotspot", approx(1, rel=0.05))]
 
 
 @pytest.mark.parametrize("style", ["nothing", "loss"])

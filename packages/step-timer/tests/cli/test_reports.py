@@ -68,7 +68,8 @@ def test_compare_shows_each_runs_warnings(tmp_path):
     for name in "a", "b":
         lockstep(tmp_path / name, 2, lambda *_: PHASES)
     max((tmp_path / "b").iterdir()).unlink()
-    assert "b: There is no log of rank 1" in invoke("compare", tmp_path / "a", tmp_path / "b")
+    warnings = invoke("compare", tmp_path / "a", tmp_path / "b", "--json")["warnings"]
+    assert "b: There is no log of rank 1" in warnings[0]
 
 
 def test_the_page_has_the_lines_the_ranks_and_the_wall_clock(tmp_path, monkeypatch):

@@ -148,10 +148,11 @@ def meet_in_collectives(torch, world_size):
 
         return wait
 
-    # Each is wrapped inside the timer's probe, as if the wait were torch's own.
-    for probe in torch.distributed.Work.wait, torch.distributed._functional_collectives.wait_tensor:
-        cell = probe.__closure__[probe.__code__.co_freevars.index("original")]
-        cell.cell_contents = meeting(cell.cell_contents)
+    # Both are wrapped inside the timer's probes, as if the wait were torch's own.
+    torch.distributed.Work.wait = meeting(torch.distributed.Work.wait)
+    probe = torch.distributed._functional_collectives.wait_tensor
+    cell = probe.__closure__[probe.__code__.co_freevars.index("original")]
+    cell.cell_contents = meeting(cell.cell_contents)
 
 
 def _meet_in_all_reduce(paddle):

@@ -1,5 +1,6 @@
 """Runs training programs under `auto` and the simulated clock, each in a process of its own."""
 
+import inspect
 import io
 import multiprocessing
 import os

@@ -114,7 +114,7 @@ def scripted(out, rank=None, world_size=None, job="0a0a0a0a", pid=None, start=10
 
 
 def in_lockstep(out, world_size, plan, steps=60, transfer=1e-3):
-    """`plan(rank, step)` returns arguments of `Rank.step`. All ranks leave the reduction together."""
+    """`plan(rank, step)` returns arguments of `Rank.step`. The ranks meet in the reduction."""
 
     def own_time(options):
         return options.get("seconds", 0.05) + options.get("extra", 0)

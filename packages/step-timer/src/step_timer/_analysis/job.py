@@ -136,11 +136,12 @@ class Job:
     def load(self, log: Log, warnings: list[str] | None = None) -> tuple[Timeline, Contents]:
         """Decode one log. A finding calls this again for the details of the rank that it blames."""
         contents = logs.read(log, [] if warnings is None else warnings)
+        is_open = not log.is_closed and (log.has_facts or log.stop)
         line = timeline.decode(
             contents.records,
             contents.names,
             has_facts=log.has_facts,
-            span=(log.started, log.ended) if log.has_facts and not log.is_closed else None,
+            span=(log.started, log.ended) if is_open else None,
         )
         line.set_aside_idle(contents.stacks)
         if self.hang and log.stop and log in self.run.logs:

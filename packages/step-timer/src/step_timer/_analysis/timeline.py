@@ -216,7 +216,9 @@ def decode(
 
     `span` is the time for which a process whose log has no end is known to have lived.
     """
-    lines = _Lines(records if span is None else _extended(records, *span), is_complete)
+    if span:
+        records = _extended(records, *span, facts.TICK if has_facts else log_format.PENDING)
+    lines = _Lines(records, is_complete)
     events, ends, step_of, steps = lines.events, lines.ends, lines.step_of, lines.steps
     if has_facts:
         all_names, phases, is_gap, counts = _from_facts(lines)
@@ -276,7 +278,7 @@ def decode(
     )
 
 
-def _extended(records: Array, started: float, ended: float) -> Array:
+def _extended(records: Array, started: float, ended: float, kind: int) -> Array:
     """Add a line with one event, which ends the interval that the process was last seen in."""
     kinds, values = records["kind"], records["value"]
     events, lines = (
@@ -288,7 +290,7 @@ def _extended(records: Array, started: float, ended: float) -> Array:
         start = np.flatnonzero(lines)[-1]
         last, steps = values[events[-1]], values[start] + (kinds[start:] == log_format.STEP).sum()
     line = [(log_format.STEPS_BEFORE, steps), (log_format.TIME_BEFORE, last)]
-    extra = np.array([*line, (facts.TICK, max(ended, last))], RECORD)
+    extra = np.array([*line, (kind, max(ended, last))], RECORD)
     return np.frombuffer(records.tobytes() + extra.tobytes(), RECORD)
 
 

@@ -19,6 +19,8 @@ class Framework:
     has_grad: Callable[[], bool]
     find_model: Callable[[bool], None] = lambda _: None
     """It takes whether a forward pass has just gone unseen."""
+    on_training: Callable[[], None] = lambda: None
+    """It is called once, at the first backward pass or update."""
     after_gradients: Callable[[Any, Callable[[], None]], Any] | None = None
     """Under data parallelism, it takes a loss and an action, and returns a handle or None."""
 

@@ -113,13 +113,12 @@ def _install_paddle(paddle: Any, is_late: bool) -> None:
         has_grad=paddle.is_grad_enabled,
     )
     root_layers = roots.Roots(framework, {"train": True, "eval": False}, is_late)
-    hook_groups = ranks.install_paddle(paddle, framework)
+    framework.on_training = partial(ranks.hook_paddle_groups, paddle, framework)
 
     def find_model(is_call_unseen: bool) -> None:
         if models := root_layers.search(is_call_unseen):
             tracker = probes.Process.tracker
             tracker.reader.module_names = roots.names_in(models)
-            hook_groups()
             ranks.note_paddle_topology(tracker, models)
             for model in models:
                 if isinstance(model, paddle.DataParallel) and not framework.after_gradients:

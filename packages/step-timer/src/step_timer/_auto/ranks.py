@@ -1,9 +1,14 @@
-"""Probes for jobs of several ranks: time in collectives, and which ranks share their samples."""
+"""Probes for jobs of several ranks: time in collectives, and which ranks share their samples.
+
+The methods of compiled classes are wrapped only once training starts. Before that a backend may
+still be loading, and pybind11 refuses a subclass whose base has a Python method of the same name.
+"""
 
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -27,18 +32,23 @@ _SAME_SAMPLES = {"tp": "tensor", "mp": "tensor", "tensor_parallel": "tensor", "c
 
 
 def install_torch(framework: Framework) -> None:
+    def hook_work(dist: Any) -> None:
+        if dist.is_initialized() and not hasattr(dist.Work.wait, "__wrapped__"):
+            probes.replace(dist, "Work.wait", Tracker.begin_wait, framework)
+
     def on_distributed(dist: Any) -> None:
         if not dist.is_available():
             return
         for name in _TORCH_COLLECTIVES:
             if hasattr(dist, name):
                 probes.replace(dist, name, Tracker.begin_wait, framework)
-        probes.replace(dist, "Work.wait", Tracker.begin_wait, framework)
+        framework.on_training = partial(hook_work, dist)
         probes.replace(dist, "init_process_group", _begin_joining, framework)
         probes.replace(dist, "DeviceMesh.__init__", _begin_mesh, framework)
 
     when_imported("torch.distributed", on_distributed)
-    hooks = [(module, path, Tracker.begin_wait) for module, path in _private.TORCH_WAITS]
+    hooks: list[tuple[str, str, probes.Begin]] = []
+    hooks += ((module, path, Tracker.begin_wait) for module, path in _private.TORCH_WAITS)
     hooks.append(("torch.distributed.tensor.parallel", "parallelize_module", _begin_parallelizing))
     hooks.append((*_private.PIPELINE_STAGE, _begin_stage))
     for module, path, begin in hooks:
@@ -84,28 +94,22 @@ def _begin_stage(tracker: Tracker, _: Framework, args: Arguments, __: Keywords) 
     return end
 
 
-def install_paddle(paddle: Any, framework: Framework) -> Callable[[], None]:
-    """Hook the process groups' own methods, below all of Paddle's many ways to call them.
+def hook_paddle_groups(paddle: Any, framework: Framework) -> None:
+    """Hook the process groups' own methods, which are below all of Paddle's ways to call them.
 
-    Return the function that hooks the groups which have appeared since, such as another backend's.
+    The subclasses include any other backend's groups.
     """
-    hooked: set[type] = set()
+    if not paddle.distributed.is_initialized():
+        return
     group, task = _private.paddle_group_classes(paddle)
-
-    def hook_groups() -> None:
-        pending = [group]
+    for base, prefixes in (group, _PADDLE_COLLECTIVES), (task, ("wait", "synchronize")):
+        pending = [base]
         while pending:
             cls = pending.pop()
             pending += cls.__subclasses__()
-            for name in [] if cls in hooked else list(vars(cls)):
-                if name.startswith(_PADDLE_COLLECTIVES):
+            for name, method in list(vars(cls).items()):
+                if name.startswith(prefixes) and not hasattr(method, "__wrapped__"):
                     probes.replace_method(cls, name, Tracker.begin_wait, framework)
-            hooked.add(cls)
-
-    hook_groups()
-    for name in "wait", "synchronize":
-        probes.replace_method(task, name, Tracker.begin_wait, framework)
-    return hook_groups
 
 
 def note_paddle_topology(tracker: Tracker, modules: list[Any]) -> None:

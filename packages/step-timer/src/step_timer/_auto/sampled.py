@@ -131,7 +131,7 @@ class SampledRecorder(Recorder):
             type(collate).__call__, "__code__", None
         )
         if code and is_users_file(code.co_filename) and "collate" not in self._notes:
-            self.note("collate", Frame(code.co_filename, code.co_firstlineno, code.co_qualname))
+            self.note("collate", Frame.of(code, code.co_firstlineno))
 
     def note_loop(self, frame: FrameType, framework: Framework) -> None:
         """Note the user's lines that lead to the first backward pass, which are the loop's."""
@@ -232,7 +232,7 @@ class SampledRecorder(Recorder):
         if error is None:
             return {"stack": self._notes.get("loop", Stack())}
         lines = reversed(list(traceback.walk_tb(error.__traceback__)))
-        frames = [Frame(f.f_code.co_filename, line, f.f_code.co_qualname) for f, line in lines]
+        frames = [Frame.of(frame.f_code, line) for frame, line in lines]
         own = [frame for frame in frames if is_users_file(frame.file)] or frames[:1]
         text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
         return {"error": text[:_MAX_ERROR_CHARACTERS], "stack": Stack(tuple(own[:12]))}

@@ -312,6 +312,7 @@ class Tracker(SampledRecorder):
             self._has_started = True
             self.start_sampling()
             self.note_loop(sys._getframe(), framework)
+            framework.on_training()
 
     def _parameters(self) -> Iterator[Any]:
         if self._recent_optimizers:
@@ -386,7 +387,8 @@ class Tracker(SampledRecorder):
         buffer, start = self._buffer, perf_counter()
         events, totals = self._wait
         if events != (count := buffer.written_events + len(self._times)):
-            self._wait = _, totals = count, [start, 0.0, nan]
+            totals = [start, 0.0, nan]
+            self._wait = count, totals
             buffer.waits.append(totals)  # type: ignore[union-attr]
         device = buffer.device
         event = device.wait_event() if device and self.is_on_timed_stream() else None

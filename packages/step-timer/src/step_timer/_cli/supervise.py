@@ -25,7 +25,9 @@ def run(command: list[str], words: list[str], folder: Path, flops: Flops, hang_a
     job, launched, record = new_job(), time.time(), None
     with suppress(OSError):  # the program says so itself, when it cannot write its log
         record = job_file.create(folder, job, words, launched)
-    settings = Settings(str(folder), flops, launched, job, record and str(record), hang_after)
+    settings = Settings(
+        str(folder), flops, launched, job, str(record) if record else None, hang_after
+    )
     is_over = threading.Event()
     watcher = threading.Thread(target=_announce_hangs, args=(folder, job, is_over), daemon=True)
     try:

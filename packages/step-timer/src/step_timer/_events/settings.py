@@ -26,7 +26,7 @@ class Settings(NamedTuple):
         import json  # slow to import
 
         given = {key: value for key, value in json.loads(text).items() if key in cls._fields}
-        return cls(**given | {"flops": Flops(*given.get("flops", ()))})
+        return cls(**given)._replace(flops=Flops(*given.get("flops", ())))
 
     def encode(self) -> str:
         import json

@@ -1,5 +1,9 @@
 """What a log keeps of a thread's stack."""
 
+import os
+import sys
+from functools import cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 # The flags of a stack. The thread is:
@@ -33,8 +37,13 @@ class Frame(NamedTuple):
     line: int
     function: str
 
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}"
+    @classmethod
+    def of(cls, code: CodeType, line: int | None) -> "Frame":
+        """A comprehension counts as part of the function around it, as it is from Python 3.12."""
+        names = code.co_qualname.split(".<locals>.")
+        while names and names[-1].endswith(("comp>", "<genexpr>")):
+            names.pop()
+        return cls(code.co_filename, line or 0, names[-1] if names else "<module>")
 
 
 class Stack(NamedTuple):
@@ -61,4 +70,17 @@ def is_users_file(path: str) -> bool:
     """Whether a file is neither installed nor generated."""
     if path.startswith("<"):
         return path.startswith(_PROMPTS)
-    return not any(part in path for part in (*_INSTALLED, *_GENERATED))
+    if any(part in path for part in (*_INSTALLED, *_GENERATED)):
+        return False
+    # The script's own folder is first on the path, and is the user's whatever it holds.
+    folders = (folder for folder in sys.path[1:] if folder != sys.path[0])
+    return not any(path.startswith(f"{f}/") and _holds_distributions(f) for f in folders)
+
+
+@cache
+def _holds_distributions(folder: str) -> bool:
+    """Whether packages were installed into a folder, as by `pip install --target`."""
+    try:
+        return any(name.endswith(".dist-info") for name in os.listdir(folder))  # noqa: PTH208
+    except OSError:
+        return False

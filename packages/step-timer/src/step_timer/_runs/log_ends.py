@@ -74,6 +74,8 @@ class Log:
     exit_status: int | None = None
     stop: Stop | None = None
     """The last stop, if the log ends in it or shortly after it."""
+    companion: "Log | None" = None
+    """For a `Recorder` in an automatically timed process, the log that the sampler writes to."""
 
     @property
     def label(self) -> str:

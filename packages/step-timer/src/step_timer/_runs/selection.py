@@ -67,7 +67,9 @@ def find(location: str | os.PathLike[str], job: str | None = None) -> Run:
     used = len(last) + sum(map(len, failed))
     if left_out := len(own) + sum(map(len, trainers.values())) - used:
         warnings.append(f"Logs of earlier runs or of other jobs were left out: {left_out}.")
-    gil.add_stops(last)
+    gil.add_stops([log.companion or log for log in last])
+    for log in last:
+        _adopt_stop(log)
     last.sort(key=lambda log: log.rank or 0)
     return Run(folder=folder, logs=last, failed_attempts=failed, launch=launch, warnings=warnings)
 
@@ -105,7 +107,7 @@ def _trainers(logs: list[Log]) -> list[Log]:
         key = (log.host, log.pid, log.rank) if log.pid else log.path
         earlier = by_process.get(key)
         if earlier and earlier.has_facts and log.steps:  # a `Recorder` in a timed process
-            log.stop = earlier.stop
+            log.companion = earlier
         if not earlier or log.steps or not earlier.steps:
             by_process[key] = log
     logs = [log for log in by_process.values() if not _is_launcher(log, by_process.values())]
@@ -115,6 +117,15 @@ def _trainers(logs: list[Log]) -> list[Log]:
     if any(log.steps for log in ranks) or (ranks and not any(log.steps for log in logs)):
         return ranks
     return [log for log in logs if log.steps] or [max(logs, key=lambda log: log.end_time)]
+
+
+def _adopt_stop(log: Log) -> None:
+    """Give a `Recorder`'s log what only the sampler of its process knows."""
+    if sampled := log.companion:
+        log.error, log.last_stack = sampled.error, sampled.last_stack
+        if sampled.stop and not (log.is_closed and log.end_time < sampled.stop.since):
+            log.stop, log.ended = sampled.stop, max(log.ended, sampled.end_time - log.epoch)
+            log.stop.steps = log.steps
 
 
 def _is_launcher(log: Log, logs: Iterable[Log]) -> bool:

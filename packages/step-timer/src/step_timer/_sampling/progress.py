@@ -37,7 +37,7 @@ class Progress:
         if pulse != self._pulse or flags.IDLE in stack.flags:
             self._pulse, self._quiet, self._still = pulse, 0.0, 0.0
             return None
-        place = stack.frames and (stack.frames[0].file, stack.frames[0].function)
+        place: object = stack.frames and (stack.frames[0].file, stack.frames[0].function)
         if not steps and stack.frames and stack.frames[0].function in ("<module>", "main"):
             place = stack.frames[0]  # a script's start-up is one long function
         # Imports are slow on a busy machine, and a launcher waits for its children to start.

@@ -15,8 +15,10 @@ _MAX_CODES = 50_000
 _MAX_ITEMS = 16
 
 _FRAMEWORKS = ("torch.", "paddle.", "paddle_comm.", "step_timer.")
-_LIBRARIES = (*_FRAMEWORKS, "torch_optim_patch.", "paddle_spmd.", "tensor_registry.")
-_LIBRARIES += ("transformers.", "accelerate.", "lightning.", "pytorch_lightning.", "paddleformers.")
+_LIBRARIES = (
+    *(*_FRAMEWORKS, "torch_optim_patch.", "paddle_spmd.", "tensor_registry."),
+    *("transformers.", "accelerate.", "lightning.", "pytorch_lightning.", "paddleformers."),
+)
 """These are not the user's code, even where they run from a checkout."""
 
 # What a frame says of the stack, by its module.
@@ -117,7 +119,7 @@ class StackReader:
                 found.update(code.around)
             if code.is_users:
                 first = first or at
-                own.append(Frame(code.code.co_filename, at.f_lineno or 0, code.code.co_qualname))
+                own.append(Frame.of(code.code, at.f_lineno))
             elif code.is_module_call:
                 if module is None:
                     instance = variables(at).get("self")
@@ -129,7 +131,7 @@ class StackReader:
                 innermost, call = innermost or code, code
                 is_plain = is_plain and code.is_framework
                 if not (stand_in or code.is_framework or code.is_standard):
-                    stand_in = Frame(code.code.co_filename, at.f_lineno or 0, code.code.co_qualname)
+                    stand_in = Frame.of(code.code, at.f_lineno)
         found.update(innermost.innermost if innermost else ())
         if is_metric:
             found.discard(flags.MODEL)

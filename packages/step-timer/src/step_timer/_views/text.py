@@ -1,7 +1,7 @@
 """The text that the terminal report and the HTML page share."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from step_timer._runs.hangs import describe_status
@@ -105,7 +105,7 @@ def hotspots(report: Report, limit: int) -> tuple[list[str], list[list[str]]]:
 
 def ranks(report: Report) -> tuple[list[str], list[list[str]]]:
     """Return the table of ranks, without the columns that no rank has a figure for."""
-    columns = {
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
         "rank": ("rank", str),
         "host": ("host", printable),
         ">steps": ("steps", "{:,}".format),

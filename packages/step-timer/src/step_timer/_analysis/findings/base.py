@@ -18,6 +18,8 @@ MIN_SECONDS, MIN_SHARE = 0.5, 0.05
 """Every finding costs at least this much, and this share of the training time after warm-up."""
 _SOLE_RANK_SHARE = 0.8
 """A finding names a rank that has this share of the time on all ranks."""
+_SHARE_LINES = ("stall", "slowdown", "straggler", "imbalance", "hotspot")
+"""These can be about the same seconds of a line. The other kinds have phases of their own."""
 _MOSTLY, _PARTLY = 0.5, 0.2
 
 
@@ -51,8 +53,9 @@ class Search:
     def add(self, *searches: Iterable[Finding]) -> None:
         for finding in (finding for search in searches for finding in search):
             self.found.append(finding)
-            for frame, seconds in finding.where.items():
-                self.claimed[frame] += seconds
+            if finding.kind in _SHARE_LINES and finding.is_in_training:
+                for frame, seconds in finding.where.items():
+                    self.claimed[frame] += seconds
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.found if finding.kind == kind]
