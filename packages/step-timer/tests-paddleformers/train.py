@@ -12,6 +12,7 @@ from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 
 BATCH, ACCUMULATION, STEPS, LENGTH = 2, 2, 12, 8
 truth = {"seconds": 0.0}
+paddle.device.synchronize = lambda device=None: None  # the trainer calls it, and a CPU has none
 
 
 class Texts(paddle.io.Dataset):
@@ -51,6 +52,7 @@ arguments = TrainingArguments(
     num_train_epochs=2,
     evaluation_strategy="epoch",
     save_strategy="epoch",
+    amp_master_grad=False,
     report_to=[],
     disable_tqdm=True,
 )

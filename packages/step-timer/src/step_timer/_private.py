@@ -31,6 +31,9 @@ FETCHER_FACTORIES = {
 }
 """A loader's worker calls this once, as it starts."""
 
+PADDLE_OPTIMIZER_IS_MADE = "paddle.optimizer.optimizer", "Optimizer._create_master_grad_states"
+"""Every constructor calls this, while some never call their base's."""
+
 TORCH_WAITS = [
     ("torch.distributed._functional_collectives", "wait_tensor"),
     ("torch.distributed.fsdp._fully_shard._fsdp_collectives", "_wait_all_gather"),

@@ -84,7 +84,7 @@ def _install_torch(torch: Any, is_late: bool) -> None:
     framework.find_model = find_model
     probes.replace(torch.autograd, "backward", Tracker.begin_backward, framework)
     probes.replace_method(framework.optimizer, "__init__", Tracker.begin_new_optimizer, framework)
-    _install_common("torch", framework, {"step": Tracker.begin_optimizer})
+    _install_common("torch", framework, ["step"])
     when_imported(_private.DYNAMO_CALLBACKS, _time_compilation)
     ranks.install_torch(framework)
 
@@ -127,12 +127,12 @@ def _install_paddle(paddle: Any, is_late: bool) -> None:
     framework.find_model = find_model
     probes.replace(paddle, "Tensor.backward", Tracker.begin_backward, framework)
     probes.replace(paddle.autograd, "backward", Tracker.begin_backward, framework)
-    updates: dict[str, probes.Begin] = dict.fromkeys(["step", "minimize"], Tracker.begin_optimizer)
-    # Some of Paddle's optimizers never call their base's constructor.
-    _install_common("paddle", framework, updates | {"__init__": Tracker.begin_new_optimizer})
+    made = _private.PADDLE_OPTIMIZER_IS_MADE
+    probes.replace_when_imported(*made, Tracker.begin_new_optimizer, framework)
+    _install_common("paddle", framework, ["step", "minimize"])
 
 
-def _install_common(name: str, framework: Framework, methods: dict[str, probes.Begin]) -> None:
+def _install_common(name: str, framework: Framework, updates: list[str]) -> None:
     # The compiler's own functions run while it traces, so their probes must not stand aside then.
     in_compiler = replace(framework, is_tracing=lambda: False)
     for module, path, kind in _HOOKS[name] + _private.HOOKS[name]:
@@ -140,7 +140,7 @@ def _install_common(name: str, framework: Framework, methods: dict[str, probes.B
         probes.replace_when_imported(module, path, _BEGINS[kind], context)
     begin_fetcher = partial(_begin_fetcher, "torch.utils.data" if name == "torch" else "paddle.io")
     probes.replace_when_imported(*_private.FETCHER_FACTORIES[name], begin_fetcher, framework)
-    _wrap_optimizers(framework, methods)
+    _wrap_optimizers(framework, updates)
     probes.Process.tracker.claim_children()
 
 
@@ -149,7 +149,7 @@ def _begin_fetcher(data_module: str, tracker: Tracker, *_: object) -> None:
         tracker.start_as_worker()
 
 
-def _wrap_optimizers(framework: Framework, methods: dict[str, probes.Begin]) -> None:
+def _wrap_optimizers(framework: Framework, updates: list[str]) -> None:
     """Wrap each present or future class that defines an update, since few call their base's."""
     base: Any = framework.optimizer
     earlier = vars(base).get("__init_subclass__")
@@ -157,9 +157,9 @@ def _wrap_optimizers(framework: Framework, methods: dict[str, probes.Begin]) -> 
     def wrap(cls: type) -> None:
         if cls.__module__.startswith("accelerate."):
             return  # its `step` runs for every micro-batch, and only at times calls the real one
-        for name, begin in methods.items():
+        for name in updates:
             if isinstance(method := vars(cls).get(name), FunctionType):
-                setattr(cls, name, probes.wrap(method, begin, framework))
+                setattr(cls, name, probes.wrap(method, Tracker.begin_optimizer, framework))
 
     def on_subclass(cls: Any, /, **options: Any) -> None:
         if earlier:
