@@ -1,9 +1,9 @@
 """A report and a page over 64 ranks of 100,000 steps, beside reading the logs' bytes.
 
-Steps take a second, so each is a line of its own, which is the most work for the reader.
+Steps take a second, so each is a line of its own, with a line of samples after it. That is the most
+work for the reader.
 """
 
-import base64
 import json
 import os
 import subprocess
@@ -15,37 +15,62 @@ from pathlib import Path
 import numpy as np
 
 from step_timer._analysis.logs import RECORD
-from step_timer._events import log_format
+from step_timer._events import facts, log_format
 
 RANKS, STEPS, SLOW_RANK = 64, 100_000, 37
-NAMES = ["other", "fetch", "forward", "backward", "optimizer"]
-EVENTS = [2, 3, 2, 4, 4, 5, 2, 6, log_format.STEP]
-"""The kinds of one step, as `auto` records them."""
-SECONDS = np.array([0.002, 0.01, 0.001, 0.3, 0.01, 0.6, 0.001, 0.07, 0.0])
+FORWARD_BEGIN = facts.FORWARD_BEGIN + facts.HAS_GRAD + facts.IS_TRAINING
+EVENTS = {
+    facts.FETCH_BEGIN: 0.002,
+    facts.BATCH: 0.01,
+    FORWARD_BEGIN: 0.001,
+    facts.FORWARD_END: 0.3,
+    facts.BACKWARD_BEGIN: 0.01,
+    facts.GRADIENTS: 0.55,
+    facts.BACKWARD_END: 0.0,
+    facts.UPDATE_BEGIN: 0.001,
+    log_format.STEP: 0.07,
+}
+"""The events of one step under DDP, with the seconds of the interval that each one ends."""
+FORWARD, WAIT, STACKS = 3, 6, 200
+
+
+def lines_of(kinds, columns):
+    records = np.empty((STEPS, len(kinds)), RECORD)
+    records["kind"], records["value"] = kinds, np.column_stack(columns)
+    data, size = records.tobytes(), records[0].nbytes
+    return (log_format.records_line(data[at : at + size]) for at in range(0, len(data), size))
+
+
+def write_log(path, rank, rng):
+    lengths = np.array(list(EVENTS.values())) * rng.uniform(0.95, 1.05, (STEPS, len(EVENTS)))
+    lengths[:, FORWARD] += 0.2 * (rank == SLOW_RANK)
+    lengths[:, WAIT] += 1.2 - lengths.sum(axis=1)  # all meet in backward
+    ends, steps = lengths.cumsum().reshape(lengths.shape), np.arange(STEPS)
+    kinds = [log_format.STEPS_BEFORE, log_format.TIME_BEFORE, *EVENTS, *log_format.COUNTS.values()]
+    counts = np.tile([8000, 8192, 4], (STEPS, 1))
+    events = lines_of(kinds, [steps, np.append(0, ends[:-1, -1]), ends, counts])
+    stacks = rng.integers(1, STACKS, (2, STEPS)) + 0.6 * log_format.SAMPLE_SCALE
+    samples = lines_of(
+        [log_format.ALIVE, *[log_format.SAMPLES] * 4],
+        [ends[:, -1], ends[:, FORWARD - 1], stacks[0], ends[:, WAIT - 2], stacks[1]],
+    )
+    header = {"format": log_format.FORMAT, "version": 2, "rank": rank, "world_size": RANKS}
+    header |= {"host": f"node{rank // 8}", "opened": 1e9, "epoch": 1e9, "started": 0, "facts": True}
+    header |= {"flops": dict.fromkeys(["per_step", "per_token", "peak"]), "measured": []}
+    table = [[[["model.py", line, "forward"]], "", "", ["model"]] for line in range(STACKS)]
+    with path.open("wb") as file:
+        file.write(
+            log_format.note_line(header) + log_format.note_line({"stacks": table, "first": 0})
+        )
+        file.writelines(line for pair in zip(events, samples, strict=True) for line in pair)
+        file.write(log_format.note_line({"closed": True}))
 
 
 def write_logs(folder):
     rng = np.random.default_rng(0)
-    kinds = [log_format.STEPS_BEFORE, log_format.TIME_BEFORE, *EVENTS, *log_format.COUNTS.values()]
     for rank in range(RANKS):
-        lengths = SECONDS * rng.uniform(0.95, 1.05, (STEPS, len(EVENTS)))
-        if rank == SLOW_RANK:
-            lengths[:, 3] += 0.2
-        lengths[:, 5] += 1.2 - lengths.sum(axis=1)  # all meet in backward
-        ends = lengths.cumsum().reshape(lengths.shape)
-        records = np.empty((STEPS, len(kinds)), RECORD)
-        records["kind"] = kinds
-        starts, counts = np.append(0, ends[:-1, -1]), np.tile([8000, 8192, 4], (STEPS, 1))
-        records["value"] = np.column_stack([np.arange(STEPS), starts, ends, counts])
-        text = np.frombuffer(base64.b64encode(records.tobytes()), np.uint8).reshape(STEPS, -1)
-        header = {"format": log_format.FORMAT, "version": 1, "rank": rank, "world_size": RANKS}
-        header |= {"host": f"node{rank // 8}", "opened": 1e9, "epoch": 1e9, "started": 0}
-        header |= {"flops": dict.fromkeys(["per_step", "per_token", "peak"]), "measured": []}
-        with Path(folder, f"rank{rank}{log_format.SUFFIX}").open("wb") as file:
-            file.write(f"{json.dumps(header)}\n{json.dumps({'names': NAMES})}\n".encode())
-            file.write(np.pad(text, [(0, 0), (0, 1)], constant_values=ord("\n")).tobytes())
-            file.write(b'{"closed": true}\n')
-            os.fsync(file.fileno())
+        write_log(Path(folder, f"rank{rank}{log_format.SUFFIX}"), rank, rng)
+    os.sync()
 
 
 def measure(folder):

@@ -34,6 +34,9 @@ FETCHER_FACTORIES = {
 PADDLE_OPTIMIZER_IS_MADE = "paddle.optimizer.optimizer", "Optimizer._create_master_grad_states"
 """Every constructor calls this, while some never call their base's."""
 
+PADDLE_BATCH_END = "_end_coalescing"
+"""This method of a process group runs a batch of calls, such as a pipeline's sends."""
+
 TORCH_WAITS = [
     ("torch.distributed._functional_collectives", "wait_tensor"),
     ("torch.distributed.fsdp._fully_shard._fsdp_collectives", "_wait_all_gather"),

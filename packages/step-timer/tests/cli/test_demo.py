@@ -1,5 +1,7 @@
 import json
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -7,6 +9,7 @@ from typer.testing import CliRunner
 from step_timer import _cli, _recorder
 from step_timer._cli import demo as demo_module
 from step_timer._events import buffer
+from step_timer._sampling.sampler import Sampler
 
 from ..support import clock
 
@@ -42,6 +45,21 @@ def test_the_demo_finds_its_slow_loader():
     report = json.loads(demo("--json", "--framework=python", "--steps=20").stdout)["report"]
     assert [finding["kind"] for finding in report["findings"]] == ["input"]
     assert report["rates"]["tokens"]["total"] == 20 * 16 * 64
+
+
+def test_the_demo_names_the_line_that_waits(monkeypatch):
+    def sleep(seconds):
+        """Pass the time once the sampler has seen this line."""
+        seen = len(samples)
+        while len(samples) < seen + 2 and _recorder._open_recorders:
+            time.sleep(0.001)
+        clock.sleep(seconds)
+
+    samples, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *args: samples.append(sample(*args)))
+    monkeypatch.setattr(demo_module, "time", SimpleNamespace(sleep=sleep))
+    top = json.loads(demo("--json", "--framework=python").stdout)["report"]["hotspots"][0]
+    assert top["function"] == sleep.__name__
 
 
 def test_a_missing_framework_is_bad_input(monkeypatch):

@@ -101,6 +101,21 @@ def test_each_of_two_jobs_in_one_folder_reports_on_itself(tmp_path):
         assert "150 steps in" in first.communicate()[1]
 
 
+@pytest.mark.slow
+def test_a_recorder_in_a_timed_program_gets_the_samplers_lines(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import time, step_timer
+with step_timer.Recorder("step-timer-logs") as recorder:
+    for _ in range(12):
+        time.sleep(0.1)
+        recorder.mark("fetch")
+        recorder.step()
+""")
+    invoke("run", "train.py")
+    found = invoke("report", "step-timer-logs", "--json")["findings"]
+    assert [f["where"][0]["line"] for f in found if f["kind"] == "input"] == [5]
+
+
 @pytest.mark.parametrize("program", [[sys.executable, "-c", "raise MemoryError"], ["false"]])
 def test_compare_refuses_a_run_that_crashed_in_a_used_folder(tmp_path, program):
     for name in "main", "branch":

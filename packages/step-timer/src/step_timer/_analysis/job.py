@@ -14,7 +14,7 @@ from step_timer._analysis.logs import Array, Contents
 from step_timer._analysis.metrics import rate
 from step_timer._analysis.timeline import Timeline
 from step_timer._events import names as phase
-from step_timer._events.stack import Frame, Stack
+from step_timer._events.stack import MODEL, Frame, Stack
 from step_timer._runs import hangs
 from step_timer._runs.log_ends import Log
 from step_timer._runs.selection import Run
@@ -143,6 +143,10 @@ class Job:
             has_facts=log.has_facts,
             span=(log.started, log.ended) if is_open else None,
         )
+        if log.companion:
+            _borrow_samples(line, contents, logs.read(log.companion, []))
+        if not log.has_facts and contents.stacks:
+            _take_forward_for_the_model(line, contents)
         line.set_aside_idle(contents.stacks)
         if self.hang and log.stop and log in self.run.logs:
             line.set_aside(phase.HANG, log.stop.since - log.epoch, log.stop.until - log.epoch)
@@ -253,6 +257,29 @@ def aggregate(run: Run) -> Job:
 
 def is_work(name: str) -> bool:
     return warmup.is_steady(name) and name not in PHASES_WITH_FINDINGS
+
+
+def _borrow_samples(line: Timeline, contents: Contents, sampled: Contents) -> None:
+    """Give a `Recorder`'s log the samples that automatic timing took of the same process."""
+    times, numbers, seconds = timeline.timed_samples(sampled.records)
+    if not len(line.ends):
+        return
+    is_inside = (times > line.ends[0] - line.host[0]) & (times <= line.ends[-1])
+    where = np.searchsorted(line.ends, times[is_inside])
+    line.samples = where, numbers[is_inside], seconds[is_inside]
+    contents.stacks, contents.worker_seconds = sampled.stacks, sampled.worker_seconds
+    contents.notes = {key: sampled.notes[key] for key in sampled.notes.keys() & {"loop", "collate"}}
+
+
+def _take_forward_for_the_model(line: Timeline, contents: Contents) -> None:
+    """Where the user has marked the forward pass, none of its lines is outside the model."""
+    (where, numbers, seconds), offset = line.samples, max(contents.stacks) + 1
+    in_forward = line.is_in([phase.FORWARD])[where] & (numbers > 0)
+    line.samples = where, numbers + offset * in_forward, seconds
+    contents.stacks |= {
+        number + offset: stack._replace(flags=(*stack.flags, MODEL))
+        for number, stack in contents.stacks.items()
+    }
 
 
 def _waits_by_step(line: Timeline, steps: int) -> Array | None:

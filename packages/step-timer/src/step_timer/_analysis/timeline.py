@@ -278,6 +278,23 @@ def decode(
     )
 
 
+def timed_samples(records: Array) -> tuple[Array, Array, Array]:
+    """Return each sample's time, stack and seconds. A line has the time of its last one."""
+    kinds, values = records["kind"], records["value"]
+    lines, places = (
+        np.flatnonzero(kinds == log_format.ALIVE),
+        np.flatnonzero(kinds == log_format.SAMPLES)[1::2],
+    )
+    places = (
+        places[(places > lines[0]) & (np.abs(values[places]) < _MAX_COUNT)] if len(lines) else lines
+    )
+    packed, line_of = values[places], np.searchsorted(lines, places) - 1
+    seconds = packed % 1 / log_format.SAMPLE_SCALE
+    elapsed = np.cumsum(seconds)
+    later = elapsed[np.searchsorted(line_of, line_of, "right") - 1] - elapsed
+    return values[lines[line_of]] - later, packed.astype(np.int64), seconds
+
+
 def _extended(records: Array, started: float, ended: float, kind: int) -> Array:
     """Add a line with one event, which ends the interval that the process was last seen in."""
     kinds, values = records["kind"], records["value"]

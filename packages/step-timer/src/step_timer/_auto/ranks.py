@@ -102,7 +102,8 @@ def hook_paddle_groups(paddle: Any, framework: Framework) -> None:
     if not paddle.distributed.is_initialized():
         return
     group, task = _private.paddle_group_classes(paddle)
-    for base, prefixes in (group, _PADDLE_COLLECTIVES), (task, ("wait", "synchronize")):
+    collectives = (*_PADDLE_COLLECTIVES, _private.PADDLE_BATCH_END)
+    for base, prefixes in (group, collectives), (task, ("wait", "synchronize")):
         pending = [base]
         while pending:
             cls = pending.pop()

@@ -159,7 +159,7 @@ def run_demo(
     steps: Annotated[int, typer.Option(min=1, max=1000, help="Steps to time.")] = 30,
     as_json: shell.JsonFlag = False,
 ) -> None:
-    """Train a small model with a slow loader, and report where its time went."""
+    """Train a small model with a slow loader, and report the line on which it waits."""
     from step_timer._cli import demo
 
     installed = [name for name in Framework if name is Framework.PYTHON or find_spec(name)]

@@ -70,6 +70,7 @@ class Sampler:
         self._collected, self._has_stepped = buffer.collected_seconds, False
         self._stopped_since: float | None = None
         self._stop_noted = -inf
+        self._sampled_at: float | None = None
         self._dump: Any = None
         self._thread = 0
 
@@ -147,7 +148,7 @@ class Sampler:
         try:
             now = monotonic()
             seconds, self._last = now - self._last, now
-            thread = self._thread
+            thread, self._sampled_at = self._thread, perf_counter()
             self.sample(current_frames(), seconds)
             if seconds > _FLUSH_SECONDS or thread != self._thread:
                 self._reset_dump()
@@ -177,11 +178,11 @@ class Sampler:
             self._dropped_samples = 0
             self._note({"dropped": {"samples": dropped}})
         columns = {
-            log_format.ALIVE: [perf_counter()],
+            log_format.ALIVE: [self._sampled_at or perf_counter()],
             log_format.SAMPLES: self._samples,
             log_format.MEMORY["host"]: self._memory,
         }
-        self._samples, self._memory = [], []
+        self._samples, self._memory, self._sampled_at = [], [], None
         self._buffer.to_log(lambda log: log.append(log_format.pack_columns(columns)))
 
     def _note(self, note: dict[str, Any]) -> None:

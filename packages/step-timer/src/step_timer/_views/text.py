@@ -139,7 +139,7 @@ def slowest_module(report: Report) -> str | None:
     if not modules or modules[0]["seconds"] <= _NOTABLE_MODULE_SHARE * report["training_s"]:
         return None
     name, spent = printable(modules[0]["name"]), modules[0]["seconds"]
-    return f"{spent:,.1f} s in the slowest module, {name}"
+    return f"{spent:,.1f} s in the module '{name}', which is the slowest"
 
 
 def facts(report: Report) -> Iterator[str]:
