@@ -1,8 +1,10 @@
-"""Aggregates a run's ranks into series by step, one rank at a time to bound the memory."""
+"""Aggregates a run's ranks into series by step, a few ranks at a time to bound the memory."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from step_timer._runs.selection import Run
 MAX_BINS, _MOMENTS = 240, 480
 _MAX_UNMEASURED_SHARE = 0.5
 _SYNC_SAMPLE_EVENTS = 100_000
+_READ_AHEAD = 2
 
 PHASES_WITH_FINDINGS = (phase.FETCH, phase.GC, *warmup.OCCASIONAL)
 """The phases that have findings of their own."""
@@ -154,9 +157,8 @@ class Job:
             line.set_aside(phase.EARLIER_ATTEMPTS, log.started, log.opened - log.epoch)
         return line, contents
 
-    def add(self, log: Log) -> None:
-        """Read one rank's log, and add it to the series."""
-        line, contents = self.load(log, self.warnings)
+    def add(self, log: Log, line: Timeline, contents: Contents) -> None:
+        """Add one rank to the series."""
         steps = min(line.steps, self.length)  # a live log may have grown meanwhile
         host = line.by_step(line.host)
         warmup_steps = warmup.split_off(host, line.steps)
@@ -249,9 +251,21 @@ class Job:
 
 
 def aggregate(run: Run) -> Job:
+    """The next logs are decoded on other threads, since NumPy does most of that without the GIL."""
     job = Job(run)
-    for log in run.logs:
-        job.add(log)
+
+    def load(log: Log) -> tuple[Timeline, Contents, list[str]]:
+        warnings: list[str] = []
+        return *job.load(log, warnings), warnings
+
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        loads = (pool.submit(load, log) for log in run.logs)
+        ahead = deque(islice(loads, _READ_AHEAD))
+        for log in run.logs:
+            line, contents, warnings = ahead.popleft().result()
+            ahead.extend(islice(loads, 1))
+            job.warnings += warnings
+            job.add(log, line, contents)
     return job
 
 
@@ -285,8 +299,9 @@ def _take_forward_for_the_model(line: Timeline, contents: Contents) -> None:
 def _waits_by_step(line: Timeline, steps: int) -> Array | None:
     if line.waits is None:
         return None
-    is_counted = np.array([is_work(name) for name in line.names])[line.phases]
-    return np.bincount(line.step_of, line.waits * is_counted, steps + 1)[:steps]
+    where = np.flatnonzero(line.waits > 0)
+    where = where[np.array([is_work(name) for name in line.names])[line.phases[where]]]
+    return np.bincount(line.step_of[where], line.waits[where], steps + 1)[:steps].astype(float)
 
 
 def _reductions_per_step(line: Timeline) -> float:

@@ -69,11 +69,11 @@ def charge(
 ) -> list[Charge]:
     """Return the charges in the intervals that `chosen` is true for."""
     intervals, numbers, weights = line.samples
-    is_inside = chosen[intervals] & (numbers > 0)
+    is_inside = chosen[intervals] & (numbers > 0) & (numbers <= max(contents.stacks, default=0))
     if not is_inside.any():
         return []
     intervals, weights = intervals[is_inside], weights[is_inside]
-    numbers, stack_of = np.unique(numbers[is_inside], return_inverse=True)
+    numbers, stack_of = _distinct(numbers[is_inside])
     stacks = [contents.stacks.get(number, Stack()) for number in numbers.tolist()]
     pauses = [next((_PAUSES[flag] for flag in s.flags if flag in _PAUSES), None) for s in stacks]
     is_paused = np.array([name is not None for name in pauses])[stack_of]
@@ -83,16 +83,17 @@ def charge(
     lost = weights * np.divide(busy[intervals], host[intervals].clip(1e-12)).clip(0, 1)
     if is_scaled:
         is_waiting = np.array([flags.COLLECTIVE in stack.flags for stack in stacks])[stack_of]
-        strata = line.strata[chosen]
+        size = 8 * len(line.names)
+        strata = np.where(chosen, line.strata, size // 2)  # the last is for what is left out
         keys = 2 * line.strata[intervals] + is_waiting
-        size = 2 * (int(strata.max()) + 1)
 
         def scaled(sampled: Array, lengths: Array) -> Array:
             totals = np.zeros(size)
-            totals[::2] = np.bincount(strata, lengths[chosen], size // 2)
+            totals[::2] = np.bincount(strata, lengths, size // 2 + 1)[:-1]
             if line.host_waits is not None:
-                waits = np.minimum(line.host_waits, lengths)[chosen]
-                totals[1::2] = np.bincount(strata, waits, size // 2)
+                where = np.flatnonzero(line.host_waits > 0)
+                waits = np.minimum(line.host_waits[where], lengths[where])
+                totals[1::2] = np.bincount(strata[where], waits, size // 2 + 1)[:-1]
                 totals[::2] -= totals[1::2]
             found = np.bincount(keys, np.where(is_paused, 0, sampled), size)
             scales = (totals / found.clip(1e-12)).clip(0, _MAX_SCALE)
@@ -101,7 +102,7 @@ def charge(
         seconds = scaled(weights, host)
         lost = seconds if line.device is None else scaled(lost, busy)
     width = len(line.names)
-    groups, group_of = np.unique(stack_of * width + line.phases[intervals], return_inverse=True)
+    groups, group_of = _distinct(stack_of * width + line.phases[intervals])
     columns = (np.bincount(group_of, values).tolist() for values in (seconds, lost, None))
     charges = []
     for group, *figures in zip(groups.tolist(), *columns, strict=True):
@@ -110,6 +111,12 @@ def charge(
             name = phase.BACKWARD if name == phase.BACKWARD_WAIT else name
             charges.append(Charge(pauses[group // width] or name, stack, *figures))
     return _follow_into_workers(charges, contents.worker_seconds)
+
+
+def _distinct(numbers: Array) -> tuple[Array, Array]:
+    """Return what `np.unique` and its inverse would, without sorting these small numbers."""
+    occurs = np.bincount(numbers) > 0
+    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
 
 
 def _follow_into_workers(charges: list[Charge], workers: Counter[Frame]) -> list[Charge]:

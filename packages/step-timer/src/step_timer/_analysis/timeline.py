@@ -78,11 +78,12 @@ class Timeline:
 
     def is_in(self, names: Collection[str], *, invert: bool = False) -> Array:
         """Return for each interval whether its phase is one of these."""
-        return np.asarray(np.array([(name in names) != invert for name in self.names])[self.phases])
+        return np.array([(name in names) != invert for name in self.names]).take(self.phases)
 
     def training_began(self, started: float) -> float:
         first_step = slice(np.searchsorted(self.step_of, 1))
-        startup = self.ends[first_step][self.is_in([phase.STARTUP])[first_step]]
+        is_startup = np.array(self.names)[self.phases[first_step]] == phase.STARTUP
+        startup = self.ends[first_step][is_startup]
         return float(startup[-1]) if len(startup) else started
 
     def step_ends(self, steps: Array, started: float) -> Array:
@@ -107,7 +108,9 @@ class Timeline:
     @cached_property
     def strata(self) -> Array:
         """For each interval, a number that it shares with the intervals that run the same code."""
-        return np.asarray(4 * self.phases + 2 * self.is_gap + (self.step_of == 0))
+        strata: Array = 2 * (2 * self.phases + self.is_gap)
+        strata[: np.searchsorted(self.step_of, 1)] += 1
+        return strata
 
     @cached_property
     def host_work(self) -> Array:
@@ -317,6 +320,8 @@ class _Lines:
     def __init__(self, records: Array, is_complete: bool) -> None:
         self.kinds = kinds = np.ascontiguousarray(records["kind"])
         self.values = values = np.ascontiguousarray(records["value"])
+        self._kind_bytes = kinds.tobytes()
+        """A search in these finds at once that a kind is absent."""
         self.starts = np.flatnonzero(kinds == log_format.STEPS_BEFORE)
         places = np.flatnonzero(kinds < log_format.STEPS_BEFORE)
         self.events, self.ends = kinds[places], values[places]
@@ -346,8 +351,9 @@ class _Lines:
         """
         columns = {}
         for name, kind in kinds.items():
-            if not len(found := np.flatnonzero(self.kinds == kind)):
+            if kind not in self._kind_bytes:
                 continue
+            found = np.flatnonzero(self.kinds == kind)
             numbers = self.values[found]
             numbers[~((numbers >= 0) & (numbers < _MAX_COUNT))] = np.nan
             if len(found) == size and not self.skipped.any():
@@ -362,12 +368,13 @@ class _Lines:
 
     def tuples(self, kind: int, width: int) -> Array:
         """Return the columns of a kind's tuples, without those that hold an impossible number."""
-        values = self.values[self.kinds == kind] if len(self.events) else self.values[:0]
+        is_present = len(self.events) and kind in self._kind_bytes
+        values = self.values[np.flatnonzero(self.kinds == kind)] if is_present else self.values[:0]
         rows = values[: len(values) // width * width].reshape(-1, width)
-        is_valid = (np.abs(rows[:, 0]) < MAX_SECONDS) & (np.abs(rows[:, :2]) < _MAX_COUNT).all(
-            axis=1
-        )
-        return np.asarray(rows[is_valid].T)
+        is_valid = np.abs(rows[:, 0]) < MAX_SECONDS
+        if width > 1:
+            is_valid &= np.abs(rows[:, 1]) < _MAX_COUNT
+        return np.asarray((rows if is_valid.all() else rows[is_valid]).T)
 
 
 def _from_facts(lines: _Lines) -> tuple[list[str], Array, Array, dict[str, Array]]:

@@ -9,6 +9,7 @@ Counts = tuple[Any, int | None, int | None]
 """The real tokens (perhaps as a device tensor), the padded tokens, and the samples."""
 
 _MAX_NESTING = 4
+_SEQUENCES, _MAPPINGS = (list, tuple), (dict, Mapping)
 
 
 def count(batch: Any, tensor: type, has_mask: bool = True) -> Counts | None:
@@ -18,16 +19,28 @@ def count(batch: Any, tensor: type, has_mask: bool = True) -> Counts | None:
     while type(batch) is not tensor:
         if (depth := depth + 1) > _MAX_NESTING:
             return None
-        if isinstance(batch, (list, tuple)):
+        if isinstance(batch, _SEQUENCES):
             batch = batch[0] if batch else None
-        elif isinstance(batch, (dict, Mapping)):
+        elif isinstance(batch, _MAPPINGS):
             mask, first = batch.get("attention_mask"), batch.get("input_ids")
             batch = _first_tensor(batch, tensor) if first is None else first
         elif isinstance(batch, tensor) and "Fake" not in type(batch).__name__:
             break  # a subclass, but not a fake tensor of `torch.export`
         else:
             return None
-    return _count(batch, mask if has_mask and type(mask) is tensor else None)
+    try:
+        shape = batch.shape
+        rows = shape[0]
+    except (RuntimeError, IndexError):  # a nested tensor, or a scalar
+        return None
+    if type(rows) is not int:  # a symbolic size
+        return None
+    if len(shape) != 2 or not _IS_ID_DTYPE[batch.dtype] or type(shape[1]) is not int:
+        return None, None, rows
+    if not has_mask or type(mask) is not tensor or mask.shape != shape:
+        return None, rows * shape[1], rows
+    real = mask.count_nonzero()
+    return real if is_on_device(real) else int(real), rows * shape[1], rows
 
 
 def count_call(
@@ -42,25 +55,6 @@ def count_call(
 
 def _first_tensor(batch: Mapping[Any, Any], tensor: type) -> Any:
     return next((value for value in batch.values() if isinstance(value, tensor)), None)
-
-
-def _count(first: Any, mask: Any) -> Counts | None:
-    try:
-        shape = first.shape
-        rows = shape[0]
-    except (RuntimeError, IndexError):  # a nested tensor, or a scalar
-        return None
-    if type(rows) is not int:  # a symbolic size
-        return None
-    if len(shape) != 2 or not _IS_ID_DTYPE[first.dtype]:
-        return None, None, rows
-    padded = rows * shape[1]
-    if type(padded) is not int:  # a symbolic size
-        return None, None, rows
-    if mask is None or mask.shape != shape:
-        return None, padded, rows
-    real = mask.count_nonzero()
-    return real if is_on_device(real) else int(real), padded, rows
 
 
 class _IsIdDtype(dict[Any, bool]):
