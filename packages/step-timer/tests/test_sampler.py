@@ -125,3 +125,14 @@ def at(function, *found):
 )
 def test_when_a_process_counts_as_stopped(stack_at, options, seconds):
     assert seconds_until_a_stop(stack_at, **options) == seconds
+
+
+def test_a_later_call_of_auto_does_not_hide_a_recorders_log(tmp_path):
+    program = """
+import step_timer
+with step_timer.Recorder("logs") as recorder:
+    recorder.step()
+step_timer.auto("logs")
+print(step_timer.report("logs")["steps"])
+"""
+    assert output_of(program, cwd=tmp_path) == 1

@@ -20,15 +20,13 @@ from step_timer._events.clocks import FrameworkClock
 from step_timer._events.device_times import kept_alive
 from step_timer._events.log_writer import LogWriter, current_rank
 from step_timer._events.names import CHECKPOINT, COMPILE, EVALUATION
-from step_timer._events.settings import Settings
+from step_timer._events.settings import OWNER_VARIABLE, Settings
 from step_timer._events.stack import Frame, Stack, is_users_file
 from step_timer._recorder import Callback, Recorder
 from step_timer._sampling.sampler import Activity, Sampler
 from step_timer._sampling.stacks import StackReader
 from step_timer._sampling.workers import WorkerSampler
 
-_OWNER_VARIABLE = "STEP_TIMER_OWNER"
-"""It holds the rank and the log of the nearest ancestor that may train."""
 _MAX_HELD_EVENTS = 4000
 _QUIET_SECONDS = 1.0
 """The sampler writes the pending events once the training thread has added none for this long."""
@@ -75,7 +73,7 @@ class SampledRecorder(Recorder):
 
     def start_at_launch(self) -> None:
         """Open the log now, unless this looks like a helper of a process that trains."""
-        rank, owner = current_rank()[0], os.environ.get(_OWNER_VARIABLE)
+        rank, owner = current_rank()[0], os.environ.get(OWNER_VARIABLE)
         is_helper = any("multiprocessing" in word for word in sys.orig_argv[1:])
         if json.loads(owner)[0] != rank if owner else not is_helper:
             self.start_sampling()
@@ -108,12 +106,12 @@ class SampledRecorder(Recorder):
         """Take the processes that this one starts for its helpers, unless they are other ranks."""
         self._buffer.to_log(
             lambda log: os.environ.update(
-                {_OWNER_VARIABLE: json.dumps([current_rank()[0], log.path])}
+                {OWNER_VARIABLE: json.dumps([current_rank()[0], log.path])}
             )
         )
 
     def start_as_worker(self) -> None:
-        if self._sampler is None and (owner := os.environ.get(_OWNER_VARIABLE)):
+        if self._sampler is None and (owner := os.environ.get(OWNER_VARIABLE)):
             self._sampler = WorkerSampler(json.loads(owner)[1], self.settings.hang_after)
             self._sampler.start()
             self._close_at_exit()

@@ -11,7 +11,7 @@ from step_timer._cli import launch, shell
 from step_timer._errors import LogError
 from step_timer._events import log_format
 from step_timer._events.flops import Flops
-from step_timer._events.settings import Settings, new_job
+from step_timer._events.settings import OWNER_VARIABLE, Settings, new_job
 from step_timer._runs import hangs, job_file, selection
 from step_timer._runs.log_ends import open_log
 
@@ -31,7 +31,8 @@ def run(command: list[str], words: list[str], folder: Path, flops: Flops, hang_a
     is_over = threading.Event()
     watcher = threading.Thread(target=_announce_hangs, args=(folder, job, is_over), daemon=True)
     try:
-        outcome = launch.run(command, _auto.environment(settings), watcher.start)
+        environment = _auto.environment(settings) | {OWNER_VARIABLE: ""}
+        outcome = launch.run(command, environment, watcher.start)
     finally:
         is_over.set()
     if record:

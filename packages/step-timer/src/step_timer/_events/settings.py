@@ -6,6 +6,8 @@ from typing import NamedTuple
 from step_timer._events.flops import Flops
 
 VARIABLE = "STEP_TIMER"
+OWNER_VARIABLE = "STEP_TIMER_OWNER"
+"""It holds the rank and the log of the nearest ancestor that may train."""
 HANG_SECONDS = 10.0
 
 

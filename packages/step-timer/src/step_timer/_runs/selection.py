@@ -48,7 +48,12 @@ def find(location: str | os.PathLike[str], job: str | None = None) -> Run:
     if not (logs or launches):
         raise LogError(" ".join([f"{folder} holds no readable log.", *warnings, _hint(folder)]))
     jobs: dict[str, list[Log]] = defaultdict(list)
+    timed = {(log.host, log.pid): log for log in logs if log.job}
     for log in sorted(logs, key=lambda log: log.opened):
+        # A `Recorder` may have opened its log before its process called `auto`.
+        same = timed.get((log.host, log.pid))
+        if same and not log.job and same.epoch + same.started <= log.opened <= same.opened:
+            log.job = same.job
         jobs[log.job or str(log.path)].append(log)
     starts = {name: group[0].opened for name, group in jobs.items()}
     starts |= {name: launch.launched for name, launch in launches.items()}

@@ -197,7 +197,7 @@ function drawHeat() {
   phase.ranks.forEach((series, row) => {
     series.forEach((us, bin) => {
       const level = Math.min(us / most, 1);
-      const colour = `hsl(${45 - 45 * level} 85% ${95 - 62 * level}%)`;
+      const colour = `hsl(205 75% ${96 - 68 * level}%)`;
       if (us >= 0) cell(bin, row * size, (row + 1) * size - (size > 8), colour);
     });
     labelRow(label, row);
