@@ -42,6 +42,7 @@ def instant_demo(monkeypatch):
     """The demo's search takes seconds, and these tests are only about printing its result."""
     best = {"seconds": 1, "memory_bytes": 1}
     result = {"layers": 2, "ops": 9, "mesh": {"dp": 2}, "plans": {}, "best": best, "hazards": []}
+    result["tuned"] = best | {"layout": "dp=2", "mfu": 0.5}
     monkeypatch.setattr(demo, "run", lambda announce: result)
 
 
