@@ -63,17 +63,16 @@ def counts():
     bucket = 2 * 64 * 64 * 4
     for name in OPTIMIZERS:
         options = {"gather": name == "SOAP" and "owner", "bucket_bytes": bucket}
-        peaks = [run_ranks(4, count, name, n, 64, options)[0][3] / bucket for n in (16, 64)]
-        print(
-            f"{name}: extra memory of {peaks[0]:.1f} buckets, and {peaks[1]:.1f} with 64 matrices"
-        )
+        peaks = [run_ranks(4, count, name, n, 64, options)[0][3] / bucket for n in (16, 64, 128)]
+        shown = ", ".join(f"{peak:.1f}" for peak in peaks)
+        print(f"{name}: with 16, 64 and 128 matrices, extra memory of {shown} buckets")
 
 
 def step_times(makers, shapes, turns):
     """Return each optimizer's step times. They take turns, in alternating order."""
     runs = [Trial(make, shapes).build(seed=0) for make in makers]
     times = [[] for _ in runs]
-    for turn in range(turns + 1):
+    for turn in range(turns):
         for index in sorted(range(len(runs)), reverse=turn % 2 == 1):
             model, optimizer = runs[index]
             for param in model.parameters():
@@ -82,13 +81,16 @@ def step_times(makers, shapes, turns):
             start = time.perf_counter()
             optimizer.step()
             dist.barrier()
-            times[index] += [time.perf_counter() - start] * (turn > 0)
+            times[index].append(time.perf_counter() - start)
     return times
 
 
 def muon_times():
-    makers = [lambda p: patch(RepeatedMuon(p)), lambda p: patch(torch.optim.Muon(p))]
-    return step_times(makers, [(1024, 1024)] * 4, turns=5)
+    # Without bfloat16 instructions, each of Muon's usual five iterations takes seconds. One leaves
+    # less work to divide, so it understates the gain.
+    kinds = RepeatedMuon, torch.optim.Muon
+    makers = [lambda params, cls=cls: patch(cls(params, ns_steps=1)) for cls in kinds]
+    return step_times(makers, [(1024, 1024)] * 2, turns=3)
 
 
 def adamw_times(size):
@@ -98,7 +100,7 @@ def adamw_times(size):
 
 def report(label, first, second):
     ratios = [a / b for a, b in zip(first, second, strict=True)]
-    low, _, high = quantiles(ratios, n=4)
+    low, _, high = quantiles(ratios, n=4, method="inclusive")
     print(
         f"{label}: {median(first) * 1e3:.1f} ms over {median(second) * 1e3:.1f} ms. The turns' "
         f"ratio is {median(ratios):.3f}, with quartiles {low:.3f} and {high:.3f}, and extremes "
@@ -107,9 +109,9 @@ def report(label, first, second):
 
 
 def times():
-    report("Muon, repeated over by owners", *run_ranks(2, muon_times))
     for size in 1024, 64:
         report(f"AdamW at {size}, patched over unpatched", *run_ranks(2, adamw_times, size))
+    report("Muon, repeated over by owners", *run_ranks(2, muon_times))
 
 
 if __name__ == "__main__":
