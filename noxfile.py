@@ -154,15 +154,15 @@ def tests(session: nox.Session, package: str, extra: str | None) -> None:
 
 @nox.session(allow_parallel=True)
 def paddleformers(session: nox.Session) -> None:
-    """Run each package's tests on PaddleFormers' models. Arguments after `--` go to pytest."""
-    packages = [folder.parent for folder in sorted(ROOT.glob("packages/*/tests-paddleformers"))]
+    """Run the tests and the story that need PaddleFormers. Arguments after `--` go to pytest."""
+    packages = [ROOT / "packages" / name for name in ("paddle-comm", "paddle-spmd", "step-timer")]
     tools = "hypothesis>=6.100", "pytest>=9", "pytest-timeout>=2.3"
     session.install(*PADDLEFORMERS, *tools, *(f"--editable={package}" for package in packages))
     # A selection may leave a package with no test, for which pytest exits 5.
     passing = [0, 5] if session.posargs else [0]
-    for package in packages:
-        with session.chdir(package):
-            session.run("pytest", "tests-paddleformers", *session.posargs, success_codes=passing)
+    for tests in *sorted(ROOT.glob("packages/*/tests-paddleformers")), ROOT / "tests-paddleformers":
+        with session.chdir(tests.parent):
+            session.run("pytest", tests.name, *session.posargs, success_codes=passing)
 
 
 @nox.session

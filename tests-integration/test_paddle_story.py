@@ -1,23 +1,17 @@
-"""paddle-spmd plans a decoder, paddle-comm runs it on two ranks, and step-timer watches."""
+"""paddle-spmd's plans run on two ranks of paddle-comm. tests-paddleformers/ has a whole trainer."""
 
 import json
 import os
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 
+import applied_plan
 import paddle
 import paddle_story as story
 import pytest
 
 import paddle_spmd
 import step_timer
-
-SETTINGS = {
-    "cpu": {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"},
-    "cuda": {"PADDLE_DISTRI_BACKEND": "nccl", "NVIDIA_TF32_OVERRIDE": "0"},  # TF32 rounds too much
-}
 
 
 def plan_the_decoder():
@@ -33,22 +27,33 @@ def plan_the_decoder():
     return paddle_spmd.search(graph, paddle_spmd.Mesh(mp=2), pinned=replicated, cluster="cpu")
 
 
-def launch(device, folder):
-    """Paddle's launcher would choose the device by itself."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    endpoints = [f"127.0.0.1:{port + rank}" for rank in range(2)]  # only the first is opened
-    job = os.environ | SETTINGS[device] | {"PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints)}
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "PADDLE_TRAINERS_NUM": "2"}
-    with ExitStack() as stack:
-        ranks = []
-        for rank, endpoint in enumerate(endpoints):
-            own = dict.fromkeys(["PADDLE_TRAINER_ID", "FLAGS_selected_gpus"], str(rank))
-            own["PADDLE_CURRENT_ENDPOINT"] = endpoint
-            command = [sys.executable, story.__file__, device, folder]
-            ranks.append(stack.enter_context(subprocess.Popen(command, env=job | own)))
-            stack.callback(ranks[-1].kill)
-        assert [process.wait() for process in ranks] == [0, 0]
+def launch(program, device, folder):
+    launcher = {
+        "cpu": ["paddle_comm", "run", "--ranks=2"],
+        "cuda": ["paddle.distributed.launch", "--nproc_per_node=2"],
+    }[device]
+    command = [sys.executable, "-m", *launcher, program.__file__, device, folder]
+    settings = {"NVIDIA_TF32_OVERRIDE": "0"}  # TF32 rounds too much.
+    subprocess.run(command, cwd=folder, env=os.environ | settings, check=True)
+
+
+@pytest.mark.slow
+def test_a_plan_that_gloo_cannot_run_gives_the_serial_gradients(device, tmp_path):
+    x = paddle.static.InputSpec(applied_plan.SHAPE, "float32", "x")
+    graph = paddle_spmd.trace(applied_plan.Model(), [x], training=True)
+    shardings = {"x": ("mp", None), "position": (None, "mp"), "down.weight": ("mp", None)}
+    mesh = paddle_spmd.Mesh(mp=2)
+    plan = paddle_spmd.propagate(graph, mesh, shardings, cluster="h100", dynamic=True)
+    assert {collective.kind for collective in plan.collectives} >= {"all_to_all", "reduce_scatter"}
+    assert paddle_spmd.check(plan) == []
+    plan.save(tmp_path / "plan.json")
+
+    launch(applied_plan, device, tmp_path)
+
+    for rank in range(2):
+        errors = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        assert len(errors) == 5
+        assert max(errors.values()) < 1e-5
 
 
 @pytest.mark.slow
@@ -62,7 +67,7 @@ def test_the_story(device, tmp_path):
         calls, size = predicted.get(collective.kind, (0, 0))
         predicted[collective.kind] = [calls + 1, size + collective.bytes]
 
-    launch(device, tmp_path)
+    launch(story, device, tmp_path)
 
     for rank in range(2):
         result = json.loads((tmp_path / f"rank{rank}.json").read_text())

@@ -1,9 +1,12 @@
-"""distilgpt2 trains on two ranks, is killed, resumes on one, and warms a replica."""
+"""Hugging Face's Trainer tunes distilgpt2 with SOAP under FSDP2, and a bfloat16 replica follows it.
+
+A rank hangs, step-timer names it, and the job resumes on another world size.
+"""
 
 import json
+import linecache
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -39,13 +42,15 @@ class Stage(ExitStack):
     def start(self, role, device, world_size=1):
         command = [sys.executable, PROGRAM, role, device, self._pretrained, self.folder]
         settings = {
-            "WORLD_SIZE": str(world_size),
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world_size)),
+            "MASTER_ADDR": "127.0.0.1",
+            "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(sys.path),
             "GLOO_SOCKET_IFNAME": "lo",
         }
         ranks = []
         for rank in range(world_size):
-            environment = os.environ | settings | {"RANK": str(rank)}
+            environment = os.environ | settings | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
             process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment)
             ranks.append(self.enter_context(process))
             self.callback(process.kill)
@@ -67,35 +72,42 @@ def wait_until(condition, processes):
         time.sleep(0.1)
 
 
-def logged_steps(logs):
+def hangs_in(logs):
+    """Return the rank and the source line of each hang that the live report shows."""
     with suppress(step_timer.LogError):
-        return step_timer.report(logs)["steps"]
-    return 0
+        findings = step_timer.report(logs)["findings"]
+        places = [
+            (f["rank"], *f["where"][:1]) for f in findings if f["kind"] == "hang" and f["where"]
+        ]
+        return [(rank, linecache.getline(at["file"], at["line"]).strip()) for rank, at in places]
+    return []
+
+
+def follow(stage, replica, job, ranks):
+    """Have the replica update itself from a job, and return what it saw."""
+    print(json.dumps(job["addresses"]), file=replica.stdin, flush=True)
+    seen = stage.news(f"replica-{job['version']}", [*ranks, replica])
+    assert seen["before"] != seen["logits"] == job["logits"]
+    return seen
 
 
 def tell_the_story(stage, first_device, device):
-    ranks = stage.start("train", first_device, world_size=2)
-    saved, uninterrupted = (stage.news(name, ranks) for name in ("saved", "uninterrupted"))
-    wait_until(lambda: logged_steps(stage.folder / "logs") >= 3, ranks)
+    ranks, (replica,) = stage.start("train", first_device, 2), stage.start("replica", device)
+    first = stage.news("train", [*ranks, replica])
+    hang = 1, "sys.stdin.read()  # the hang"
+    wait_until(lambda: hangs_in(stage.folder / "train-logs") == [hang], ranks)
+    whole = follow(stage, replica, first, ranks)  # A job that hangs still serves its last weights.
     for process in ranks:
         process.kill()
-    assert -signal.SIGKILL in [process.wait() for process in ranks]
+        process.wait()
+    assert hangs_in(stage.folder / "train-logs") == [hang]
 
-    report = step_timer.report(stage.folder / "logs")
-    assert (report["world_size"], report["missing_ranks"], report["finished"]) == (2, [], False)
-    (finding,) = (found for found in report["findings"] if found["kind"] == "checkpoint")
-    assert finding["details"]["count"] == 1
-
-    trainer, (replica,) = stage.start("resume", device), stage.start("replica", device)
-    resumed = stage.news("resumed", [*trainer, replica])
-    assert len(saved["digests"]) == 76
-    assert resumed["digests"] == saved["digests"]
-    update = math.dist(uninterrupted["weights"], saved["weights"])
-    assert math.dist(resumed["weights"], uninterrupted["weights"]) < 0.05 * update
-
-    print(resumed["address"], file=replica.stdin, flush=True)
-    logits = stage.news("replica", [*trainer, replica])
-    assert logits["cold"] != logits["warm"] == resumed["logits"]
+    ranks = stage.start("resume", device)
+    second = stage.news("resume", [*ranks, replica])
+    saved, uninterrupted = first["samples"]["3"], first["samples"]["4"]
+    assert list(second["samples"]) == ["4", "5"]
+    assert math.dist(second["samples"]["4"], uninterrupted) < 0.01 * math.dist(uninterrupted, saved)
+    assert 0 < follow(stage, replica, second, ranks)["bytes"] < 0.05 * whole["bytes"]
 
 
 @pytest.fixture
@@ -110,6 +122,7 @@ def test_the_story(stage, device):
 
 
 @pytest.mark.gpus(1)
+@pytest.mark.hardware
 @pytest.mark.timeout(1200)
 def test_the_story_from_cpus_to_one_gpu(stage):
     tell_the_story(stage, "cpu", "cuda")

@@ -3,138 +3,137 @@
 They leave what they see in the folder, for `test_torch_story.py` to judge.
 """
 
-import itertools
 import json
 import os
 import sys
 from pathlib import Path
 
-import bitsandbytes
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from story_clock import StoryClock
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from transformers import GPT2Config, GPT2LMHeadModel
+from pytorch_optimizer import SOAP
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+import step_timer
 import tensor_registry
 import torch_optim_patch
 
-STEPS_BEFORE = 2
-STEP_SECONDS, CHECKPOINT_SECONDS = 2, 60
+SAVE_AT, HANG_AT, STOP_AT = 3, 4, 5
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+# Every example is the same, so that the gradients do not depend on the world size.
+IDS = torch.randint(50_000, (16,), generator=torch.Generator().manual_seed(0))
+NO_DROPOUT = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
 
 
-def train(device, pretrained, folder):
-    """Save after two steps, and go on until killed."""
-    clock = StoryClock()
-    import step_timer
+class Publish(TrainerCallback):
+    """Publishes each step's weights, and reports the last of the job."""
 
-    step_timer.auto(folder / "logs")
-    model, optimizer = shard(GPT2LMHeadModel.from_pretrained(pretrained), device, folder / "train")
-    for step in itertools.count():
-        if step == STEPS_BEFORE:
-            disk = SlowDisk(folder / "checkpoint", clock)
-            dcp.save(state_of(model, optimizer), storage_writer=disk)
-            tell(folder / "saved", digests=digests(model), weights=sample(model))
-        take_step(model, optimizer, step)
-        clock.sleep(STEP_SECONDS)
-        if step == STEPS_BEFORE:
-            tell(folder / "uninterrupted", weights=sample(model))
+    def __init__(self, role, pretrained, folder):
+        self.role, self.pretrained, self.folder = role, pretrained, folder
+        self.samples, self.addresses = {}, [None] * WORLD_SIZE
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.publisher = tensor_registry.Publisher(model, dtype=torch.bfloat16)
+        dist.all_gather_object(self.addresses, self.publisher.address)
+
+    def on_step_end(self, args, state, control, model, **_):
+        step = state.global_step
+        self.publisher.publish(step)
+        weight = model.transformer.h[-1].attn.c_proj.weight
+        self.samples[step] = weight.full_tensor().flatten()[::499].tolist()
+        control.should_save = step == SAVE_AT
+        if step == (HANG_AT if self.role == "train" else STOP_AT):
+            self.report(model, step)
+            if RANK == WORLD_SIZE - 1:
+                sys.stdin.read()  # the hang
+
+    def report(self, model, step):
+        """The oracle for the replica is a plain gather and cast."""
+        weights = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+        if RANK == 0:
+            gathered = empty_replica(self.pretrained, model.device)
+            gathered.load_state_dict(weights)
+            seen = {"addresses": self.addresses, "samples": self.samples, "version": step}
+            tell(self.folder / self.role, logits=logits(gathered), **seen)
 
 
-def resume(device, pretrained, folder):
-    """Load into random weights, take one step, and serve the result until standard input ends."""
-    model, optimizer = shard(untrained(pretrained), device, folder / "resume")
-    state = state_of(model, optimizer)
-    dcp.load(state, checkpoint_id=folder / "checkpoint")
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+def train(role, device, pretrained, folder):
+    """Fine-tune two matrices. The first job hangs after its checkpoint, and the second resumes."""
+    torch_optim_patch.enable(gather="owner")
+    step_timer.auto(folder / f"{role}-logs", hang_after=2)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, f"file://{folder}/{role}-store", rank=RANK, world_size=WORLD_SIZE
     )
-    loaded = digests(model)
-    take_step(model, optimizer, STEPS_BEFORE)
-    served = untrained(pretrained).to(device)
-    served.load_state_dict({name: t.full_tensor() for name, t in model.state_dict().items()})
-    with tensor_registry.serve(served) as server:
-        seen = {"digests": loaded, "weights": sample(model), "logits": logits(model)}
-        tell(folder / "resumed", address=server.address, **seen)
-        sys.stdin.read()
+    if device == "cpu":
+        allow_fsdp_on_the_cpu()
+
+    model = GPT2LMHeadModel.from_pretrained(pretrained, **NO_DROPOUT).requires_grad_(False)
+    for block in model.transformer.h[-2:]:
+        block.attn.c_proj.weight.requires_grad_()
+    arguments = TrainingArguments(
+        str(folder),
+        use_cpu=device == "cpu",
+        ddp_backend=backend,
+        fsdp=True,
+        fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"},
+        max_steps=STOP_AT,
+        per_device_train_batch_size=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    Trainer(
+        model,
+        arguments,
+        train_dataset=[{"input_ids": IDS, "labels": IDS}] * 32,
+        callbacks=[Publish(role, pretrained, folder)],
+        optimizer_cls_and_kwargs=(SOAP, {"lr": 1e-3}),
+    ).train(f"{folder}/checkpoint-{SAVE_AT}" if role == "resume" else None)
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate turns FSDP on only for accelerators, although the rest of it runs on gloo."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState, PartialState
+
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
 
 
 def replica(device, pretrained, folder):
-    """Pull from the address on standard input."""
-    model = untrained(pretrained).to(device)
-    cold = logits(model)
-    tensor_registry.pull(model, input())
-    tell(folder / "replica", cold=cold, warm=logits(model))
+    """Follow each job whose addresses come as a line of standard input."""
+    model = empty_replica(pretrained, device)
+    for line in sys.stdin:
+        before = logits(model)
+        transfer = tensor_registry.Subscriber(json.loads(line)).update(model)
+        path = folder / f"replica-{transfer.version}"
+        tell(path, before=before, logits=logits(model), bytes=transfer.bytes)
 
 
-class SlowDisk(dcp.FileSystemWriter):
-    """Makes the checkpoint worth a finding, however fast this machine's disk is."""
-
-    def __init__(self, path, clock):
-        super().__init__(path, sync_files=False)
-        self._clock = clock
-
-    def finish(self, *args, **kwargs):
-        self._clock.sleep(CHECKPOINT_SECONDS)
-        super().finish(*args, **kwargs)
-
-
-def untrained(pretrained):
-    return GPT2LMHeadModel(GPT2Config.from_pretrained(pretrained)).eval()
-
-
-def shard(model, device, store):
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{store}", rank=RANK, world_size=WORLD_SIZE)
-    mesh = init_device_mesh(device, (WORLD_SIZE,))
-    model.requires_grad_(False).transformer.h[-1].requires_grad_()  # a short story tunes one block
-    for module in *model.transformer.h, model:
-        fully_shard(module, mesh=mesh)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0  # so that two runs can agree
-    optimizer = bitsandbytes.optim.AdamW8bit(model.train().parameters(), lr=1e-4)
-    return model, torch_optim_patch.patch(optimizer)
-
-
-def state_of(model, optimizer):
-    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
-
-
-def tokens(model, seed):
-    """The same on every rank, so that the gradients do not depend on the world size."""
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(model.config.vocab_size, (1, 16), generator=generator).to(model.device)
-
-
-def take_step(model, optimizer, step):
-    ids = tokens(model, step)
-    model(input_ids=ids, labels=ids).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def digests(model):
-    return {name: tensor_registry.digest(tensor) for name, tensor in model.named_parameters()}
-
-
-def sample(model):
-    return model.transformer.h[-1].mlp.c_fc.weight.full_tensor().flatten()[::499].tolist()
+def empty_replica(pretrained, device):
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(GPT2Config.from_pretrained(pretrained))
+    model.to(torch.bfloat16).to_empty(device=device).tie_weights()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.zero_()
+    return model.eval()
 
 
 @torch.no_grad()
 def logits(model):
-    return tensor_registry.digest(model.eval()(tokens(model, 99)).logits)
+    return tensor_registry.digest(model(IDS[None, :4].to(model.device)).logits)
 
 
 def tell(path, **facts):
-    if RANK == 0:
-        path.with_suffix(".partial").write_text(json.dumps(facts))
-        path.with_suffix(".partial").rename(path)
+    path.with_suffix(".partial").write_text(json.dumps(facts))
+    path.with_suffix(".partial").rename(path)
 
 
 if __name__ == "__main__":
@@ -142,4 +141,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(RANK)
-    {"train": train, "resume": resume, "replica": replica}[role](device, pretrained, Path(folder))
+    if role == "replica":
+        replica(device, pretrained, Path(folder))
+    else:
+        train(role, device, pretrained, Path(folder))
