@@ -52,8 +52,8 @@ GPU_SUITES = {
     },
 }
 
-# The tests of what the lowest torch lacks: an optimizer, and float4.
-TOO_NEW = {"torch-optim-patch": "Muon", "tensor-registry": "a_packed_dtype"}
+# The tests of what the lowest torch lacks: an optimizer, a trainer, and float4.
+TOO_NEW = {"torch-optim-patch": "Muon or torchtitan", "tensor-registry": "a_packed_dtype"}
 
 # One environment for each package and framework, so that a stray import fails.
 per_package = nox.parametrize(
