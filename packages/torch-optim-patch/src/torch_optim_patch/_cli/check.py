@@ -173,7 +173,7 @@ def render(result: dict[str, Any]) -> Iterator[RenderableType]:
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["shapes"])
     yield f"Shapes: {shapes}, in {result['dtype']}."
     yield "A number is the worst parameter's relative distance from the expected update."
-    if (cheapest := result["cheapest_gather"]) not in (None, result["gather"]):
+    if (cheapest := result.get("cheapest_gather")) not in (None, result["gather"]):
         argument = {False: "", True: ", gather=True", "owner": ', gather="owner"'}[cheapest]
         yield f"The cheapest mode that is right is patch(optimizer{argument})."
     for name in "unpatched", "patched":
