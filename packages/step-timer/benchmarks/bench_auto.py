@@ -2,7 +2,7 @@
 
 Each timer runs in a fork of one warm process. They take short turns on one core with an untimed
 fork, and the figure is the median difference between neighbouring turns. That is the cost of the
-probes. The last figure adds the sampler: it is the CPU time of all threads in a step of 10 ms.
+probes. The last figures are shares of a step of 10 ms, with the sampler running.
 """
 
 import multiprocessing
@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "faults"))
 import toy
 
 TURNS, STEPS = 200, 10  # TraceML queues 2,048 steps
-LONG_STEPS = 150
+LONG_STEPS = 300
 
 
 def make_step(submodules):
@@ -113,35 +113,35 @@ def compare(timer, parts):
     return median(plain for plain, _ in samples), median(timed - plain for plain, timed in samples)
 
 
-def cpu_per_long_step(pipe, is_timed):
-    """The model sleeps, as a host does while its device works, so the CPU time is all overhead."""
+def long_steps(pipe, is_timed):
+    """The model sleeps, as a host does while its device works. Each turn is one step."""
     if is_timed:
         step_timer.auto(os.environ["BENCH_OUT"])
     optimizer = toy.optimizer_for(model := toy.Model(lambda: time.sleep(0.0095)))
-    for step, batch in enumerate(toy.loader(LONG_STEPS + 20)):
-        if step == 20:
-            start = time.process_time(), time.perf_counter()
-        model(batch).backward()
+    batches, began = iter(toy.loader(LONG_STEPS)), time.perf_counter()
+    others = time.process_time() - time.thread_time()
+    while pipe.recv():
+        start = time.thread_time()
+        model(next(batches)).backward()
         toy.update(optimizer)
-    ends = time.process_time(), time.perf_counter()
-    pipe.send([(end - began) / LONG_STEPS * 1e6 for began, end in zip(start, ends, strict=True)])
+        pipe.send((time.thread_time() - start) * 1e6)
+    sampling = time.process_time() - time.thread_time() - others
+    pipe.send(sampling / (time.perf_counter() - began))
 
 
 def compare_long_steps():
-    context, rounds = multiprocessing.get_context("fork"), []
-    for is_timed in [False, True] * 5:
+    """Add the training thread's extra CPU time to all of the sampler's, as if it held the GIL."""
+    context, pipes = multiprocessing.get_context("fork"), []
+    for is_timed in False, True:
         near, far = context.Pipe()
-        (process := context.Process(target=cpu_per_long_step, args=(far, is_timed))).start()
-        rounds.append(near.recv())
-        process.join()
-    pairs = list(zip(rounds[::2], rounds[1::2], strict=True))
-    for index, name in enumerate(["CPU", "wall"]):
-        extra = sorted(timed[index] - plain[index] for plain, timed in pairs)
-        step = median(plain[1] for plain, _ in pairs)
-        print(
-            f"with the sampler, {name:5}{median(extra):+6.0f} us ({extra[0]:+.0f} to "
-            f"{extra[-1]:+.0f}) on {step:.0f} us: {median(extra) / step:.2%}"
-        )
+        context.Process(target=long_steps, args=(far, is_timed)).start()
+        pipes.append(near)
+    turns = [[pipe.send(True) or pipe.recv() for pipe in pipes] for _ in range(LONG_STEPS)]
+    _, sampler = (pipe.send(False) or pipe.recv() for pipe in pipes)
+    probes = median(timed - plain for plain, timed in turns) / 10_000
+    print(
+        f"of a 10 ms step: probes {probes:.2%}, sampler {sampler:.2%}, both {probes + sampler:.2%}"
+    )
 
 
 if __name__ == "__main__":

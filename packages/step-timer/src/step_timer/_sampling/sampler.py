@@ -25,10 +25,12 @@ from step_timer._sampling.progress import Progress
 from step_timer._sampling.stacks import StackReader, current_frames
 from step_timer._sampling.ticker import Ticker
 
-MIN_INTERVAL, _MAX_INTERVAL, _SAMPLES_PER_AGE = 0.04, 0.5, 2000
-"""The interval between samples grows with the age of the training, which bounds the log's size."""
+MIN_INTERVAL, _USUAL_INTERVAL, _MAX_INTERVAL = 0.05, 0.125, 0.5
+_EARLY_SAMPLES_PER_AGE, _SAMPLES_PER_AGE = 40, 2000
+"""The interval between samples grows with the age of the training: within seconds to the usual one,
+which bounds the cost, and within minutes to the longest, which bounds the log's size."""
 _FLUSH_SECONDS = 1.0
-_SAMPLES_PER_MEMORY_READING = 4
+_SAMPLES_PER_MEMORY_READING = 3
 _STOP_REFRESH_SECONDS = 30.0
 MAX_STACKS = 10_000
 
@@ -167,7 +169,9 @@ class Sampler:
         if self._buffer.out is None:  # the log has failed
             self.forget_dump()
             return None
-        interval = min(max((now - self._born) / _SAMPLES_PER_AGE, MIN_INTERVAL), _MAX_INTERVAL)
+        age = now - self._born
+        interval = min(max(age / _EARLY_SAMPLES_PER_AGE, MIN_INTERVAL), _USUAL_INTERVAL)
+        interval = min(max(age / _SAMPLES_PER_AGE, interval), _MAX_INTERVAL)
         return interval * self._random.uniform(0.5, 1.5)  # so that it cannot beat with the steps
 
     def _write(self) -> None:
