@@ -72,4 +72,6 @@ def test_a_straggler(tmp_path, launcher):
         PADDLE_DISTRI_BACKEND="gloo",
     )
     assert done.returncode == 0, done.stderr
-    assert_rank_1_straggles(report(tmp_path / "logs"), "forward")
+    found = report(tmp_path / "logs")
+    assert_rank_1_straggles(found, "forward")
+    assert found["communication"]["seconds"] > 0

@@ -12,7 +12,7 @@ _MAX_NESTING = 4
 _SEQUENCES, _MAPPINGS = (list, tuple), (dict, Mapping)
 
 
-def count(batch: Any, tensor: type, has_mask: bool = True) -> Counts | None:
+def count(batch: Any, tensor: Any, has_mask: bool = True) -> Counts | None:
     """Count a batch. Token ids are `input_ids`, or a first tensor that is an integer matrix."""
     mask: Any = None
     depth = 0

@@ -111,7 +111,7 @@ def _trainers(logs: list[Log]) -> list[Log]:
     for log in logs:
         key = (log.host, log.pid, log.rank) if log.pid else log.path
         earlier = by_process.get(key)
-        if earlier and earlier.has_facts and log.steps:  # a `Recorder` in a timed process
+        if earlier and earlier.has_facts and log.steps and not log.has_facts:  # a `Recorder`
             log.companion = earlier
         if not earlier or log.steps or not earlier.steps:
             by_process[key] = log
