@@ -20,12 +20,15 @@ _BEGINS: dict[str, probes.Begin] = {
     _LOADER: Tracker.begin_iterator,
     _SCALER: Tracker.begin_scaler,
     _TRAINING_STEP: Tracker.begin_training_step,
+    phase.OPTIMIZER: Tracker.begin_optimizer,
     phase.GENERATION: Tracker.begin_generation,
     phase.FETCH: Tracker.begin_fetch,
     phase.CHECKPOINT: Tracker.begin_checkpoint,
     phase.EVALUATION: Tracker.begin_evaluation,
     phase.COMPILE: Tracker.begin_compilation,
 }
+_FLEET = "paddle.distributed.fleet"
+_SHARDING = f"{_FLEET}.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
 _HOOKS = {
     "torch": [
         ("torch.utils.data.dataloader", "DataLoader.__iter__", _LOADER),
@@ -48,6 +51,10 @@ _HOOKS = {
         ("paddle.io", "DataLoader.__iter__", _LOADER),
         ("paddle.amp", "GradScaler.step", _SCALER),
         ("paddle.amp", "GradScaler.minimize", _SCALER),
+        # These wrappers update the weights without calling their optimizer's `step`.
+        (f"{_FLEET}.utils.mix_precision_utils", "MixPrecisionOptimizer.step", phase.OPTIMIZER),
+        (_SHARDING, "DygraphShardingOptimizer.step", phase.OPTIMIZER),
+        (_SHARDING, "DygraphShardingOptimizerV2.step", phase.OPTIMIZER),
         ("paddle", "save", phase.CHECKPOINT),
         ("paddle.distributed", "save_state_dict", phase.CHECKPOINT),
         ("safetensors.paddle", "save_file", phase.CHECKPOINT),
