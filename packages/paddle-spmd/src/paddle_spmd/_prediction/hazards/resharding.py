@@ -63,7 +63,7 @@ def _another_kind(execution: OpExecution) -> bool:
     "cpu",
     CRASH,
     "it needs an all-to-all or a reduce-scatter, which Paddle has for GPUs only",
-    "If you run on GPUs, name their cluster preset. Otherwise shard the operands alike.",
+    "On GPUs or under paddle-comm, name a GPU cluster preset. Otherwise shard the operands alike.",
 )
 def _no_cpu_collective(execution: OpExecution) -> object:
     return _ports_resharded_by(execution, "all_to_all") or _ports_resharded_by(
@@ -75,7 +75,7 @@ def _no_cpu_collective(execution: OpExecution) -> object:
     "cpu",
     CRASH,
     "it reshards a 16-bit float, which Paddle can do on GPUs only",
-    "If you run on GPUs, name their cluster preset. Otherwise use float32.",
+    "On GPUs or under paddle-comm, name a GPU cluster preset. Otherwise use float32.",
 )
 def _no_cpu_half(execution: OpExecution) -> bool:
     return any(p.value.dtype.endswith("float16") and p.before != p.after for p in execution.ports)
