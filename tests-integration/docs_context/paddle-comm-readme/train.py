@@ -1,0 +1,1 @@
+../paddle-comm-backend/train.py
