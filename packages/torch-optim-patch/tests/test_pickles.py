@@ -63,7 +63,8 @@ def test_quantized_state_loads_and_decodes(released):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_planner_still_plans(released, tmp_path):
     dcp.save(released["state_dict"], checkpoint_id=tmp_path)
-    state = stepped_once().state_dict()
+    optimizer = stepped_once()  # The planner finds it through its state dict, while it lives.
+    state = optimizer.state_dict()
     state["state"][0].clear()
     dcp.load(state, checkpoint_id=tmp_path, planner=released["planner"])
     assert torch.equal(state["state"][0]["exp_avg"], released["state_dict"]["state"][0]["exp_avg"])
