@@ -59,6 +59,19 @@ def test_a_copy_of_an_open_recorder_goes_on_counting_steps(released, source, mon
     assert (recorder.steps, metrics["forward_ms"], metrics["tokens_per_s"]) == (5, 1000, 10)
 
 
+def test_a_collection_during_a_copy_is_only_the_originals():
+    class Collects:
+        def __deepcopy__(self, memo):
+            buffer.end_pause("gc", 1.0, 2.0, None)
+
+    with step_timer.Recorder() as recorder:
+        buffer = recorder._buffer
+        buffer.counts.append(Collects())
+        duplicate = copy.deepcopy(buffer)
+        buffer.counts.clear()
+        assert [(1.0, 2.0) in each.pauses["gc"] for each in (buffer, duplicate)] == [True, False]
+
+
 def test_the_parts_of_a_probe_on_a_class_that_cloudpickle_copied(released):
     """cloudpickle stores a probe's code, which refers to these objects by name."""
     parts = released["probe_parts"]

@@ -110,6 +110,10 @@ class EventBuffer:
         self._collection_event: Any = None
         gc.callbacks.append(self.on_collection)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return a snapshot, since a collection during the copy would change this object."""
+        return vars(self) | {"pauses": {name: kept.copy() for name, kept in self.pauses.items()}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copy. `STEP` and `PENDING` are compared by identity, which copying loses."""
         vars(self).update(state)
