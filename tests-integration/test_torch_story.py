@@ -45,7 +45,10 @@ class Stage(ExitStack):
             **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world_size)),
             "MASTER_ADDR": "127.0.0.1",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "HF_HUB_OFFLINE": "1",
+            "USE_HUB_KERNELS": "0",  # On a GPU, transformers would download kernels.
+            # The simulated GPUs reach a new process through the inherited path.
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *sys.path])),
             "GLOO_SOCKET_IFNAME": "lo",
         }
         ranks = []
