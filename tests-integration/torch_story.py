@@ -16,6 +16,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import step_timer
 import tensor_registry
 import torch_optim_patch
+from tensor_registry._checksum import gpu
+from toolkit_testing import simulated_gpu
 
 SAVE_AT, HANG_AT, STOP_AT = 3, 4, 5
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -141,6 +143,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(RANK)
+    if simulated_gpu.is_enabled():  # Triton's interpreter is too slow to digest a whole model.
+        gpu._messages = gpu._staged
     if role == "replica":
         replica(device, pretrained, Path(folder))
     else:
