@@ -52,8 +52,13 @@ GPU_SUITES = {
     },
 }
 
-# The tests of what the lowest torch lacks: an optimizer, a trainer, and float4.
-TOO_NEW = {"torch-optim-patch": "Muon or torchtitan", "tensor-registry": "a_packed_dtype"}
+# The tests of what the lowest versions lack: an optimizer, a trainer, float4, and NumPy 2's pickles
+# and assertions.
+TOO_NEW = {
+    "paddle-spmd": "test_pickles or test_kernels",
+    "torch-optim-patch": "Muon or torchtitan",
+    "tensor-registry": "a_packed_dtype",
+}
 
 # One environment for each package and framework, so that a stray import fails.
 per_package = nox.parametrize(

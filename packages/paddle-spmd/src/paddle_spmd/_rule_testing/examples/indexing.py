@@ -134,7 +134,7 @@ def moe_combine(draw: Draw) -> Arguments:
 
 
 def _dispatch(x: Array, logits: Array, bias: Array | None, k: int, capacity: int, _: bool) -> Any:
-    experts = np.argsort(-logits - (0 if bias is None else bias), stable=True).take(range(k), 1)
+    experts = np.argsort(-logits - (0 if bias is None else bias), kind="stable").take(range(k), 1)
     weights = np.take_along_axis(softmax(logits), experts, 1)
     y = np.zeros((logits.shape[1], capacity, x.shape[1]))
     slots, counts = np.zeros((k, len(logits)), int), np.zeros(len(y), int)

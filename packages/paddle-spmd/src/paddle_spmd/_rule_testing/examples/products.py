@@ -12,7 +12,9 @@ from paddle_spmd._simulator import Array
 
 
 def _matmul(x: Array, y: Array, flip_x: bool = False, flip_y: bool = False) -> Array:
-    x, y = (a.mT if flip and a.ndim > 1 else a for a, flip in ((x, flip_x), (y, flip_y)))
+    x, y = (
+        a.swapaxes(-1, -2) if flip and a.ndim > 1 else a for a, flip in ((x, flip_x), (y, flip_y))
+    )
     return np.asarray(x @ y)
 
 

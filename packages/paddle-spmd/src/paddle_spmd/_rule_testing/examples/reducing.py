@@ -57,8 +57,9 @@ def logsumexp(draw: Draw) -> Arguments:
 
 
 def _p_norm(x: Array, porder: float, axis: int, _: float, keepdim: bool, asvector: bool) -> Any:
-    axes = tuple(range(x.ndim)) if asvector else axis
-    return np.linalg.vector_norm(x, ord=porder, axis=axes, keepdims=keepdim)
+    if not asvector:
+        return np.linalg.norm(x, ord=porder, axis=axis, keepdims=keepdim)
+    return np.reshape(np.linalg.norm(x.ravel(), ord=porder), (1,) * x.ndim if keepdim else ())
 
 
 @example("softmax log_softmax", softmax)
@@ -74,7 +75,7 @@ def p_norm(draw: Draw) -> Arguments:
 
 
 def _argsort(x: Array, axis: int, descending: bool, _: bool) -> tuple[Array, Array]:
-    indices = np.argsort(-x if descending else x, axis, stable=True)
+    indices = np.argsort(-x if descending else x, axis, kind="stable")
     return np.take_along_axis(x, indices, axis), indices
 
 
