@@ -11,6 +11,8 @@ from paddle_comm.nn import shard
 
 from .models import MLP_PLAN, assert_close, assert_learn_alike, batch, block, mlp, slow, train
 
+pytestmark = pytest.mark.slow
+
 
 def model_with_table(seed=0, order="qkv", keys=2):
     """It has fused layers, and a table that two ranks cannot divide evenly."""

@@ -42,6 +42,8 @@ from .models import (
     with_sharded_copy,
 )
 
+pytestmark = pytest.mark.slow
+
 # Clipping and optimizers
 
 LIMIT = 0.02  # well below the gradients' norms
@@ -241,7 +243,6 @@ def drop_in_a_full_graph():
     assert_close(model(batch()), serial(batch()))
 
 
-@pytest.mark.slow
 def test_a_full_graph_refuses_dropout_on_shards(new_ranks):
     new_ranks(2, drop_in_a_full_graph)
 
@@ -261,7 +262,6 @@ def drop_under_sot(wraps_a_function):
     assert 0.4 < agreement(masks[3], masks[4]) < 0.6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wraps_a_function", [False, True])
 def test_masks_are_independent_under_sot(new_ranks, wraps_a_function):
     new_ranks(2, drop_under_sot, wraps_a_function)
@@ -295,7 +295,6 @@ def test_a_weight_that_all_heads_use_gets_its_whole_gradient(shared_ranks, varia
     shared_ranks(2, per_head_weight, variant)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ast", "sot"])
 def test_a_weight_that_all_heads_use_trains_under_to_static(new_ranks, mode):
     new_ranks(2, per_head_weight, "plain", mode)
@@ -498,12 +497,10 @@ def train_on_two_by_two(route):
     assert_close(actual, train_replica(serial, clipped_sgd(serial), slice(2)))
 
 
-@pytest.mark.slow
 def test_data_parallel_around_a_sharded_model_on_gloo(new_ranks):
     new_ranks(4, train_on_two_by_two, "gloo")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("route", ["DataParallel", "dp_degree", "sharding_degree"])
 def test_data_parallel_around_a_sharded_model_on_the_backend(new_backend_ranks, route):
     new_backend_ranks("aaaa", train_on_two_by_two, route)

@@ -7,6 +7,8 @@ import pytest
 
 from .conftest import finish, state_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("failure", "status", "ending"),

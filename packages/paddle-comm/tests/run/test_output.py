@@ -10,6 +10,8 @@ import pytest
 
 from .conftest import finish, state_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_much_output_on_both_streams_keeps_its_lines(launcher):
     program = """

@@ -18,6 +18,8 @@ from paddle.io import BatchSampler, DataLoader, TensorDataset
 from .serial import ROWS, WIDTH, assert_close, batches, momentum, perceptron, train
 from .test_collectives import DTYPES, assert_holds, tensor_of, values
 
+pytestmark = pytest.mark.slow
+
 PLACEMENTS = {"R": Replicate(), "0": Shard(0), "1": Shard(1), "2": Shard(2), "P": Partial()}
 
 

@@ -19,6 +19,8 @@ from paddle_comm._takeover import groups
 
 from .test_fleet import init_fleet
 
+pytestmark = pytest.mark.slow
+
 
 def total(group=None):
     dist.all_reduce(x := paddle.to_tensor([dist.get_rank() + 1.0]), group=group)
@@ -160,7 +162,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 def test_spawned_ranks_inherit_the_backend(tmp_path):
     (tmp_path / "train.py").write_text(SPAWNING_PROGRAM)
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)

@@ -12,6 +12,8 @@ from paddle.incubate.distributed.models.moe.utils import limit_by_capacity
 
 from .serial import WIDTH, assert_close, batches, own_rows
 
+pytestmark = pytest.mark.slow
+
 
 def route_tokens():
     rank = dist.get_rank()

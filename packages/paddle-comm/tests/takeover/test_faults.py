@@ -14,6 +14,8 @@ from paddle_comm._takeover import groups
 
 from ..ranks import die_after_reply, patch
 
+pytestmark = pytest.mark.slow
+
 LARGE = 400_000
 
 each_layout = pytest.mark.parametrize("hosts", ["aaa", "aab"])
@@ -130,7 +132,6 @@ def lose_a_rank(call):
     return error_of(CALLS[call], paddle.ones([LARGE]), None)
 
 
-@pytest.mark.slow
 @each_layout
 @pytest.mark.parametrize("call", CALLS)
 def test_a_dead_rank_is_named_on_every_survivor(new_backend_ranks, hosts, call):

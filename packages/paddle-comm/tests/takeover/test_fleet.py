@@ -29,6 +29,8 @@ from .serial import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 WORDS, BLOCKS, MICRO_BATCH = 12, 8, 2
 
 

@@ -18,6 +18,8 @@ from .serial import assert_close
 from .test_collectives import DTYPES, assert_holds, tensor_of, values
 from .test_fleet import Block, Head, Words, init_fleet, shard_of
 
+pytestmark = pytest.mark.slow
+
 
 def run_graph(build, x, is_pir=True):
     """Return the outputs of `build(input)`, from each of two runs of one executor."""
