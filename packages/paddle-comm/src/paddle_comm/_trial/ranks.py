@@ -14,21 +14,30 @@ from paddle_comm._trial.launch import launch
 _STORE_WAIT_SECONDS = 30
 
 
-def run_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """Call `function(*args)` on each of `world_size` new ranks, and return their JSON results."""
+def run_ranks(
+    world_size: int,
+    function: Callable[..., Any],
+    *args: Any,
+    prepare: Callable[[], None] | None = None,
+) -> list[Any]:
+    """Call `function(*args)` on each of `world_size` new ranks, and return their JSON results.
+
+    Each rank calls `prepare` before Paddle creates its groups.
+    """
     # These silence Paddle's notices, and are read when the ranks' parent process imports Paddle.
     os.environ.setdefault("GLOG_minloglevel", "1")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:No ccache found")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    return launch(
-        world_size, partial(_join, world_size, port), partial(function, *args), ["paddle"]
-    )
+    join = partial(_join, world_size, port, prepare=prepare)
+    return launch(world_size, join, partial(function, *args), ["paddle"])
 
 
-def _join(world_size: int, port: int, rank: int) -> None:
+def _join(world_size: int, port: int, rank: int, prepare: Callable[[], None] | None = None) -> None:
     import paddle
 
+    if prepare:
+        prepare()
     # Only the first endpoint is ever used, by the store.
     endpoints = [f"127.0.0.1:{port + peer}" for peer in range(world_size)]
     os.environ.update(
