@@ -69,7 +69,11 @@ class Call(NamedTuple):
     dst: int | None = None
     splits: Splits | None = None
     only_reads: bool = False  # This rank sends its tensor, and gets no result.
-    only_receives: bool = False  # a scatter that was given only `out`, which `tensor` then is
+
+    @property
+    def root(self) -> int | None:
+        """The call's `dst` or `src`, whichever it has. For a message, that is the other rank."""
+        return self.src if self.dst is None else self.dst
 
     @property
     def is_message(self) -> bool:
@@ -187,7 +191,7 @@ def scatter(size: int, tensor: Any, src: Any, axis: Any, only_receives: bool) ->
     _check_tensor(name, tensor)
     src = _rank_in_group(name, tensor, "src", src, size)
     shape, axis = _shard_shape(name, tensor, axis, 1 if only_receives else size)
-    return Call(name, tensor, shape, axis=axis, src=src, only_receives=only_receives)
+    return Call(name, tensor, shape, axis=axis, src=src)
 
 
 def all_to_all(

@@ -104,7 +104,7 @@ class Dispatcher:
                 f"the tensor is on {tensor.place}, but the group uses gloo, which serves only the "
                 "CPU. Use an NCCL group, or pass tensor.cpu()."
             )
-        peer = call.src if call.dst is None else call.dst
+        peer = call.root
         if call.is_message and self._gloo and peer is not None and not self._gloo.reaches(peer):
             raise ValueError(
                 f"cannot {call.name} through Paddle's own gloo group of more than two ranks. Call "

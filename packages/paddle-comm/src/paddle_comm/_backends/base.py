@@ -50,7 +50,7 @@ class ProcessGroupBackend(ABC):
 
     def _run_flat(self, call: Call, flat: Tensor) -> Tensor:
         data = flat.view(paddle.uint8) if flat.shape[0] else bytes_like(flat, 0)
-        root = call.src if call.dst is None else call.dst
+        root = call.root
         # A backend needs each rank's block to be contiguous. For an inner axis, that takes a
         # transpose of the blocks with the `outer` rows before the axis.
         outer = prod(call.tensor.shape[: call.axis])
