@@ -18,6 +18,7 @@ import tensor_registry
 import torch_optim_patch
 from tensor_registry._checksum import gpu
 from toolkit_testing import simulated_gpu
+from toolkit_testing.trainers import allow_fsdp_on_the_cpu
 
 SAVE_AT, HANG_AT, STOP_AT = 3, 4, 5
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -91,22 +92,6 @@ def train(role, device, pretrained, folder):
         callbacks=[Publish(role, pretrained, folder)],
         optimizer_cls_and_kwargs=(SOAP, {"lr": 1e-3}),
     ).train(f"{folder}/checkpoint-{SAVE_AT}" if role == "resume" else None)
-
-
-def allow_fsdp_on_the_cpu():
-    """Accelerate turns FSDP on only for accelerators, although the rest of it runs on gloo."""
-    from accelerate import DistributedType
-    from accelerate.state import AcceleratorState, PartialState
-
-    initialize = AcceleratorState.__init__
-
-    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    AcceleratorState.__init__ = with_fsdp
 
 
 def replica(device, pretrained, folder):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from pkgutil import resolve_name
 
 import pytest
@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from toolkit_testing.trainers import allow_fsdp_on_the_cpu
 from torch_optim_patch import enable, patch
 from torch_optim_patch._sharding.shard import full_tensor
 from torch_optim_patch._trial.training import FixedGradientModel, Trial, update_error
@@ -61,23 +62,6 @@ def check(enabled, folder, job, limit):
     assert start != expected
     assert enabled(2, job, folder, True)[1] == expected
     assert update_error(start, expected, enabled(3, job, folder, True)[1]) <= limit
-
-
-@cache
-def allow_fsdp_on_the_cpu():
-    """Accelerate turns FSDP on only for accelerators, though the rest of it runs on gloo."""
-    from accelerate import DistributedType
-    from accelerate.state import AcceleratorState, PartialState
-
-    initialize = AcceleratorState.__init__
-
-    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    AcceleratorState.__init__ = with_fsdp
 
 
 def hugging_face(name, state_dict_type, folder, resumes):
